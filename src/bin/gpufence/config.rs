@@ -1,0 +1,69 @@
+//! `gpufence config`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use gpufence::config::Config;
+use gpufence::slurm::site_config::{SiteConfig, find_stock_plugins};
+
+use crate::{node, output};
+
+const PLUGINS_UNDER_PREFIX: &str = "lib/gpufence/slurm";
+const DEFAULT_PREFIX: &str = "/usr/local";
+const STOCK_PLUGINS_UNKNOWN: &str = "/SLURMS/OWN/PLUGIN/FOLDER";
+
+#[derive(clap::Subcommand)]
+pub enum Scheduler {
+    /// Lines for slurm.conf, cgroup.conf and plugstack.conf
+    Slurm(SlurmArguments),
+}
+
+#[derive(clap::Args)]
+pub struct SlurmArguments {
+    #[command(flatten)]
+    source: node::Source,
+    /// The node's name in Slurm, or a range of like nodes [default: this host's short name]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// The folder with Slurm's own plugins [default: found on this machine]
+    #[arg(long, value_name = "PATH")]
+    slurm_plugins: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(Scheduler::Slurm(arguments): &Scheduler, config: &Config) -> Result<ExitCode> {
+    let is_fenced = arguments.source.is_this_machine() && node::snapshot_if_fenced(config).is_some();
+    ensure!(!is_fenced, "only part of the node can be seen from inside a job; run this outside");
+    let inventory = arguments.source.discover(config)?;
+
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let node = arguments.node.as_deref().unwrap_or(host.split('.').next().unwrap_or_default());
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.,[]".contains(c);
+    ensure!(!node.is_empty() && node.chars().all(is_allowed), "{node:?} is not a node name");
+
+    let stock = arguments.slurm_plugins.clone().or_else(find_stock_plugins).unwrap_or_else(|| {
+        output::complain("Slurm's own plugins were not found here; name their folder with --slurm-plugins");
+        STOCK_PLUGINS_UNKNOWN.into()
+    });
+    let lines = SiteConfig::new(&inventory, node, &our_plugins()?, &stock);
+    if arguments.json { output::print_json(&lines) } else { output::print(&lines.to_string()) }?;
+
+    output::problems(&inventory).iter().for_each(|problem| output::complain(problem));
+    let is_whole = inventory.all_faults().is_empty();
+    if !is_whole {
+        output::complain("the Gres= value leaves out what could not be used");
+    }
+    Ok(output::status(is_whole))
+}
+
+/// Under the prefix that this command is installed in, or where `make install` would put them.
+fn our_plugins() -> Result<PathBuf> {
+    let command = std::env::current_exe().context("cannot find the gpufence command")?;
+    let installed = command.ancestors().nth(2).map(|prefix| prefix.join(PLUGINS_UNDER_PREFIX));
+    Ok(installed
+        .filter(|folder| folder.is_dir())
+        .unwrap_or_else(|| PathBuf::from(DEFAULT_PREFIX).join(PLUGINS_UNDER_PREFIX)))
+}

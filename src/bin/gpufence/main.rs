@@ -1,0 +1,62 @@
+//! The `gpufence` command.
+
+mod config;
+mod list;
+mod node;
+#[allow(unsafe_code)]
+mod nvml;
+mod output;
+mod run;
+mod table;
+mod verify;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use gpufence::config::Config;
+
+/// Reports GPUs and GPU partitions by type, and has the kernel keep each job to its own.
+#[derive(Parser)]
+#[command(version, after_help = "Exit status: 0 fine, 1 a finding, 2 could not run.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Read this configuration instead of /etc/gpufence/config.toml
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show this node's GPUs and units; inside a job, the job's own
+    List(list::Arguments),
+    /// Print the lines that a scheduler needs for this node; change nothing
+    #[command(subcommand)]
+    Config(config::Scheduler),
+    /// As root, run a command that can open only the given units
+    Run(run::Arguments),
+    /// Inside a job, check that what opens and the variables match the grant
+    Verify(verify::Arguments),
+    #[command(hide = true, name = gpufence::discover::nvml::SUBCOMMAND)]
+    NvmlReport(nvml::Arguments),
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let config = || match &arguments.config {
+        Some(path) if !path.exists() => anyhow::bail!("{} does not exist", path.display()),
+        path => Ok(Config::load(path.as_deref().unwrap_or(gpufence::config::DEFAULT_PATH.as_ref()))?),
+    };
+    let outcome = match &arguments.command {
+        Command::List(arguments) => config().and_then(|config| list::main(arguments, &config)),
+        Command::Config(scheduler) => config().and_then(|config| config::main(scheduler, &config)),
+        Command::Run(arguments) => config().and_then(|config| run::main(arguments, &config)),
+        Command::Verify(arguments) => config().and_then(|config| verify::main(arguments, &config)),
+        Command::NvmlReport(arguments) => nvml::main(arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        output::complain(&format!("{error:#}"));
+        ExitCode::from(2)
+    })
+}

@@ -1,0 +1,101 @@
+//! The topology of AMD's compute driver, the only place that lists the partitions that exist.
+
+use std::str::FromStr;
+
+use crate::inventory::{Inventory, PciAddress};
+use crate::tree::{ReadError, Tree};
+
+const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
+
+#[derive(Default)]
+pub struct Topology {
+    /// One per whole GPU or partition, by rising number.
+    pub gpu_nodes: Vec<Node>,
+    cpu_nodes: Vec<u32>,
+}
+
+pub struct Node {
+    pub number: u32,
+    /// With several partitions, the partition's number takes the place of the PCI function.
+    pub location: PciAddress,
+    pub device_id: u16,
+    pub render_minor: Option<u32>,
+    pub unique_id: Option<u64>,
+    pub hive_id: Option<u64>,
+    pub dies: Option<u32>,
+    pub memory_bytes: Option<u64>,
+}
+
+impl Topology {
+    pub fn read(tree: &Tree, inventory: &mut Inventory) -> Self {
+        let names = inventory.layout.watch_folder(tree, NODES).unwrap_or_else(|error| {
+            inventory.faults.push(error.to_string());
+            Vec::new()
+        });
+        let mut numbers: Vec<u32> = names.iter().filter_map(|name| name.parse().ok()).collect();
+        numbers.sort_unstable();
+        let mut topology = Self::default();
+        for number in numbers {
+            match Node::read(tree, number) {
+                Ok(Some(node)) => topology.gpu_nodes.push(node),
+                Ok(None) => topology.cpu_nodes.push(number),
+                Err(error) => inventory.faults.push(error.to_string()),
+            }
+        }
+        topology
+    }
+
+    /// The CPU node at the end of one of the node's links. KFD numbers them as NUMA does.
+    pub fn near_cpu_node(&self, tree: &Tree, node: &Node) -> Option<u32> {
+        let links = format!("{NODES}/{}/io_links", node.number);
+        tree.names(&links).ok()?.iter().find_map(|link| {
+            let to = Properties::read(tree, &format!("{links}/{link}/properties")).ok()?.get("node_to")?;
+            self.cpu_nodes.contains(&to).then_some(to)
+        })
+    }
+}
+
+impl Node {
+    /// `None` for a CPU node.
+    fn read(tree: &Tree, number: u32) -> Result<Option<Self>, ReadError> {
+        let path = format!("{NODES}/{number}/properties");
+        let properties = Properties::read(tree, &path)?;
+        let lacks = |key| tree.malformed(&path, format!("it has no valid {key}"));
+        if properties.get::<u64>("simd_count").ok_or_else(|| lacks("simd_count"))? == 0 {
+            return Ok(None);
+        }
+        let known = |key| properties.get::<u64>(key).filter(|&value| value != 0);
+        let bank = Properties::read(tree, &format!("{NODES}/{number}/mem_banks/0/properties")).ok();
+        Ok(Some(Self {
+            number,
+            // Old kernels have no `domain`.
+            location: PciAddress::new(
+                properties.get("domain").unwrap_or_default(),
+                properties.get("location_id").ok_or_else(|| lacks("location_id"))?,
+            ),
+            device_id: properties.get("device_id").ok_or_else(|| lacks("device_id"))?,
+            render_minor: properties
+                .get::<u16>("drm_render_minor")
+                .filter(|&minor| minor >= 128)
+                .map(u32::from),
+            unique_id: known("unique_id"),
+            hive_id: known("hive_id"),
+            dies: properties.get("num_xcc").filter(|&dies| dies != 0),
+            memory_bytes: bank.and_then(|bank| bank.get("size_in_bytes")).or_else(|| known("local_mem_size")),
+        }))
+    }
+}
+
+/// Lines of `key value`, in decimal.
+struct Properties(String);
+
+impl Properties {
+    fn read(tree: &Tree, path: &str) -> Result<Self, ReadError> {
+        tree.text(path)?.map(Self).ok_or_else(|| tree.malformed(path, "it does not exist"))
+    }
+
+    fn get<T: FromStr>(&self, key: &str) -> Option<T> {
+        let value = self.0.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '))?;
+        value.trim().parse().ok()
+    }
+}

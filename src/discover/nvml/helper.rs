@@ -1,0 +1,51 @@
+//! Runs the process that loads NVML, and waits for it no longer than the deadline.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use super::Report;
+use crate::config::NvidiaConfig;
+
+pub const SUBCOMMAND: &str = "nvml-report";
+const MAX_ANSWER_BYTES: u64 = 1 << 20;
+
+pub fn ask(command: &Path, config: &NvidiaConfig, keep_environment: bool) -> Result<Report, String> {
+    let seconds = config.timeout().as_secs();
+    match read_answer(command, config, keep_environment) {
+        Ok(answer) if answer.is_empty() => {
+            Err("the process that asks NVML ended without an answer".to_owned())
+        }
+        Ok(answer) => {
+            serde_json::from_str(&answer).map_err(|error| format!("NVML's report is garbled: {error}"))
+        }
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            Err(format!("NVML did not answer within {seconds} s"))
+        }
+        Err(error) => Err(format!("cannot run {}: {error}", command.display())),
+    }
+}
+
+fn read_answer(command: &Path, config: &NvidiaConfig, keep_environment: bool) -> io::Result<String> {
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_read_timeout(Some(config.timeout()))?;
+    let mut starter = Command::new(command);
+    if !keep_environment {
+        starter.env_clear();
+    }
+    // It outlasts our own deadline by a second, so that a hang is not mistaken for a crash.
+    let lifetime = (config.timeout().as_secs() + 1).to_string();
+    starter.args([SUBCOMMAND, "--detach", "--lifetime", &lifetime, "--library"]).arg(config.library());
+    starter.stdin(Stdio::null()).stdout(OwnedFd::from(theirs)).stderr(Stdio::null());
+    // This process only starts the real one and ends, which leaves to init a process that may be
+    // stuck in the driver. The wait fails if the host's own SIGCHLD handling was quicker.
+    let _ = starter.spawn()?.wait();
+    drop(starter);
+
+    // One line, not end of file: closing a GPU can take seconds.
+    let mut answer = String::new();
+    BufReader::new(ours.take(MAX_ANSWER_BYTES)).read_line(&mut answer)?;
+    Ok(answer)
+}

@@ -1,0 +1,45 @@
+//! Has the kernel enforce a grant, and checks that it does. Nothing else writes to the kernel.
+
+#[allow(unsafe_code)]
+mod bpf;
+mod cgroup;
+#[allow(unsafe_code)]
+mod probe;
+mod program;
+mod v1;
+mod v2;
+pub mod verify;
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::grant::Rules;
+pub use cgroup::{Cgroup, Hierarchy, Version};
+
+#[derive(Debug, thiserror::Error)]
+pub enum FenceError {
+    #[error("cannot {action} {}: {cause}", path.display())]
+    Kernel { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error("neither the devices controller of cgroup v1 nor cgroup v2 is mounted")]
+    NoHierarchy,
+    #[error("the cgroup of process {0} is outside what is mounted")]
+    OutsideMount(u32),
+    #[error("{} already has a device filter that allows no other beside it", .0.display())]
+    Occupied(PathBuf),
+    #[error("the fence does not hold: {0}")]
+    DoesNotHold(String),
+}
+
+impl FenceError {
+    fn at(action: &'static str, path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Kernel { action, path: path.into(), cause }
+    }
+}
+
+/// Adds `rules` to whatever already restricts `cgroup` and the cgroups below it.
+pub fn apply(cgroup: &Cgroup, rules: &Rules) -> Result<(), FenceError> {
+    match cgroup.version {
+        Version::V1 => v1::apply(&cgroup.path, rules),
+        Version::V2 => v2::apply(&cgroup.path, rules),
+    }
+}

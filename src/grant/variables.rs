@@ -1,0 +1,98 @@
+//! The variables that tell CUDA and ROCm which of the devices they can open to use.
+
+use super::Grant;
+use crate::config::NvidiaNaming;
+use crate::inventory::{UnitKind, UnitRef, Vendor};
+
+/// The units that the task can open. Only `gpufence verify` and people read it.
+pub const UNITS_VARIABLE: &str = "GPUFENCE_UNITS";
+/// Set when a task can open more units than it is bound to.
+pub const BOUND_UNITS_VARIABLE: &str = "GPUFENCE_BOUND_UNITS";
+
+/// A name with its value, or with `None` if it must be unset.
+pub type Variable = (&'static str, Option<String>);
+
+impl Grant<'_> {
+    /// For a task that can open this grant's units and is meant to use those of `bound`.
+    ///
+    /// Every mask is either set or unset, since one inherited from the submitting host could hide
+    /// a granted device.
+    pub fn variables(&self, bound: &Grant, naming: NvidiaNaming) -> Vec<Variable> {
+        // CUDA counts a GPU that is open only as a MIG parent differently from driver to driver.
+        let by_uuid =
+            naming == NvidiaNaming::Uuid || self.units.iter().any(|held| held.unit.kind == UnitKind::Mig);
+        let nvidia = self.mask(Vendor::Nvidia, bound, |index, held| match &held.unit.uuid {
+            Some(uuid) if by_uuid => uuid.clone(),
+            _ => index.to_string(),
+        });
+        let amd = self.mask(Vendor::Amd, bound, |index, _| index.to_string());
+        // HIP filters what ROCr leaves, by CUDA's mask unless it has its own.
+        let hip = (!nvidia.is_empty() && !amd.is_empty())
+            .then(|| (0..amd.len()).map(|index| index.to_string()).collect::<Vec<_>>().join(","));
+        let if_held = |mask: &[String]| (!mask.is_empty() || bound.units.is_empty()).then(|| mask.join(","));
+
+        let mut variables = vec![
+            ("CUDA_VISIBLE_DEVICES", if_held(&nvidia)),
+            ("ROCR_VISIBLE_DEVICES", if_held(&amd)),
+            ("HIP_VISIBLE_DEVICES", hip),
+            ("GPU_DEVICE_ORDINAL", None),
+            ("ZE_AFFINITY_MASK", None),
+            (UNITS_VARIABLE, Some(self.names())),
+            (BOUND_UNITS_VARIABLE, (bound.units != self.units).then(|| bound.names())),
+        ];
+        if !nvidia.is_empty() && !by_uuid {
+            // CUDA's default is fastest first.
+            variables.push(("CUDA_DEVICE_ORDER", Some("PCI_BUS_ID".to_owned())));
+        }
+        variables
+    }
+
+    /// An index is a unit's position among those of its vendor that the task can open.
+    fn mask(&self, vendor: Vendor, bound: &Grant, name: impl Fn(usize, &UnitRef) -> String) -> Vec<String> {
+        let open = self.units.iter().filter(|held| held.gpu.vendor == vendor).enumerate();
+        open.filter(|(_, held)| bound.units.contains(held)).map(|(index, held)| name(index, held)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::inventory::examples::mixed_node;
+
+    /// The vendors' variables that end up set.
+    fn masks(open: &str, bound: &str, naming: NvidiaNaming) -> String {
+        let node = mixed_node();
+        let grant = |names| Grant::from_names(&node, names).unwrap();
+        let variables = grant(open).variables(&grant(bound), naming).into_iter();
+        let set = variables
+            .filter_map(|(name, value)| Some(format!("{}={}", name.replace("_VISIBLE_DEVICES", ""), value?)));
+        set.filter(|variable| !variable.starts_with("GPUFENCE")).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn each_vendor_counts_from_zero_and_no_mask_hides_another() {
+        for (units, expected) in [
+            ("", "CUDA= ROCR="),
+            ("gpu3p1", "ROCR=0"),
+            ("gpu1", "CUDA=0 CUDA_DEVICE_ORDER=PCI_BUS_ID"),
+            ("gpu2m1", "CUDA=UUID-gpu2m1"),
+            ("gpu2m1,gpu1", "CUDA=UUID-gpu1,UUID-gpu2m1"),
+            ("gpu2m0,gpu3p0,gpu3p1", "CUDA=UUID-gpu2m0 ROCR=0,1 HIP=0,1"),
+        ] {
+            assert_eq!(masks(units, units, NvidiaNaming::Index), expected);
+        }
+    }
+
+    #[test]
+    fn a_site_can_choose_uuids() {
+        assert_eq!(masks("gpu0", "gpu0", NvidiaNaming::Uuid), "CUDA=UUID-gpu0");
+    }
+
+    #[test]
+    fn a_task_that_shares_its_steps_units_is_pointed_at_its_own() {
+        assert_eq!(
+            masks("gpu0,gpu1,gpu3p0,gpu3p1", "gpu1,gpu3p1", NvidiaNaming::Index),
+            "CUDA=1 ROCR=1 HIP=0 CUDA_DEVICE_ORDER=PCI_BUS_ID"
+        );
+    }
+}

@@ -1,0 +1,169 @@
+//! What a node has: its GPUs, and the units that a job can be given.
+
+mod device;
+#[cfg(test)]
+pub(crate) mod examples;
+pub mod layout;
+mod pci_address;
+pub mod snapshot;
+pub mod types;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use device::{DRM_MAJOR, DeviceFile, DeviceNumber, GuardedMajor, NVIDIA_MAJOR};
+use layout::Layout;
+pub use pci_address::PciAddress;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Inventory {
+    /// In PCI order.
+    pub gpus: Vec<Gpu>,
+    pub guarded: Vec<GuardedMajor>,
+    pub layout: Layout,
+    /// Failures that belong to no one GPU. With any, GPUs or units may be missing from the list.
+    pub faults: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Gpu {
+    pub name: String,
+    pub vendor: Vendor,
+    pub pci: PciAddress,
+    pub uuid: Option<String>,
+    pub numa_node: Option<u32>,
+    pub temperature_c: Option<f64>,
+    /// AMD's modes, in the driver's spelling: `QPX`, `NPS1`.
+    pub compute_mode: Option<String>,
+    pub memory_mode: Option<String>,
+    /// The GPU at the other end of each direct link (NVLink or XGMI), once per link.
+    pub links: Vec<PciAddress>,
+    /// Why none of its units can be offered.
+    pub fault: Option<String>,
+    pub withheld: bool,
+    pub units: Vec<Unit>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unit {
+    pub name: String,
+    pub type_name: String,
+    pub kind: UnitKind,
+    pub memory_bytes: Option<u64>,
+    pub uuid: Option<String>,
+    pub kfd_node: Option<u32>,
+    /// What computing needs. The last belongs to this unit alone.
+    pub files: Vec<DeviceFile>,
+    /// A whole GPU's other DRM nodes, for remote desktops.
+    pub display_files: Vec<DeviceFile>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum UnitKind {
+    Whole,
+    Partition,
+    Mig,
+}
+
+/// A unit together with the GPU it is part of.
+#[derive(Clone, Copy, Debug)]
+pub struct UnitRef<'a> {
+    pub gpu: &'a Gpu,
+    pub unit: &'a Unit,
+}
+
+impl PartialEq for UnitRef<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.unit.name == other.unit.name
+    }
+}
+
+impl UnitRef<'_> {
+    /// Sorts units as their runtime numbers them: CUDA by PCI address, ROCm by KFD node.
+    pub fn runtime_order(&self) -> impl Ord + use<> {
+        (self.gpu.vendor, self.unit.kfd_node, self.gpu.pci, self.unit.own_file())
+    }
+}
+
+impl Inventory {
+    /// Whether it is certain that there is nothing to fence.
+    pub fn is_empty(&self) -> bool {
+        self.gpus.is_empty() && self.faults.is_empty()
+    }
+
+    pub fn units(&self) -> impl Iterator<Item = UnitRef<'_>> {
+        self.gpus.iter().flat_map(|gpu| gpu.units.iter().map(move |unit| UnitRef { gpu, unit }))
+    }
+
+    /// The units that can be scheduled, in runtime order.
+    pub fn offered(&self) -> Vec<UnitRef<'_>> {
+        let mut units: Vec<_> = self.units().filter(|held| held.gpu.is_offered()).collect();
+        units.sort_by_key(UnitRef::runtime_order);
+        units
+    }
+
+    /// How many units of each type can be scheduled.
+    pub fn counts(&self) -> BTreeMap<&str, u64> {
+        let mut counts = BTreeMap::new();
+        for offered in self.offered() {
+            *counts.entry(offered.unit.type_name.as_str()).or_default() += 1;
+        }
+        counts
+    }
+
+    /// Every fault, of the node and of each GPU that the site has not withheld.
+    pub fn all_faults(&self) -> Vec<String> {
+        let mut gpus_by_fault = BTreeMap::<_, Vec<_>>::new();
+        for gpu in self.gpus.iter().filter(|gpu| !gpu.withheld) {
+            if let Some(fault) = &gpu.fault {
+                gpus_by_fault.entry(fault).or_default().push(gpu.name.as_str());
+            }
+        }
+        let of_gpus = gpus_by_fault.iter().map(|(fault, names)| format!("{}: {fault}", names.join(", ")));
+        self.faults.iter().cloned().chain(of_gpus).collect()
+    }
+}
+
+impl Gpu {
+    pub fn new(name: String, vendor: Vendor, pci: PciAddress) -> Self {
+        Self {
+            name,
+            vendor,
+            pci,
+            uuid: None,
+            numa_node: None,
+            temperature_c: None,
+            compute_mode: None,
+            memory_mode: None,
+            links: Vec::new(),
+            fault: None,
+            withheld: false,
+            units: Vec::new(),
+        }
+    }
+
+    pub fn is_offered(&self) -> bool {
+        self.fault.is_none() && !self.withheld
+    }
+}
+
+impl Unit {
+    /// The file that no other unit shares, by which a unit is recognised.
+    pub fn own_file(&self) -> Option<DeviceFile> {
+        self.files.last().copied()
+    }
+
+    pub fn all_files(&self) -> impl Iterator<Item = DeviceFile> {
+        self.files.iter().chain(&self.display_files).copied()
+    }
+}

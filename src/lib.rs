@@ -1,0 +1,16 @@
+//! Reports a node's GPUs and GPU partitions by type, and has the kernel keep each job to its own.
+//!
+//! Data moves one way: [`discover`] reads the hardware into an [`inventory`], a scheduler's choice
+//! of units becomes a [`grant`], and the [`fence`] enforces it. [`slurm`] only translates.
+//!
+//! Unsafe code is denied except in the modules that allow it by name.
+
+pub mod config;
+pub mod discover;
+pub mod fence;
+#[allow(unsafe_code)]
+mod ffi;
+pub mod grant;
+pub mod inventory;
+pub mod slurm;
+pub mod tree;

@@ -1,0 +1,194 @@
+//! The entry points of gres/gpu. Each passes the call on to the stock plugin.
+//!
+//! Slurm is the only caller, and every unsafe block rests on its arguments being what the stock
+//! plugin's entry point of the same name takes.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr::null_mut;
+
+use super::abi::{self, Bits, Buffer, Environment, List, LoadContext, LoadContext2205};
+use super::host::{self, Stock};
+use super::plan::Plan;
+use super::slurm_data::{PrologEnvironment, RecordList};
+use super::{guard, node};
+use crate::ffi::guarded;
+use crate::inventory::snapshot;
+
+fn with_stock<T: Copy>(on_failure: T, body: impl FnOnce(&Stock) -> T) -> T {
+    guarded(on_failure, || host::stock().map_or(on_failure, body))
+}
+
+/// Always succeeds, since slurmd would not start otherwise.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_node_config_load(records: List, context: *mut c_void) -> c_int {
+    guarded((), || {
+        let stock_load = || {
+            // SAFETY: the arguments are Slurm's own.
+            with_stock((), |stock| unsafe { _ = (stock.plugin.gres_p_node_config_load)(records, context) });
+        };
+        let slurm = match host::internals() {
+            Ok(slurm) => slurm,
+            Err(reason) => {
+                log::error!("{reason}");
+                return stock_load();
+            }
+        };
+        // SAFETY: the context has the layout of this release.
+        let (cpu_count, in_slurmd) = unsafe {
+            if host::release().is_22_05() {
+                let context = &*context.cast::<LoadContext2205>();
+                (context.cpu_count, context.in_slurmd)
+            } else {
+                let context = &*context.cast::<LoadContext>();
+                (context.cpu_count, context.in_slurmd)
+            }
+        };
+        // The controller also calls this, for cloud nodes, whose hardware is not ours to see.
+        if !in_slurmd {
+            return stock_load();
+        }
+        // SAFETY: this is the list of records, and slurmd keeps it.
+        let list = unsafe { RecordList::new(slurm, records, cpu_count) };
+        let plan = guarded(None, || host::stock().map(|_| node::load(slurm, &list, stock_load)));
+        if plan.is_none() {
+            node::withdraw(&list);
+        }
+        Plan::set_current(
+            plan.ok_or_else(|| "slurmd could not find this node's GPUs; its log says why".into()),
+        );
+    });
+    abi::SUCCESS
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_send_stepd(buffer: Buffer) {
+    // SAFETY: the buffer is being filled.
+    with_stock((), |stock| unsafe {
+        (stock.plugin.gres_p_send_stepd)(buffer);
+        if let Ok(slurm) = host::internals() {
+            slurm.pack(buffer, &snapshot::encode(&Plan::current().as_deref()));
+        }
+    });
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_recv_stepd(buffer: Buffer) {
+    // SAFETY: the buffer is being read, and holds what `gres_p_send_stepd` packed.
+    with_stock((), |stock| unsafe {
+        (stock.plugin.gres_p_recv_stepd)(buffer);
+        Plan::set_current(host::internals().and_then(|slurm| {
+            snapshot::decode(slurm.unpack(buffer))
+                .unwrap_or_else(|error| Err(format!("{error}; restart slurmd")))
+        }));
+    });
+}
+
+/// Slurm marks the allocated entries of this list just before it restricts a job, step or task.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_get_devices() -> List {
+    with_stock(null_mut(), |stock| match (guard::note_device_cgroup(), host::internals()) {
+        // There is no other way for gres/gpu to stop a step.
+        (Err(guard::NotLoaded), Ok(slurm)) => slurm.unenforceable_devices(),
+        // SAFETY: it takes no arguments.
+        _ => unsafe { (stock.plugin.gres_p_get_devices)() },
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_job_set_env(environment: Environment, allocated: Bits, count: u64, flags: c_int) {
+    with_stock((), |stock| {
+        guard::note_gpu_count(count);
+        // SAFETY: the arguments are Slurm's own.
+        unsafe { (stock.plugin.gres_p_job_set_env)(environment, allocated, count, flags) }
+    });
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_step_set_env(
+    environment: Environment,
+    allocated: Bits,
+    count: u64,
+    flags: c_int,
+) {
+    with_stock((), |stock| {
+        guard::note_gpu_count(count);
+        // SAFETY: the arguments are Slurm's own.
+        unsafe { (stock.plugin.gres_p_step_set_env)(environment, allocated, count, flags) }
+    });
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_task_set_env(
+    environment: Environment,
+    allocated: Bits,
+    count: u64,
+    usable: Bits,
+    flags: c_int,
+) {
+    // SAFETY: the arguments are Slurm's own, and both bit strings are null or valid.
+    with_stock((), |stock| unsafe {
+        if let Ok(slurm) = host::internals() {
+            let bound = slurm.set_bits(usable);
+            guard::note_binding(slurm.set_bits(allocated).iter().map(|bit| bound.contains(bit)).collect());
+        }
+        (stock.plugin.gres_p_task_set_env)(environment, allocated, count, usable, flags);
+    });
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_step_hardware_init(usable: Bits, frequency: *mut c_char) {
+    // SAFETY: the arguments are Slurm's own.
+    with_stock((), |stock| unsafe { (stock.plugin.gres_p_step_hardware_init)(usable, frequency) });
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_step_hardware_fini() {
+    // SAFETY: it takes no arguments.
+    with_stock((), |stock| unsafe { (stock.plugin.gres_p_step_hardware_fini)() });
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_prep_build_env(job: *mut c_void) -> *mut c_void {
+    // SAFETY: the argument is Slurm's own.
+    with_stock(null_mut(), |stock| unsafe { (stock.build_prolog_state)(job) })
+}
+
+/// The stock plugin gives every vendor the same list, which is wrong on a node with two.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_prep_set_env(environment: Environment, state: *mut c_void, node_index: c_int) {
+    with_stock(None, |stock| {
+        // SAFETY: the arguments are Slurm's own. The environment holds only what gres plugins set.
+        let environment = unsafe {
+            (stock.set_prolog_variables)(environment, state, node_index);
+            PrologEnvironment::new(host::internals().ok()?, environment)
+        };
+        let variables = Plan::current().ok()?.node_wide_variables(&environment.get(c"SLURM_JOB_GPUS")?)?;
+        variables.iter().for_each(|variable| environment.apply(variable));
+        Some(())
+    });
+}
+
+/// 22.05's name.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_epilog_build_env(job: *mut c_void) -> *mut c_void {
+    // SAFETY: only the name differs.
+    unsafe { gres_p_prep_build_env(job) }
+}
+
+/// 22.05's name.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gres_p_epilog_set_env(environment: Environment, state: *mut c_void, node_index: c_int) {
+    // SAFETY: only the name differs.
+    unsafe { gres_p_prep_set_env(environment, state, node_index) }
+}
+
+/// Required up to 24.05. GPUs have no further data to give, as in the stock plugin.
+#[unsafe(no_mangle)]
+extern "C" fn gres_p_get_job_info(_: *mut c_void, _: u32, _: c_int, _: *mut c_void) -> c_int {
+    libc::EINVAL
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gres_p_get_step_info(_: *mut c_void, _: u32, _: c_int, _: *mut c_void) -> c_int {
+    libc::EINVAL
+}

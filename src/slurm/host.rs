@@ -1,0 +1,148 @@
+//! The Slurm program that loaded us: its version, its log, its functions and its stock plugin.
+
+use std::ffi::{CString, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use libc::RTLD_DEFAULT;
+
+use super::abi::{self, BuildPrologState, Internals, Logger, SetPrologVariables, StockPlugin};
+use super::release::Release;
+use crate::ffi;
+
+#[unsafe(no_mangle)]
+static plugin_name: [u8; 9] = *b"gpufence\0";
+#[unsafe(no_mangle)]
+static plugin_type: [u8; 9] = *b"gres/gpu\0";
+/// Slurm wants its own version here, to the last digit, and looks right after loading the file.
+#[unsafe(no_mangle)]
+static plugin_version: AtomicU32 = AtomicU32::new(0);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = adopt_host;
+
+const STOCK_PLUGIN: &str = "gres_gpu.so";
+/// Submit hosts may lack the stock GPU plugin, but cannot do without one of the others.
+const VERSION_SOURCES: [&str; 3] = [STOCK_PLUGIN, "auth_munge.so", "auth_slurm.so"];
+
+extern "C" fn adopt_host() {
+    // SAFETY: these are Slurm's logging functions, or absent in any other program.
+    let Ok(logger) = (unsafe { Logger::find(RTLD_DEFAULT) }) else { return };
+    ffi::guarded((), || {
+        static LOGGER: OnceLock<Logger> = OnceLock::new();
+        if log::set_logger(LOGGER.get_or_init(|| logger)).is_ok() {
+            log::set_max_level(log::LevelFilter::Info);
+        }
+        let version = VERSION_SOURCES.iter().find_map(|name| {
+            // SAFETY: every Slurm plugin has this `uint32_t`, and stays loaded.
+            unsafe { Some(*abi::function::<*const u32>(open_plugin(name).ok()?, "plugin_version").ok()?) }
+        });
+        match version {
+            Some(version) => plugin_version.store(version, Relaxed),
+            None => {
+                log::error!("cannot tell Slurm's version: none of its plugins is in {:?}", plugin_folders())
+            }
+        }
+    });
+}
+
+pub fn release() -> Release {
+    Release(plugin_version.load(Relaxed))
+}
+
+/// Slurm's plugins lie beside `libslurmfull.so`, or under the prefix of a program that has it built in.
+fn plugin_folders() -> Vec<PathBuf> {
+    // SAFETY: the address is only looked up.
+    let core = unsafe { abi::function::<*const c_void>(RTLD_DEFAULT, "slurm_xcalloc") };
+    let file = core
+        .ok()
+        .and_then(ffi::file_containing)
+        .filter(|file| file.extension().is_some_and(|end| end == "so"));
+    if let Some(folder) = file.as_deref().and_then(Path::parent) {
+        return vec![folder.to_owned()];
+    }
+    let program = std::env::current_exe().unwrap_or_default();
+    let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
+    vec![prefix.join("lib/slurm"), prefix.join("lib64/slurm")]
+}
+
+fn open_plugin(name: &str) -> Result<*mut c_void, String> {
+    let folders = plugin_folders();
+    let path = folders.iter().map(|folder| folder.join(name)).find(|path| path.exists());
+    let path = path.ok_or_else(|| format!("Slurm's own {name} is not in {folders:?}"))?;
+    let c_path = CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
+    // SAFETY: this is how Slurm loads the same file. The handle is never closed.
+    let handle = unsafe { libc::dlopen(c_path.as_ptr(), libc::RTLD_LAZY) };
+    // SAFETY: the address is only compared.
+    let name_address = || unsafe { abi::function::<*const u8>(handle, "plugin_name") };
+    match handle.is_null() {
+        true => Err(format!("cannot load {}", path.display())),
+        // Wrapping ourselves would recurse without end.
+        false if name_address() == Ok(plugin_name.as_ptr()) => {
+            Err(format!("{} must stay Slurm's own", path.display()))
+        }
+        false => Ok(handle),
+    }
+}
+
+pub struct Stock {
+    pub plugin: StockPlugin,
+    pub build_prolog_state: BuildPrologState,
+    pub set_prolog_variables: SetPrologVariables,
+}
+
+/// The plugin that we wrap. Its absence is logged once.
+pub fn stock() -> Option<&'static Stock> {
+    static STOCK: OnceLock<Option<Stock>> = OnceLock::new();
+    let load = || {
+        let library = open_plugin(STOCK_PLUGIN)?;
+        let stem = if release().is_22_05() { "gres_p_epilog" } else { "gres_p_prep" };
+        // SAFETY: these are the entry points of a gres plugin, and `init` is called once, first.
+        unsafe {
+            let stock = Stock {
+                plugin: StockPlugin::find(library)?,
+                build_prolog_state: abi::function(library, &format!("{stem}_build_env"))?,
+                set_prolog_variables: abi::function(library, &format!("{stem}_set_env"))?,
+            };
+            match abi::function::<unsafe extern "C" fn() -> c_int>(library, "init").map(|init| init()) {
+                Ok(abi::SUCCESS) | Err(_) => Ok(stock),
+                Ok(_) => Err(format!("Slurm's own {STOCK_PLUGIN} failed to start")),
+            }
+        }
+    };
+    STOCK.get_or_init(|| load().inspect_err(|error: &String| log::error!("{error}")).ok()).as_ref()
+}
+
+/// Fails on a series that we do not know, so that none of its structures is ever touched.
+pub fn internals() -> Result<&'static Internals, String> {
+    static INTERNALS: OnceLock<Result<Internals, String>> = OnceLock::new();
+    let find = || match release() {
+        // SAFETY: the declarations were compared with this series.
+        release if release.is_known() => unsafe { Internals::find(RTLD_DEFAULT) },
+        release => Err(format!("this gpufence does not know Slurm {release}; it supports 22.05 to 26.05")),
+    };
+    INTERNALS.get_or_init(find).as_ref().map_err(Clone::clone)
+}
+
+/// Text from a driver or a file cannot end a C string early or forge a line of the log.
+pub fn c_string(text: &str) -> CString {
+    CString::new(text.replace(char::is_control, " ")).unwrap_or_default()
+}
+
+impl log::Log for Logger {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    /// In slurmstepd, errors also reach the job's standard error.
+    fn log(&self, record: &log::Record) {
+        let write = if record.level() == log::Level::Error { self.slurm_error } else { self.slurm_info };
+        // SAFETY: the format takes one C string.
+        unsafe { write(c"gpufence: %s".as_ptr(), c_string(&record.args().to_string()).as_ptr()) }
+    }
+
+    fn flush(&self) {}
+}

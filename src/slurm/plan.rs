@@ -1,0 +1,63 @@
+//! What slurmd found, as it hands it to each slurmstepd.
+//!
+//! It travels with Slurm's own device list rather than through the snapshot, so the two always
+//! describe the same moment.
+
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::NvidiaNaming;
+use crate::ffi;
+use crate::grant::{Grant, Variable};
+use crate::inventory::Inventory;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub inventory: Inventory,
+    pub naming: NvidiaNaming,
+    /// Why Slurm was told of no unit.
+    pub withdrawn: Option<String>,
+}
+
+static CURRENT: Mutex<Option<Result<Arc<Plan>, String>>> = Mutex::new(None);
+
+impl Plan {
+    /// This process's plan, or why it has none.
+    pub fn current() -> Result<Arc<Self>, String> {
+        ffi::lock(&CURRENT).clone().unwrap_or_else(|| {
+            Err("slurmd has not loaded gpufence as gres/gpu; see `gpufence config slurm` for GresTypes and PluginDir".to_owned())
+        })
+    }
+
+    pub fn set_current(plan: Result<Self, String>) {
+        *ffi::lock(&CURRENT) = Some(plan.map(Arc::new));
+    }
+
+    /// For a Prolog or Epilog, which can open every unit. `indices` are Slurm's, such as `0,3`.
+    pub fn node_wide_variables(&self, indices: &str) -> Option<Vec<Variable>> {
+        let offered = self.inventory.offered();
+        let held = indices.split(',').map(|index| offered.get(index.parse::<usize>().ok()?).copied());
+        let held = Grant::new(&self.inventory, held.collect::<Option<Vec<_>>>()?);
+        let mut variables = Grant::new(&self.inventory, self.inventory.units()).variables(&held, self.naming);
+        variables.retain(|(name, _)| !name.starts_with("GPUFENCE_"));
+        Some(variables)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::inventory::examples::mixed_node;
+
+    #[test]
+    fn a_prolog_counts_the_gpus_that_slurm_is_not_told_of() {
+        let mut inventory = mixed_node();
+        inventory.gpus.remove(2);
+        inventory.gpus[0].withheld = true;
+        let plan = Plan { inventory, naming: NvidiaNaming::Index, withdrawn: None };
+        let variables = plan.node_wide_variables("0,2").unwrap();
+        assert_eq!(variables[0], ("CUDA_VISIBLE_DEVICES", Some("1".to_owned())));
+        assert_eq!(variables[1], ("ROCR_VISIBLE_DEVICES", Some("1".to_owned())));
+    }
+}

@@ -1,0 +1,53 @@
+//! Slurm's version numbers, and what differs between them.
+
+use std::fmt;
+
+/// `major << 16 | minor << 8 | micro`
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Release(pub u32);
+
+/// The series whose structures and entry points were compared with `abi.rs`.
+const KNOWN_SERIES: [(u8, u8); 8] =
+    [(22, 5), (23, 2), (23, 11), (24, 5), (24, 11), (25, 5), (25, 11), (26, 5)];
+
+impl Release {
+    pub const fn new(major: u8, minor: u8, micro: u8) -> Self {
+        Self(u32::from_be_bytes([0, major, minor, micro]))
+    }
+
+    pub fn is_known(self) -> bool {
+        let [_, major, minor, _] = self.0.to_be_bytes();
+        KNOWN_SERIES.contains(&(major, minor))
+    }
+
+    /// 23.02 added a field to `node_config_load_t` and renamed the epilog entry points.
+    pub fn is_22_05(self) -> bool {
+        self < Self::new(23, 2, 0)
+    }
+
+    /// Before, the shard and MPS plugins split a record of several files, even when none are
+    /// configured, and jobs got devices of the wrong type.
+    pub fn keeps_several_files_together(self) -> bool {
+        self >= Self::new(23, 2, 7)
+    }
+}
+
+impl fmt::Display for Release {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [_, major, minor, micro] = self.0.to_be_bytes();
+        write!(f, "{major}.{minor:02}.{micro}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_patch_release_of_a_compared_series_is_known() {
+        assert!(Release::new(24, 11, 99).is_known());
+        assert!(!Release::new(21, 8, 8).is_known());
+        assert!(!Release::new(26, 11, 0).is_known());
+        assert_eq!(Release(0x16_05_08).to_string(), "22.05.8");
+    }
+}

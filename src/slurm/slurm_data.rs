@@ -1,0 +1,264 @@
+//! Safe views of the lists, bit strings, buffers and environments that Slurm hands us.
+//!
+//! Each view is made by an unsafe `new`, whose caller promises that the pointer is of that kind and
+//! outlives the view. Every unsafe block below rests on that promise and on `abi.rs`.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{null, null_mut};
+
+use super::abi::{self, CpuFunctions, GresDevice, GresRecord, Internals, RangeConverter};
+use super::affinity::Processors;
+use super::host::c_string;
+use super::records::{Configured, Record};
+use crate::grant::Variable;
+use crate::inventory::{DeviceNumber, Vendor};
+
+impl Internals {
+    fn allocate<T>(&self, bytes: usize) -> *mut T {
+        // SAFETY: the arguments ask for zeroed memory, and name us should there be none.
+        unsafe {
+            (self.slurm_xcalloc)(1, bytes, true, false, c"gpufence".as_ptr(), 0, c"allocate".as_ptr()).cast()
+        }
+    }
+
+    fn copy_text(&self, text: Option<&str>) -> *mut c_char {
+        // SAFETY: Slurm copies the C string.
+        text.map_or(null_mut(), |text| unsafe { (self.slurm_xstrdup)(c_string(text).as_ptr()) })
+    }
+
+    /// # Safety
+    /// `list` must be null or a list of `T`.
+    unsafe fn items<'a, T>(&self, list: abi::List) -> Vec<&'a T> {
+        unsafe extern "C" fn collect(item: *mut c_void, items: *mut c_void) -> c_int {
+            // SAFETY: `items` is the vector below.
+            unsafe { &mut *items.cast::<Vec<*mut c_void>>() }.push(item);
+            0
+        }
+        let mut items = Vec::<*mut c_void>::new();
+        // SAFETY: as the caller promised.
+        unsafe {
+            if !list.is_null() {
+                (self.slurm_list_for_each)(list, collect, (&raw mut items).cast());
+            }
+            items.into_iter().map(|item| &*item.cast()).collect()
+        }
+    }
+
+    /// Each file that Slurm knows, and whether it last found it allocated.
+    ///
+    /// # Safety
+    /// `list` must be null or a list of `gres_device_t`.
+    pub unsafe fn devices(&self, list: abi::List) -> Vec<(DeviceNumber, bool)> {
+        // SAFETY: as the caller promised.
+        let devices = unsafe { self.items::<GresDevice>(list) }.into_iter();
+        devices
+            .map(|device| (DeviceNumber { major: device.major, minor: device.minor }, device.allocated != 0))
+            .collect()
+    }
+
+    /// A list with a device of no kind, for which Slurm can write no rule and so fails the step.
+    pub fn unenforceable_devices(&self) -> abi::List {
+        let device: *mut GresDevice = self.allocate(abi::GRES_DEVICE_BYTES);
+        // SAFETY: the device is zeroed memory of the right size, and the list is new.
+        unsafe {
+            (*device).major = 0xffff_fffe;
+            (*device).minor = 0xffff_fffe;
+            let list = (self.slurm_list_create)(null());
+            (self.slurm_list_append)(list, device.cast());
+            list
+        }
+    }
+
+    /// # Safety
+    /// `bits` must be null or a bit string.
+    pub unsafe fn set_bits(&self, bits: abi::Bits) -> Vec<i64> {
+        // SAFETY: as the caller promised; every index is below the size.
+        unsafe {
+            let size = if bits.is_null() { 0 } else { (self.slurm_bit_size)(bits) };
+            (0..size).filter(|&index| (self.slurm_bit_test)(bits, index) != 0).collect()
+        }
+    }
+
+    /// # Safety
+    /// `buffer` must be a `buf_t` that is being filled.
+    pub unsafe fn pack(&self, buffer: abi::Buffer, bytes: &[u8]) {
+        // SAFETY: as the caller promised; Slurm copies the bytes.
+        unsafe { (self.slurm_packmem)(bytes.as_ptr(), bytes.len() as u32, buffer) }
+    }
+
+    /// # Safety
+    /// `buffer` must be a `buf_t` that is being read, and must outlive the result.
+    pub unsafe fn unpack<'a>(&self, buffer: abi::Buffer) -> &'a [u8] {
+        let (mut start, mut length) = (null(), 0);
+        // SAFETY: as the caller promised; on success the bytes lie inside the buffer.
+        unsafe {
+            let found = (self.slurm_unpackmem_ptr)(&mut start, &mut length, buffer) == abi::SUCCESS
+                && !start.is_null();
+            if found { std::slice::from_raw_parts(start, length as usize) } else { &[] }
+        }
+    }
+
+    /// Whether `task/cgroup` is loaded and has `ConstrainDevices=yes`.
+    pub fn constrains_devices(&self) -> bool {
+        // SAFETY: it only reads Slurm's configuration.
+        unsafe { (self.gres_use_local_device_index)() }
+    }
+
+    /// The number by which Slurm tells names and types apart.
+    pub fn id_of(&self, name: &str) -> u32 {
+        // SAFETY: it only reads the C string.
+        unsafe { (self.gres_build_id)(c_string(name).as_ptr()) }
+    }
+}
+
+/// # Safety
+/// `text` must be null or a C string.
+unsafe fn owned_text(text: *const c_char) -> Option<String> {
+    // SAFETY: as the caller promised.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+}
+
+/// slurmd's list of all the node's GRES records.
+pub struct RecordList {
+    slurm: &'static Internals,
+    list: abi::List,
+    cpu_count: u32,
+}
+
+impl RecordList {
+    pub unsafe fn new(slurm: &'static Internals, list: abi::List, cpu_count: u32) -> Self {
+        Self { slurm, list, cpu_count }
+    }
+
+    pub fn configured(&self) -> Vec<Configured> {
+        // SAFETY: the list holds records, whose strings are null or valid.
+        unsafe {
+            let records = self.slurm.items::<GresRecord>(self.list).into_iter();
+            records
+                .map(|record| Configured {
+                    name: owned_text(record.name).unwrap_or_default(),
+                    type_name: owned_text(record.type_name),
+                    count: record.count,
+                })
+                .collect()
+        }
+    }
+
+    pub fn remove(&self, name: &str) {
+        unsafe extern "C" fn has_id(record: *mut c_void, id: *mut c_void) -> c_int {
+            // SAFETY: the list holds records, and `id` is the number below.
+            unsafe { ((*record.cast::<GresRecord>()).plugin_id == *id.cast::<u32>()).into() }
+        }
+        let mut id = self.slurm.id_of(name);
+        // SAFETY: the list frees the records that it drops.
+        unsafe { (self.slurm.slurm_list_delete_all)(self.list, has_id, (&raw mut id).cast()) };
+    }
+
+    pub fn append(&self, record: &Record) {
+        let slurm = self.slurm;
+        let mask = if record.vendor == Vendor::Nvidia { abi::SETS_CUDA_MASK } else { abi::SETS_ROCR_MASK };
+        let several = if record.files.len() > 1 { abi::SEVERAL_FILES } else { 0 };
+        // SAFETY: the new bit string has a bit for every CPU, and Slurm checks the list against that.
+        let cpu_bits = record.socket.as_ref().map_or(null_mut(), |socket| unsafe {
+            let bits = (slurm.slurm_bit_alloc)(self.cpu_count.into());
+            (slurm.slurm_bit_unfmt)(bits, c_string(&socket.cpus).as_ptr());
+            bits
+        });
+        let filled = GresRecord {
+            flags: abi::HAS_FILE | abi::HAS_TYPE | mask | several,
+            count: 1,
+            cpu_count: self.cpu_count,
+            cores: slurm.copy_text(record.socket.as_ref().map(|socket| socket.cores.as_str())),
+            cpu_bits,
+            files: slurm.copy_text(Some(&record.files.join(","))),
+            links: slurm.copy_text(record.links.as_deref()),
+            name: slurm.copy_text(Some("gpu")),
+            type_name: slurm.copy_text(Some(&record.type_name)),
+            unique_id: slurm.copy_text(record.mig_uuid.as_deref()),
+            plugin_id: slurm.id_of("gpu"),
+        };
+        let slot: *mut GresRecord = slurm.allocate(size_of::<GresRecord>());
+        // SAFETY: the slot is new and large enough. From here on the list owns all of it.
+        unsafe {
+            slot.write(filled);
+            (slurm.slurm_list_append)(self.list, slot.cast());
+        }
+    }
+}
+
+/// The variables of a Prolog or Epilog.
+pub struct PrologEnvironment(&'static Internals, abi::Environment);
+
+impl PrologEnvironment {
+    pub unsafe fn new(slurm: &'static Internals, environment: abi::Environment) -> Self {
+        Self(slurm, environment)
+    }
+
+    pub fn get(&self, name: &CStr) -> Option<String> {
+        // SAFETY: Slurm takes a null array as an empty one, and answers with null or a C string.
+        unsafe { owned_text((self.0.slurm_getenvp)(*self.1, name.as_ptr())) }
+    }
+
+    pub fn apply(&self, (name, value): &Variable) {
+        let name = c_string(name);
+        // SAFETY: Slurm copies both strings.
+        unsafe {
+            match value {
+                Some(value) => {
+                    _ = (self.0.slurm_env_array_overwrite)(self.1, name.as_ptr(), c_string(value).as_ptr())
+                }
+                None => (self.0.slurm_unsetenvp)(*self.1, name.as_ptr()),
+            }
+        }
+    }
+}
+
+/// slurmd's own view of the processors.
+pub struct SlurmdProcessors(&'static Internals, CpuFunctions);
+
+impl SlurmdProcessors {
+    pub fn find(slurm: &'static Internals) -> Option<Self> {
+        // SAFETY: having `Internals` shows that this is a series that we know.
+        unsafe { CpuFunctions::find(libc::RTLD_DEFAULT) }.ok().map(|functions| Self(slurm, functions))
+    }
+
+    fn convert(&self, converter: RangeConverter, range: &str) -> Option<String> {
+        let mut converted = null_mut();
+        // SAFETY: Slurm reads the range and may allocate an answer, which goes back to its allocator.
+        unsafe {
+            let succeeded = converter(c_string(range).as_ptr(), &mut converted) == abi::SUCCESS;
+            let text = owned_text(converted).filter(|_| succeeded);
+            (self.0.slurm_xfree)(&mut converted);
+            text
+        }
+    }
+}
+
+impl Processors for SlurmdProcessors {
+    fn shape(&self) -> Option<[u32; 3]> {
+        let [mut cpus, mut boards, mut sockets, mut cores, mut threads] = [0; 5];
+        let shape = self.1.xcpuinfo_hwloc_topo_get;
+        // SAFETY: the first five are written, and null declines the maps.
+        let outcome = unsafe {
+            shape(
+                &mut cpus,
+                &mut boards,
+                &mut sockets,
+                &mut cores,
+                &mut threads,
+                null_mut(),
+                null_mut(),
+                null_mut(),
+            )
+        };
+        (outcome == abi::SUCCESS).then_some([cpus, sockets, cores].map(u32::from))
+    }
+
+    fn cores_of(&self, cpus: &str) -> Option<String> {
+        self.convert(self.1.xcpuinfo_mac_to_abs, cpus)
+    }
+
+    fn cpus_of(&self, cores: &str) -> Option<String> {
+        self.convert(self.1.xcpuinfo_abs_to_mac, cores)
+    }
+}

@@ -1,0 +1,128 @@
+/*
+ * A stand-in for libnvidia-ml.so.1, for machines without an NVIDIA GPU. It answers from the file
+ * "answers" beside it, whose lines are:
+ *
+ *   gpu PCI DEVICE_ID MINOR UUID MIB CELSIUS MIG_MODE NAME
+ *   mig SLOT GI CI UUID MIB NAME      an instance of the last GPU
+ *   link PCI                          an active NVLink of the last GPU
+ *   lost                              the last GPU has fallen off the bus
+ *   hang                              nvmlInit never returns
+ *   crash                             nvmlInit aborts
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
+enum { MAX_GPUS = 32, MIG_SLOTS = 7, MAX_LINKS = 18 };
+
+struct device {
+	char pci[32], uuid[96], name[96], links[MAX_LINKS][32];
+	unsigned device_id, minor, celsius, mig_mode, gi, ci, link_count, lost;
+	unsigned long long mib;
+	struct device *instances[MIG_SLOTS];
+};
+
+struct pci_info {
+	char legacy_id[16];
+	unsigned domain, bus, device, ids, subsystem_ids;
+	char id[32];
+};
+
+struct memory {
+	unsigned version;
+	unsigned long long total, reserved, free, used;
+};
+
+static struct device gpus[MAX_GPUS];
+static unsigned gpu_count;
+
+static void take_line(const char *line)
+{
+	struct device new = { 0 }, *last = &gpus[gpu_count ? gpu_count - 1 : 0];
+	unsigned slot;
+
+	if (sscanf(line, "gpu %31s %x %u %95s %llu %u %u %95[^\n]", new.pci, &new.device_id, &new.minor,
+		   new.uuid, &new.mib, &new.celsius, &new.mig_mode, new.name) == 8)
+		gpus[gpu_count++] = new;
+	else if (sscanf(line, "mig %u %u %u %95s %llu %95[^\n]", &slot, &new.gi, &new.ci, new.uuid, &new.mib, new.name) == 6)
+		last->instances[slot] = memcpy(malloc(sizeof new), &new, sizeof new);
+	else if (sscanf(line, "link %31s", new.pci) == 1)
+		strcpy(last->links[last->link_count++], new.pci);
+	else if (!strcmp(line, "lost\n"))
+		last->lost = 1;
+	else if (!strcmp(line, "hang\n"))
+		for (;;)
+			pause();
+	else
+		abort();
+}
+
+int nvmlInit_v2(void)
+{
+	char line[4096];
+	Dl_info self;
+
+	dladdr(gpus, &self);
+	snprintf(line, sizeof line, "%s/answers", dirname(strdupa(self.dli_fname)));
+	FILE *answers = fopen(line, "r");
+	if (!answers)
+		return DRIVER_NOT_LOADED;
+	while (fgets(line, sizeof line, answers))
+		take_line(line);
+	return fclose(answers);
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct device **device)
+{
+	*device = &gpus[index];
+	return gpus[index].lost ? GPU_IS_LOST : OK;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(struct device *gpu, unsigned slot, struct device **instance)
+{
+	*instance = gpu->instances[slot];
+	return *instance ? OK : NOT_FOUND;
+}
+
+int nvmlDeviceGetPciInfo_v3(struct device *gpu, struct pci_info *info)
+{
+	strcpy(info->id, gpu->pci);
+	info->ids = gpu->device_id << 16 | 0x10de;
+	return OK;
+}
+
+int nvmlDeviceGetMigMode(struct device *gpu, unsigned *current, unsigned *pending)
+{
+	*current = *pending = gpu->mig_mode;
+	return strstr(gpu->name, "T4") ? NOT_SUPPORTED : OK;
+}
+
+int nvmlDeviceGetNvLinkState(struct device *gpu, unsigned link, unsigned *active)
+{
+	*active = 1;
+	return link < gpu->link_count ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(struct device *gpu, unsigned link, struct pci_info *info)
+{
+	strcpy(info->id, gpu->links[link]);
+	return OK;
+}
+
+#define ANSWER(function, parameters, statement) int function parameters { statement; return OK; }
+
+ANSWER(nvmlShutdown, (void), gpu_count = 0)
+ANSWER(nvmlDeviceGetCount_v2, (unsigned *count), *count = gpu_count)
+ANSWER(nvmlDeviceGetName, (struct device *d, char *text, unsigned size), snprintf(text, size, "%s", d->name))
+ANSWER(nvmlDeviceGetUUID, (struct device *d, char *text, unsigned size), snprintf(text, size, "%s", d->uuid))
+ANSWER(nvmlDeviceGetMinorNumber, (struct device *d, unsigned *minor), *minor = d->minor)
+ANSWER(nvmlDeviceGetMemoryInfo_v2, (struct device *d, struct memory *memory), memory->total = d->mib << 20)
+ANSWER(nvmlDeviceGetTemperature, (struct device *d, unsigned sensor, unsigned *celsius), *celsius = d->celsius)
+ANSWER(nvmlDeviceGetMaxMigDeviceCount, (struct device *d, unsigned *count), *count = MIG_SLOTS)
+ANSWER(nvmlDeviceGetGpuInstanceId, (struct device *d, unsigned *id), *id = d->gi)
+ANSWER(nvmlDeviceGetComputeInstanceId, (struct device *d, unsigned *id), *id = d->ci)

@@ -1,0 +1,70 @@
+#!/bin/bash
+# Usage: inside.sh ROOT PAYLOAD v1|v2|hybrid
+# Process 1 of a sandbox. Makes ROOT a read-only / with an empty /sys and /dev, then serves requests.
+set -euo pipefail
+
+if [[ $1 == serve ]]; then
+	export PATH=/opt/gpufence/bin:/opt/testbed:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
+	umount --lazy /mnt
+	ip link set lo up
+	# With only 127.0.0.1, Slurm's address lookups fail.
+	ip address add 127.0.0.2/8 dev lo
+	cd /tmp
+	# A request is a script, and its answer the exit status, output and errors: a line each, in base64.
+	echo ready
+	while read -r request && [[ $request != end ]]; do
+		base64 --decode <<<"$request" >/run/request
+		status=0
+		rm -f /run/output /run/errors
+		timeout --foreground 300 bash /run/request </dev/null >/run/output 2>/run/errors || status=$?
+		echo "$status $(base64 --wrap=0 /run/output) $(base64 --wrap=0 /run/errors)"
+	done
+	exit
+fi
+
+umask 022
+exec 3<"$2"
+mount --bind "$1" /mnt
+cd /mnt
+mount --no-canonicalize --bind /proc/self/fd/3 opt
+exec 3<&-
+for folder in dev run sys var/log; do
+	mount -t tmpfs -o mode=755 tmpfs "$folder"
+done
+mount -t tmpfs tmpfs tmp
+cp -a etc run/etc
+mount --bind run/etc etc
+mount -o remount,bind,ro /mnt
+mount -o remount,bind,ro opt
+
+mount -t proc proc proc
+mount -t tmpfs -o mode=755 tmpfs proc/driver
+touch run/devices
+mount --bind run/devices proc/devices
+
+for device in null:3 zero:5 full:7 random:8 urandom:9; do
+	mknod -m 666 "dev/${device%:*}" c 1 "${device#*:}"
+done
+mkdir -m 1777 dev/shm
+ln -s /proc/self/fd dev/fd
+
+mkdir -p sys/fs/cgroup
+if [[ $3 == v2 ]]; then
+	mount -t cgroup2 cgroup2 sys/fs/cgroup
+	# As under systemd: a cgroup with children holds no process itself.
+	mkdir -p sys/fs/cgroup/{init.scope,system.slice}
+	echo 0 >sys/fs/cgroup/init.scope/cgroup.procs
+else
+	mount -t tmpfs -o mode=755 tmpfs sys/fs/cgroup
+	for controller in devices freezer; do
+		mount --mkdir -t cgroup -o "$controller" cgroup "sys/fs/cgroup/$controller"
+	done
+fi
+if [[ $3 == hybrid ]]; then
+	mount --mkdir -t cgroup2 cgroup2 sys/fs/cgroup/unified
+fi
+
+echo n1 >proc/sys/kernel/hostname
+echo '127.0.0.1 localhost n1' >etc/hosts
+pivot_root . mnt
+exec /opt/testbed/inside.sh serve

@@ -1,0 +1,11 @@
+#!/bin/bash
+# Usage: plug.sh ARCHIVE
+# Inside a sandbox, replaces the synthetic hardware by that in ARCHIVE.
+set -euo pipefail
+
+rm -rf /sys/{bus,class,devices,module} /proc/driver/* /dev/{dri,kfd,nvidia*} /run/nvml
+tar --extract --gzip --overwrite --touch --directory / --file "$1"
+if [[ -d /run/nvml ]]; then
+	cp /opt/testbed/libnvidia-ml.so.1 /run/nvml
+	ldconfig -X /run/nvml 2>/dev/null
+fi

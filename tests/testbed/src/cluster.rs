@@ -1,0 +1,193 @@
+//! A one-node Slurm cluster inside a [`Machine`], configured from what `gpufence config slurm` prints.
+
+use std::ops::Deref;
+
+use crate::hardware::{CORES_PER_SOCKET, SOCKETS};
+use crate::machine::{Cgroups, Machine, Output, as_user};
+use crate::probe::Probe;
+
+const BASE: &str = "\
+ClusterName=test
+SlurmctldHost=n1(127.0.0.1)
+SlurmUser=root
+StateSaveLocation=/run/state
+SlurmdSpoolDir=/run/spool
+SlurmctldLogFile=/var/log/slurmctld.log
+SlurmdLogFile=/var/log/slurmd.log
+SelectTypeParameters=CR_Core
+SchedulerType=sched/builtin
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+PriorityType=priority/basic
+MpiDefault=none
+MailProg=/bin/true
+MessageTimeout=60
+ReturnToService=2
+PartitionName=p Nodes=ALL Default=YES
+";
+
+/// The configuration files, which a test may edit before it starts the cluster.
+pub struct Configuration {
+    pub slurm_conf: String,
+    pub cgroup_conf: String,
+    pub plugstack_conf: String,
+    pub slurmd_arguments: String,
+}
+
+impl Configuration {
+    pub fn as_printed(machine: &Machine) -> Self {
+        let printed = machine.ok("gpufence config slurm");
+        let part =
+            |file: &str| printed.split("### ").find_map(|part| part.strip_prefix(file)).unwrap().to_owned();
+        let node = format!(
+            "NodeName=DEFAULT Sockets={SOCKETS} CoresPerSocket={CORES_PER_SOCKET} ThreadsPerCore=2\n"
+        );
+        let without_gres = if printed.contains("\nNodeName=") { "" } else { "NodeName=n1\n" };
+        let cgroups = match machine.platform.cgroups {
+            Cgroups::V2 => "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes",
+            _ => "CgroupPlugin=cgroup/v1",
+        };
+        Self {
+            slurm_conf: format!("{node}{without_gres}{}{BASE}", part("slurm.conf")),
+            cgroup_conf: format!("{cgroups}{}", part("cgroup.conf")),
+            plugstack_conf: part("plugstack.conf"),
+            slurmd_arguments: String::new(),
+        }
+    }
+
+    /// Replaces the one line of slurm.conf that starts with `start`.
+    #[track_caller]
+    pub fn replace_line(&mut self, start: &str, new: &str) {
+        let old = self.slurm_conf.lines().find(|line| line.starts_with(start)).unwrap();
+        self.slurm_conf = self.slurm_conf.replace(&format!("{old}\n"), &format!("{new}\n"));
+    }
+
+    pub fn set_gres(&mut self, gres: &str) {
+        self.replace_line("NodeName=n1", &format!("NodeName=n1 Gres={gres}"));
+    }
+
+    /// Leaves gpufence out of Slurm.
+    pub fn use_stock_slurm(&mut self) {
+        self.replace_line("PluginDir=", "");
+        self.plugstack_conf.clear();
+    }
+
+    pub fn write(&self, machine: &Machine) {
+        machine.write("/etc/slurm/slurm.conf", &self.slurm_conf);
+        machine.write("/etc/slurm/cgroup.conf", &self.cgroup_conf);
+        machine.write("/etc/slurm/plugstack.conf", &self.plugstack_conf);
+    }
+}
+
+pub struct Cluster(Machine);
+
+impl Cluster {
+    pub fn start(machine: Machine) -> Self {
+        Self::start_with(machine, |_| {})
+    }
+
+    pub fn start_with(machine: Machine, edit: impl FnOnce(&mut Configuration)) -> Self {
+        let mut configuration = Configuration::as_printed(&machine);
+        edit(&mut configuration);
+        Self::start_from(machine, &configuration)
+    }
+
+    /// Returns when the node has registered, whether or not the controller liked what it said.
+    pub fn start_from(machine: Machine, configuration: &Configuration) -> Self {
+        let cluster = Self(machine);
+        configuration.write(&cluster);
+        cluster.ok("mkdir /run/munge /run/state /run/spool
+            head -c 128 /dev/urandom >/run/munge/key && chmod 400 /run/munge/key
+            daemon.sh start munged --foreground --force --key-file /run/munge/key --seed-file /run/munge/seed");
+        cluster.wait_until("[[ -S /run/munge/munge.socket.2 ]]");
+        cluster.start_slurm(&configuration.slurmd_arguments);
+        cluster
+    }
+
+    pub fn start_slurm(&self, slurmd_arguments: &str) {
+        self.ok("rm -f /var/log/slurmctld.*; daemon.sh start slurmctld -D");
+        self.wait_until(
+            "daemon.sh check slurmctld || exit; grep -qs 'Running as primary' /var/log/slurmctld.log",
+        );
+        self.ok(&format!("daemon.sh start slurmd -D {slurmd_arguments}"));
+        self.wait_until(
+            "daemon.sh check slurmd || exit; scontrol show node n1 | grep -q 'SlurmdStartTime=2'",
+        );
+    }
+
+    pub fn stop_slurm(&self) {
+        self.ok("daemon.sh stop slurmd; daemon.sh stop slurmctld");
+    }
+
+    /// Such as `24.11.5`.
+    pub fn release(&self) -> String {
+        self.ok("sinfo --version").split_whitespace().last().unwrap().to_owned()
+    }
+
+    /// A field of `scontrol show node`.
+    pub fn node(&self, key: &str) -> String {
+        let shown = self.ok("scontrol show node n1");
+        let value = shown.split_whitespace().find_map(|field| field.strip_prefix(key)?.strip_prefix('='));
+        value.unwrap_or_else(|| panic!("no {key} in {shown}")).to_owned()
+    }
+
+    pub fn slurmd_log(&self) -> String {
+        self.ok("cat /var/log/slurmd.log")
+    }
+
+    /// Runs a script as an ordinary user. It must succeed.
+    #[track_caller]
+    pub fn user(&self, script: &str) -> String {
+        self.ok(&as_user(script))
+    }
+
+    pub fn user_may_fail(&self, script: &str) -> Output {
+        self.run(&as_user(script))
+    }
+
+    /// What each task of `srun OPTIONS` can open, on an otherwise idle node.
+    #[track_caller]
+    pub fn srun_tasks(&self, options: &str) -> Vec<Probe> {
+        self.wait_for_empty_queue();
+        Probe::all(&self.user(&format!("srun {options} open-probe")))
+    }
+
+    #[track_caller]
+    pub fn srun(&self, options: &str) -> Probe {
+        self.wait_for_empty_queue();
+        Probe::one(&self.user(&format!("srun {options} open-probe")))
+    }
+
+    /// The output of a batch job, which must succeed.
+    #[track_caller]
+    pub fn sbatch(&self, options: &str, script: &str) -> String {
+        self.wait_for_empty_queue();
+        self.write("/tmp/job.sh", format!("#!/bin/bash\nset -e\n{script}\n"));
+        let job = self.user(&format!("sbatch --parsable --output /tmp/job.out {options} /tmp/job.sh"));
+        // `sbatch --wait` would look only every few seconds.
+        self.wait_for_empty_queue();
+        let output = self.ok("cat /tmp/job.out; rm /tmp/job.out");
+        assert!(self.ok(&format!("scontrol show job {job}")).contains("JobState=COMPLETED"), "{output}");
+        output
+    }
+
+    #[track_caller]
+    pub fn wait_for_empty_queue(&self) {
+        self.wait_until("[[ -z $(squeue --noheader) ]]");
+    }
+}
+
+impl Deref for Cluster {
+    type Target = Machine;
+
+    fn deref(&self) -> &Machine {
+        &self.0
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.run("tail -n 25 /var/log/slurm*.out /var/log/slurmd.log").stdout);
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Runs the shipped files on synthetic GPU nodes. The kernel, its cgroups and Slurm are real; `/sys`,
+//! `/proc/driver`, the device files and NVML are stand-ins.
+//!
+//! Anything unexpected is a panic, which fails the test.
+
+pub mod cluster;
+pub mod hardware;
+pub mod machine;
+pub mod nodes;
+pub mod probe;
+pub mod supplies;

@@ -1,0 +1,105 @@
+//! The synthetic nodes. None is a capture of a real machine.
+
+use crate::hardware::{AmdGpu, AmdModes, Hardware, Mig, NvidiaGpu};
+
+pub const JUNCTION_C: [u32; 8] = [62, 55, 58, 51, 60, 53, 57, 54];
+
+/// Eight MI355X in QPX and NPS1: 32 partitions, behind 64 render nodes and 64 card nodes.
+pub fn partitioned() -> Hardware {
+    mi355x("QPX", "NPS1", 4)
+}
+
+pub fn mi355x(compute: &'static str, memory: &'static str, partitions: u32) -> Hardware {
+    let mut node = Hardware::new(2);
+    for (index, bus) in [0x05, 0x15, 0x65, 0x75, 0x85, 0x95, 0xe5, 0xf5].into_iter().enumerate() {
+        node.add_amd(&AmdGpu {
+            bus,
+            device_id: 0x75a3,
+            numa_node: index as u32 / 4,
+            memory_bytes: 309_220_868_096,
+            junction_c: JUNCTION_C[index],
+            modes: Some(AmdModes { compute, memory, partitions, dies: 8 }),
+        });
+    }
+    node
+}
+
+/// Its UUID is `GPU-at-` and its bus.
+pub fn nvidia(name: &str, bus: u32, minor: u32, numa_node: u32) -> NvidiaGpu {
+    NvidiaGpu {
+        pci: format!("0000:{bus:02x}:00.0"),
+        minor,
+        uuid: format!("GPU-at-{bus:02x}"),
+        name: name.to_owned(),
+        memory_mib: 40960,
+        numa_node,
+        ..NvidiaGpu::default()
+    }
+}
+
+pub fn four_k80() -> Hardware {
+    let mut node = Hardware::new(2);
+    (0..4).for_each(|index| node.add_nvidia(&nvidia("Tesla K80", 0x10 + index, index, index / 2)));
+    node
+}
+
+/// Two NUMA nodes to a socket, a BMC display on `card0`, and minors that are not in PCI order.
+///
+/// | GPU  | bus | type      | minor | DRM nodes        | capabilities of the instances    |
+/// |------|-----|-----------|-------|------------------|----------------------------------|
+/// | gpu0 | 17  | h100      | 3     | card4 renderD131 |                                  |
+/// | gpu1 | 3d  | A100, MIG | 1     | card2 renderD129 | 156+157, 219+220, 228+229        |
+/// | gpu2 | 9a  | h100      | 0     | card1 renderD128 |                                  |
+/// | gpu3 | ca  | a100_40gb | 2     | card3 renderD130 |                                  |
+pub fn mig_and_whole() -> Hardware {
+    let mig = |gpu_instance, profile: &str, memory_mib| Mig {
+        gpu_instance,
+        compute_instance: 0,
+        profile: profile.to_owned(),
+        uuid: format!("MIG-gi{gpu_instance}"),
+        memory_mib,
+    };
+    let instances = vec![mig(2, "3g.20gb", 20096), mig(9, "1g.5gb", 4864), mig(10, "1g.5gb", 4864)];
+    let h100 = |bus, minor, numa_node, peer: &str| NvidiaGpu {
+        links: vec![peer.to_owned(); 4],
+        ..nvidia("NVIDIA H100 80GB HBM3", bus, minor, numa_node)
+    };
+    let mut node = Hardware::new(4);
+    node.add_bmc_display();
+    node.add_nvidia(&h100(0x9a, 0, 2, "0000:17:00.0"));
+    node.add_nvidia(&NvidiaGpu { mig: Some(instances), ..nvidia("NVIDIA A100-SXM4-40GB", 0x3d, 1, 1) });
+    node.add_nvidia(&nvidia("NVIDIA A100-SXM4-40GB", 0xca, 2, 3));
+    node.add_nvidia(&h100(0x17, 3, 0, "0000:9a:00.0"));
+    node
+}
+
+/// The vendors alternate on the bus, and neither driver numbers its GPUs in PCI order.
+///
+/// | GPU  | bus | type  | files                    |
+/// |------|-----|-------|--------------------------|
+/// | gpu0 | 03  | mi210 | renderD129 card1         |
+/// | gpu1 | 21  | l40s  | nvidia1 card3 renderD131 |
+/// | gpu2 | 63  | mi210 | renderD128 card0         |
+/// | gpu3 | 81  | t4    | nvidia0 card2 renderD130 |
+pub fn both_vendors() -> Hardware {
+    let mut node = Hardware::new(2);
+    for bus in [0x63, 0x03] {
+        node.add_amd(&AmdGpu {
+            bus,
+            device_id: 0x740f,
+            numa_node: 0,
+            memory_bytes: 64 << 30,
+            junction_c: 45,
+            modes: None,
+        });
+    }
+    node.add_nvidia(&nvidia("Tesla T4", 0x81, 0, 1));
+    node.add_nvidia(&nvidia("NVIDIA L40S", 0x21, 1, 0));
+    node
+}
+
+pub fn without_gpus() -> Hardware {
+    let mut node = Hardware::new(2);
+    node.add_bmc_display();
+    node
+}

@@ -1,0 +1,106 @@
+//! What the testbed builds once and keeps under `target/testbed`.
+
+use std::fs::{self, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::fs::{FlockOperation, flock};
+use tempfile::TempDir;
+
+const SLURM_PACKAGES: &str = "slurmd,slurmctld,slurm-client,munge,iproute2,mount";
+
+/// A Debian system with Slurm in it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Root {
+    Debian12,
+    Debian13,
+    /// Debian 13 with the benchmark's tools.
+    Benchmark,
+    /// One that somebody made by hand, with another release of Slurm.
+    Own(PathBuf),
+}
+
+impl Root {
+    pub fn name(&self) -> String {
+        match self {
+            Self::Debian12 => "debian12".to_owned(),
+            Self::Debian13 => "debian13".to_owned(),
+            Self::Benchmark => "benchmark".to_owned(),
+            Self::Own(path) => path.file_name().unwrap().to_string_lossy().into_owned(),
+        }
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        let (suite, more) = match self {
+            Self::Debian12 => ("bookworm", ""),
+            Self::Debian13 => ("trixie", ""),
+            Self::Benchmark => ("trixie", ",rocm-smi,hyperfine"),
+            Self::Own(path) => return path.clone(),
+        };
+        cached(&self.name(), "make-root.sh", &[suite, &format!("{SLURM_PACKAGES}{more}")])
+    }
+
+    /// A folder with `root.img` and `kernel`.
+    pub fn guest_folder(&self) -> PathBuf {
+        cached(&format!("{}-guest", self.name()), "make-guest.sh", &[self.folder().to_str().unwrap()])
+    }
+}
+
+fn cached(name: &str, script: &str, arguments: &[&str]) -> PathBuf {
+    let cache = project().join("target/testbed");
+    // The systems in it have set-user-id programs.
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(&cache).unwrap();
+    let lock = File::create(cache.join(format!("{name}.lock"))).unwrap();
+    flock(&lock, FlockOperation::LockExclusive).unwrap();
+    let folder = cache.join(name);
+    if !folder.exists() {
+        eprintln!("Making {} (once; about a minute)", folder.display());
+        run(Command::new(sources().join("scripts").join(script)).arg(&folder).args(arguments));
+    }
+    folder
+}
+
+/// What a sandbox has in `/opt`: the release build as `make install` lays it out, and the testbed's tools.
+pub fn payload() -> TempDir {
+    let stage = tempfile::tempdir().unwrap();
+    let destination = format!("DESTDIR={}", stage.path().display());
+    run(Command::new("make")
+        .args(["--silent", "install", "PREFIX=/opt/gpufence", &destination])
+        .env_remove("MAKEFLAGS")
+        .current_dir(project()));
+    let tools = stage.path().join("opt/testbed");
+    run(Command::new("cp").arg("-r").arg(sources().join("scripts")).arg(&tools));
+    compile("open_probe.c", &tools.join("open-probe"), &["-static"]);
+    compile_nvml_stand_in(&tools);
+    run(Command::new("chmod").args(["-R", "a+rX"]).arg(stage.path().join("opt")));
+    stage
+}
+
+pub fn compile_nvml_stand_in(folder: &Path) -> PathBuf {
+    let library = folder.join("libnvidia-ml.so.1");
+    compile("nvml_stand_in.c", &library, &["-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1"]);
+    library
+}
+
+fn compile(source: &str, output: &Path, flags: &[&str]) {
+    run(Command::new("cc")
+        .args(["-Wall", "-Werror"])
+        .args(flags)
+        .arg(sources().join("c").join(source))
+        .arg("-o")
+        .arg(output));
+}
+
+pub fn run(command: &mut Command) {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+fn sources() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn project() -> &'static Path {
+    sources().ancestors().nth(2).unwrap()
+}
