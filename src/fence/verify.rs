@@ -77,9 +77,9 @@ impl DeviceFiles {
     }
 }
 
-/// Whether a device cgroup keeps the calling process from this unit.
-pub fn is_denied_here(unit: &Unit) -> bool {
-    unit.own_file().is_some_and(|file| rustix::fs::access(file.path(), Access::EXISTS) == Err(Errno::PERM))
+/// Whether the calling process can open a unit. `EPERM` is a device cgroup's answer.
+pub fn try_unit_here(unit: &Unit) -> Result<(), Errno> {
+    rustix::fs::access(unit.own_file().ok_or(Errno::NOENT)?.path(), Access::READ_OK)
 }
 
 fn answered(

@@ -45,9 +45,6 @@ pub struct GresDevice {
     pub kind: c_int,
 }
 
-/// No series' whole `gres_device_t` is larger.
-pub const GRES_DEVICE_BYTES: usize = 48;
-
 /// The start of `node_config_load_t` in 22.05.
 #[repr(C)]
 pub struct LoadContext2205 {
@@ -123,7 +120,6 @@ functions! {
         slurm_xcalloc: unsafe extern "C" fn(usize, usize, bool, bool, *const c_char, c_int, *const c_char) -> *mut c_void,
         slurm_xfree: unsafe extern "C" fn(*mut *mut c_char),
         slurm_xstrdup: unsafe extern "C" fn(*const c_char) -> *mut c_char,
-        slurm_list_create: unsafe extern "C" fn(*const c_void) -> List,
         slurm_list_append: unsafe extern "C" fn(List, *mut c_void),
         slurm_list_for_each: unsafe extern "C" fn(List, Visitor, *mut c_void) -> c_int,
         slurm_list_delete_all: unsafe extern "C" fn(List, Visitor, *mut c_void) -> c_int,
@@ -168,6 +164,8 @@ functions! {
     }
 }
 
+/// `slurm_requeue`, up to 25.11.
+pub type Requeue = unsafe extern "C" fn(job: u32, flags: u32) -> c_int;
 pub type BuildPrologState = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
 pub type SetPrologVariables = unsafe extern "C" fn(Environment, *mut c_void, c_int);
 

@@ -86,11 +86,10 @@ unsafe extern "C" fn gres_p_recv_stepd(buffer: Buffer) {
 /// Slurm marks the allocated entries of this list just before it restricts a job, step or task.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_get_devices() -> List {
-    with_stock(null_mut(), |stock| match (guard::note_device_cgroup(), host::internals()) {
-        // There is no other way for gres/gpu to stop a step.
-        (Err(guard::NotLoaded), Ok(slurm)) => slurm.unenforceable_devices(),
+    with_stock(null_mut(), |stock| {
+        guard::note_device_cgroup();
         // SAFETY: it takes no arguments.
-        _ => unsafe { (stock.plugin.gres_p_get_devices)() },
+        unsafe { (stock.plugin.gres_p_get_devices)() }
     })
 }
 

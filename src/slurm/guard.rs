@@ -4,7 +4,7 @@
 //! extern step too. Nothing comes from the job's environment.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex};
 
 use super::plan::Plan;
 use super::spank_entry::Context;
@@ -62,8 +62,6 @@ struct Fenced {
     files: DeviceFiles,
 }
 
-pub struct NotLoaded;
-
 pub fn note_loaded() {
     ffi::lock(&STEP).guard_is_loaded = true;
 }
@@ -78,19 +76,14 @@ pub fn note_binding(binding: Vec<bool>) {
 
 /// Slurm asks for the devices only when it gives the step a device cgroup, and has loaded its
 /// SPANK plugins by then.
-pub fn note_device_cgroup() -> Result<(), NotLoaded> {
+pub fn note_device_cgroup() {
     let mut step = ffi::lock(&STEP);
-    step.has_device_cgroup = true;
-    if step.guard_is_loaded || !Plan::current().is_ok_and(|plan| !plan.inventory.is_empty()) {
-        return Ok(());
+    let is_first_call = !std::mem::replace(&mut step.has_device_cgroup, true);
+    // gres/gpu has no way to stop a step.
+    if is_first_call && !step.guard_is_loaded && Plan::current().is_ok_and(|plan| !plan.inventory.is_empty())
+    {
+        log::error!("plugstack.conf does not load the guard, so only Slurm's own rules confine this step");
     }
-    static LOGGED: Once = Once::new();
-    LOGGED.call_once(|| {
-        log::error!(
-            "the step is refused: plugstack.conf does not load the guard; see `gpufence config slurm`"
-        )
-    });
-    Err(NotLoaded)
 }
 
 /// `None` on a node without GPUs, where we stay out of the way.

@@ -94,7 +94,7 @@ pub fn records(
     units.iter().map(record).collect()
 }
 
-/// Slurm prefers to give a job units with more links between them, and marks a unit itself by -1.
+/// Slurm weighs these when it gives a job several units, and marks a unit itself by -1.
 fn link_count(from: &UnitRef, to: &UnitRef) -> i64 {
     if from == to {
         -1
@@ -102,8 +102,9 @@ fn link_count(from: &UnitRef, to: &UnitRef) -> i64 {
         // MIG instances cannot use NVLink.
         0
     } else if from.gpu.pci == to.gpu.pci {
-        // Closer than the one link that stands for a shared XGMI hive.
-        2
+        // No more than for a shared XGMI hive: from 24.05 on Slurm picks the least linked first,
+        // and would scatter a job over the GPUs. Among equals Slurm goes in order, which keeps siblings together.
+        1
     } else {
         from.gpu.links.iter().filter(|&&peer| peer == to.gpu.pci).count() as i64
     }
@@ -134,12 +135,12 @@ mod tests {
     }
 
     #[test]
-    fn links_count_nvlinks_and_favour_sibling_partitions() {
+    fn links_count_nvlinks_and_join_sibling_partitions() {
         let mut node = mixed_node();
         node.gpus[0].links = vec![node.gpus[1].pci, node.gpus[1].pci, node.gpus[1].pci, node.gpus[2].pci];
         let records = records(&node.offered(), None, false);
         assert_eq!(records[0].links.as_deref(), Some("-1,3,0,0,0,0"));
-        assert_eq!(records[5].links.as_deref(), Some("0,0,0,0,2,-1"));
+        assert_eq!(records[5].links.as_deref(), Some("0,0,0,0,1,-1"));
         assert_eq!(records[2].files, ["/dev/nvidia-caps/nvidia-cap67"]);
     }
 }

@@ -25,6 +25,11 @@ impl Release {
         self < Self::new(23, 2, 0)
     }
 
+    /// Before, a job or step that failed in `slurm_spank_task_post_fork` ended with status 0.
+    pub fn reports_a_refusal_as_failure(self) -> bool {
+        self >= Self::new(23, 11, 0)
+    }
+
     /// Before, the shard and MPS plugins split a record of several files, even when none are
     /// configured, and jobs got devices of the wrong type.
     pub fn keeps_several_files_together(self) -> bool {

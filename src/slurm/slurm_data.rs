@@ -56,19 +56,6 @@ impl Internals {
             .collect()
     }
 
-    /// A list with a device of no kind, for which Slurm can write no rule and so fails the step.
-    pub fn unenforceable_devices(&self) -> abi::List {
-        let device: *mut GresDevice = self.allocate(abi::GRES_DEVICE_BYTES);
-        // SAFETY: the device is zeroed memory of the right size, and the list is new.
-        unsafe {
-            (*device).major = 0xffff_fffe;
-            (*device).minor = 0xffff_fffe;
-            let list = (self.slurm_list_create)(null());
-            (self.slurm_list_append)(list, device.cast());
-            list
-        }
-    }
-
     /// # Safety
     /// `bits` must be null or a bit string.
     pub unsafe fn set_bits(&self, bits: abi::Bits) -> Vec<i64> {

@@ -16,6 +16,12 @@ pub struct Context {
 }
 
 impl Context {
+    fn new(handle: Spank) -> Option<Self> {
+        // SAFETY: these are Slurm's public functions, the same in every release.
+        let functions = unsafe { SpankFunctions::find(libc::RTLD_DEFAULT) };
+        Some(Self { handle, functions: functions.inspect_err(|error| log::error!("{error}")).ok()? })
+    }
+
     fn item(&self, item: c_int) -> Option<u32> {
         let mut value = 0u32;
         // SAFETY: the handle is valid during the hook, and all items in `abi.rs` have 32 bits.
@@ -78,12 +84,7 @@ impl Context {
 
 fn hook(handle: Spank, body: impl FnOnce(&Context) -> Result<(), Refusal>) -> c_int {
     guarded(abi::FAILURE, || {
-        // SAFETY: these are Slurm's public functions, the same in every release.
-        let functions = unsafe { SpankFunctions::find(libc::RTLD_DEFAULT) };
-        let Ok(functions) = functions.inspect_err(|error| log::error!("{error}")) else {
-            return abi::FAILURE;
-        };
-        let context = Context { handle, functions };
+        let Some(context) = Context::new(handle) else { return abi::FAILURE };
         match body(&context) {
             Ok(()) => abi::SUCCESS,
             Err(refusal) => {
@@ -92,6 +93,17 @@ fn hook(handle: Spank, body: impl FnOnce(&Context) -> Result<(), Refusal>) -> c_
             }
         }
     })
+}
+
+/// Whether this is a batch step, and its job is back in the queue. For releases before 23.11.
+fn requeue_batch_job(handle: Spank) -> bool {
+    let batch = Context::new(handle).filter(|context| context.item(abi::STEP_ID) == Some(abi::BATCH_STEP));
+    let Some(job) = batch.and_then(|context| context.item(abi::JOB_ID)) else { return false };
+    // SAFETY: it is a public function of these releases, and takes two numbers.
+    unsafe {
+        let requeue = abi::function::<abi::Requeue>(libc::RTLD_DEFAULT, "slurm_requeue");
+        requeue.is_ok_and(|requeue| requeue(job, 0) == abi::SUCCESS)
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -112,7 +124,12 @@ unsafe extern "C" fn slurm_spank_user_init(handle: Spank, _: c_int, _: *mut *mut
 /// a batch job and drain the node, which one in the task itself would not.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn slurm_spank_task_post_fork(handle: Spank, _: c_int, _: *mut *mut c_char) -> c_int {
-    hook(handle, guard::fence_task)
+    let outcome = hook(handle, guard::fence_task);
+    if outcome == abi::SUCCESS || host::release().reports_a_refusal_as_failure() {
+        return outcome;
+    }
+    // The job would count as completed. Unless it can be requeued, leave it to the task to refuse.
+    if guarded(false, || requeue_batch_job(handle)) { abi::FAILURE } else { abi::SUCCESS }
 }
 
 /// In the task, as the user, after every gres plugin has set its variables.

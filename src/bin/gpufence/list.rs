@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use gpufence::config::Config;
-use gpufence::fence::verify::is_denied_here;
+use gpufence::fence::verify::try_unit_here;
 use gpufence::inventory::{DeviceFile, Gpu, Inventory, PciAddress, Unit, UnitKind, Vendor};
 use serde::Serialize;
 
@@ -45,7 +45,7 @@ pub fn main(arguments: &Arguments, config: &Config) -> Result<ExitCode> {
 
 fn own_part(mut inventory: Inventory) -> Inventory {
     for gpu in &mut inventory.gpus {
-        gpu.units.retain(|unit| !is_denied_here(unit));
+        gpu.units.retain(|unit| try_unit_here(unit).is_ok());
         // The snapshot's reading is old.
         gpu.temperature_c = None;
     }

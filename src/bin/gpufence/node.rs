@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use gpufence::config::Config;
 use gpufence::discover::{discover, nvml::NvmlSource};
-use gpufence::fence::verify::is_denied_here;
+use gpufence::fence::verify::try_unit_here;
 use gpufence::inventory::{Inventory, snapshot};
 use gpufence::tree::Tree;
 
@@ -59,7 +59,7 @@ pub fn for_launch(config: &Config) -> Result<Inventory> {
 }
 
 fn is_fenced(inventory: &Inventory) -> bool {
-    inventory.units().any(|held| is_denied_here(held.unit))
+    inventory.units().any(|held| try_unit_here(held.unit) == Err(rustix::io::Errno::PERM))
 }
 
 fn discover_here(config: &Config) -> Inventory {

@@ -16,7 +16,7 @@ SlurmctldLogFile=/var/log/slurmctld.log
 SlurmdLogFile=/var/log/slurmd.log
 SelectTypeParameters=CR_Core
 SchedulerType=sched/builtin
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 PriorityType=priority/basic
 MpiDefault=none
 MailProg=/bin/true
@@ -65,6 +65,11 @@ impl Configuration {
         self.replace_line("NodeName=n1", &format!("NodeName=n1 Gres={gres}"));
     }
 
+    pub fn add_gres(&mut self, gres: &str) {
+        let line = self.slurm_conf.lines().find(|line| line.starts_with("NodeName=n1")).unwrap();
+        self.replace_line("NodeName=n1", &format!("{line},{gres}"));
+    }
+
     /// Leaves gpufence out of Slurm.
     pub fn use_stock_slurm(&mut self) {
         self.replace_line("PluginDir=", "");
@@ -103,7 +108,7 @@ impl Cluster {
         cluster
     }
 
-    pub fn start_slurm(&self, slurmd_arguments: &str) {
+    fn start_slurm(&self, slurmd_arguments: &str) {
         self.ok("rm -f /var/log/slurmctld.*; daemon.sh start slurmctld -D");
         self.wait_until(
             "daemon.sh check slurmctld || exit; grep -qs 'Running as primary' /var/log/slurmctld.log",
@@ -114,8 +119,18 @@ impl Cluster {
         );
     }
 
-    pub fn stop_slurm(&self) {
-        self.ok("daemon.sh stop slurmd; daemon.sh stop slurmctld");
+    /// Edits slurm.conf with a sed script, and restarts both daemons.
+    pub fn restart_with(&self, edit: &str) {
+        self.wait_for_empty_queue();
+        self.ok(&format!(
+            "daemon.sh stop slurmd; daemon.sh stop slurmctld; sed -i '{edit}' /etc/slurm/slurm.conf"
+        ));
+        self.start_slurm("");
+    }
+
+    #[track_caller]
+    pub fn wait_until_drained(&self) {
+        self.wait_until("daemon.sh check slurmd || exit; scontrol show node n1 | grep -q 'State=.*DRAIN'");
     }
 
     /// Such as `24.11.5`.
@@ -144,11 +159,13 @@ impl Cluster {
         self.run(&as_user(script))
     }
 
-    /// What each task of `srun OPTIONS` can open, on an otherwise idle node.
+    /// What each task of `srun OPTIONS` can open, by rank, on an otherwise idle node.
     #[track_caller]
     pub fn srun_tasks(&self, options: &str) -> Vec<Probe> {
         self.wait_for_empty_queue();
-        Probe::all(&self.user(&format!("srun {options} open-probe")))
+        let mut tasks = Probe::all(&self.user(&format!("srun {options} open-probe")));
+        tasks.sort_by_key(|task| task.variable("SLURM_PROCID").map(str::to_owned));
+        tasks
     }
 
     #[track_caller]
@@ -187,7 +204,11 @@ impl Deref for Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{}", self.run("tail -n 25 /var/log/slurm*.out /var/log/slurmd.log").stdout);
+            eprintln!(
+                "{}",
+                self.run("tail -n 25 /var/log/slurm*.out /var/log/slurmd.log; timeout 5 squeue --states=all")
+                    .stdout
+            );
         }
     }
 }

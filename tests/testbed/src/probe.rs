@@ -15,13 +15,10 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// One for each task in `output`, by rank.
+    /// In the order they were printed.
     #[track_caller]
     pub fn all(output: &str) -> Vec<Self> {
-        let mut probes: Vec<_> =
-            output.lines().filter(|line| line.starts_with('{')).map(Self::parse).collect();
-        probes.sort_by_key(|probe| probe.variable("SLURM_PROCID").map(str::to_owned));
-        probes
+        output.lines().filter(|line| line.starts_with('{')).map(Self::parse).collect()
     }
 
     #[track_caller]

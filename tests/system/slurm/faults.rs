@@ -1,0 +1,134 @@
+//! Whatever is wrong, the cause is named, slurmd stays up, and no job runs unfenced.
+
+use testbed::cluster::{Cluster, Configuration};
+use testbed::hardware::Hardware;
+use testbed::nodes;
+use testbed::probe::names;
+
+use crate::suite::{Named, Site, assert_contains, named};
+
+pub const TESTS: &[Named<fn(&Site)>] = named![
+    a_missing_nvml_library_drains_the_node,
+    an_unreadable_sysfs_file_drains_the_node,
+    a_malformed_configuration_drains_the_node,
+    a_missing_device_file_drains_the_node,
+    a_repartition_under_slurmd_refuses_and_requeues_the_job,
+    a_fence_that_does_not_hold_refuses_the_task,
+    half_an_installation_is_named,
+];
+
+/// Configures Slurm for the sound node, then breaks the node before slurmd starts.
+fn start_broken(site: &Site, node: &Hardware, sabotage: &str, message: &str) {
+    let machine = site.machine(node);
+    let mut files = Configuration::as_printed(&machine);
+    // Left without GPUs to share, the shard plugin would stop slurmd.
+    files.replace_line("GresTypes=", "GresTypes=gpu,shard");
+    files.add_gres("shard:64");
+    machine.ok(sabotage);
+    let cluster = Cluster::start_from(machine, &files);
+    cluster.wait_until_drained();
+    let log = cluster.slurmd_log();
+    assert_contains(log.lines().find(|line| line.contains("this node offers no GPUs")).unwrap(), message);
+
+    // An administrator can put the node back into service without its GPUs. They stay closed.
+    cluster.restart_with("s/ Gres=.*//");
+    cluster.wait_until("scontrol update nodename=n1 state=resume");
+    cluster.srun("").assert("", "CUDA= ROCR=");
+}
+
+fn a_missing_nvml_library_drains_the_node(site: &Site) {
+    start_broken(
+        site,
+        &nodes::four_k80(),
+        "rm /run/nvml/libnvidia-ml.so.1",
+        "cannot load the NVML library (libnvidia-ml.so.1: cannot open",
+    );
+}
+
+fn an_unreadable_sysfs_file_drains_the_node(site: &Site) {
+    // Root can read any ordinary file, but the start of this one gives an I/O error.
+    let file = "/sys/class/kfd/kfd/topology/nodes/9/properties";
+    start_broken(
+        site,
+        &nodes::partitioned(),
+        &format!("ln -sf /proc/self/mem {file}"),
+        &format!("cannot read {file}: Input/output error"),
+    );
+}
+
+fn a_malformed_configuration_drains_the_node(site: &Site) {
+    let sabotage = r"mkdir /etc/gpufence; printf '# ours\nwithold = []\n' >/etc/gpufence/config.toml";
+    start_broken(
+        site,
+        &nodes::partitioned(),
+        sabotage,
+        "/etc/gpufence/config.toml, line 2: unknown field `withold`",
+    );
+}
+
+fn a_missing_device_file_drains_the_node(site: &Site) {
+    start_broken(site, &nodes::four_k80(), "rm /dev/nvidia1", "/dev/nvidia1 is missing");
+}
+
+/// Returns what srun printed.
+fn expect_refusal(cluster: &Cluster, options: &str) -> String {
+    let output = cluster.user_may_fail(&format!("srun --immediate=30 {options} touch /tmp/it-ran"));
+    assert_ne!(output.status, 0, "{output:?}");
+    cluster.ok("[[ ! -e /tmp/it-ran ]]; daemon.sh check slurmd");
+    output.stderr
+}
+
+fn without_extern_step(files: &mut Configuration) {
+    files.replace_line("PrologFlags=", "");
+}
+
+fn a_repartition_under_slurmd_refuses_and_requeues_the_job(site: &Site) {
+    for edit in [without_extern_step, |_: &mut Configuration| {}] {
+        let cluster = Cluster::start_with(site.machine(&nodes::partitioned()), edit);
+        cluster.plug(&nodes::mi355x("CPX", "NPS1", 8));
+        cluster.user("sbatch --gpus=1 --output=/tmp/job.out --wrap='touch /tmp/it-ran'");
+        cluster.wait_until_drained();
+        cluster.wait_until("scontrol show job 1 | grep -q JobState=PENDING");
+        cluster.ok("[[ ! -e /tmp/it-ran ]]; daemon.sh check slurmd");
+        assert_contains(&cluster.slurmd_log(), "is refused: the GPU layout has changed");
+    }
+}
+
+fn a_fence_that_does_not_hold_refuses_the_task(site: &Site) {
+    let cluster = Cluster::start_with(site.machine(&nodes::mig_and_whole()), without_extern_step);
+    cluster.ok("rm /dev/nvidia2");
+    let message = "the fence does not hold: /dev/nvidia2 is granted but does not exist";
+    assert_contains(&expect_refusal(&cluster, "--gres=gpu:a100_40gb:1"), message);
+    assert_contains(&cluster.slurmd_log(), message);
+
+    // A job that cannot be requeued must not pass for completed.
+    cluster
+        .user("sbatch --no-requeue --gres=gpu:a100_40gb:1 --output=/tmp/job.out --wrap='touch /tmp/it-ran'");
+    cluster.wait_for_empty_queue();
+    assert_contains(&cluster.ok("scontrol show job 2"), "JobState=FAILED");
+    assert_contains(&cluster.ok("[[ ! -e /tmp/it-ran ]]; cat /tmp/job.out"), message);
+}
+
+fn half_an_installation_is_named(site: &Site) {
+    let start = |edit: fn(&mut Configuration)| {
+        Cluster::start_with(site.machine(&nodes::four_k80()), |files| {
+            without_extern_step(files);
+            edit(files);
+        })
+    };
+    let cluster = start(|files| files.plugstack_conf.clear());
+    assert!(cluster.srun("--gpus=1").denied.is_superset(&names("nvidia1 nvidia2 nvidia3")));
+    assert_contains(&cluster.slurmd_log(), "error: gpufence: plugstack.conf does not load the guard");
+    drop(cluster);
+
+    let cluster = start(|files| {
+        files.replace_line("PluginDir=", "");
+        files.replace_line("NodeName=n1", "NodeName=n1");
+    });
+    assert_contains(&expect_refusal(&cluster, ""), "slurmd has not loaded gpufence as gres/gpu");
+    drop(cluster);
+
+    let cluster = start(|files| files.cgroup_conf = files.cgroup_conf.replace("ConstrainDevices=yes", ""));
+    cluster.wait_until_drained();
+    assert_contains(&cluster.slurmd_log(), "ConstrainDevices=yes in cgroup.conf");
+}

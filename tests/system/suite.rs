@@ -1,0 +1,146 @@
+//! Collects the tests, each with the reason why it cannot run here, if there is one.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::sync::{Arc, OnceLock};
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use serde_json::Value;
+use tempfile::TempDir;
+use testbed::hardware::Hardware;
+use testbed::machine::{Machine, Output, Platform};
+use testbed::supplies;
+
+/// Pairs each function with its name.
+macro_rules! named {
+    ($($test:ident),* $(,)?) => { &[$((stringify!($test), $test)),*] };
+}
+pub(crate) use named;
+
+pub type Named<T> = (&'static str, T);
+
+pub struct Suite {
+    trials: Vec<Trial>,
+    payload: Arc<OnceLock<TempDir>>,
+}
+
+/// Where a test that needs a sandbox runs.
+#[derive(Clone)]
+pub struct Site {
+    platform: Platform,
+    payload: Arc<OnceLock<TempDir>>,
+}
+
+impl Site {
+    pub fn machine(&self, hardware: &Hardware) -> Machine {
+        Machine::start(&self.platform, self.payload.get_or_init(supplies::payload).path(), hardware)
+    }
+}
+
+impl Suite {
+    pub fn new() -> Self {
+        Self { trials: Vec::new(), payload: Arc::default() }
+    }
+
+    fn add(&mut self, name: String, test: impl FnOnce() -> Option<String> + Send + 'static) {
+        self.trials.push(Trial::ignorable_test(name, || {
+            Ok(test().map_or(Completion::Completed, Completion::ignored_with))
+        }));
+    }
+
+    pub fn plain(&mut self, group: &str, tests: &[Named<fn()>]) {
+        for &(name, test) in tests {
+            self.add(format!("{group}::{name}"), move || {
+                test();
+                None
+            });
+        }
+    }
+
+    /// Other people's captures are not part of this repository.
+    pub fn with_captures(&mut self, tests: &[Named<fn(&Path)>]) {
+        for &(name, test) in tests {
+            self.add(format!("captures::{name}"), move || {
+                let Some(data) = std::env::var_os("GPUFENCE_TEST_DATA") else {
+                    return Some("GPUFENCE_TEST_DATA does not name a folder with the captures".to_owned());
+                };
+                test(&PathBuf::from(data).join("captures"));
+                None
+            });
+        }
+    }
+
+    pub fn in_sandbox(&mut self, group: &str, platform: &Platform, tests: &[Named<fn(&Site)>]) {
+        for &(name, test) in tests {
+            let site = Site { platform: platform.clone(), payload: self.payload.clone() };
+            self.add(
+                format!("{group}::{}::{}::{name}", platform.root.name(), platform.cgroups.name()),
+                move || {
+                    site.platform.obstacle().or_else(|| {
+                        test(&site);
+                        None
+                    })
+                },
+            );
+        }
+    }
+
+    pub fn run(self, arguments: &Arguments) -> ExitCode {
+        libtest_mimic::run(arguments, self.trials).exit_code()
+    }
+}
+
+/// Runs the command outside any sandbox, with an empty configuration unless `arguments` names one.
+pub fn gpufence(arguments: &[&str]) -> Output {
+    let config: &[&str] = if arguments.contains(&"--config") { &[] } else { &["--config", "/dev/null"] };
+    let output = Command::new(env!("CARGO_BIN_EXE_gpufence")).args(config).args(arguments).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Output { status: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+/// A folder that stands for `/`.
+pub struct Folder(pub TempDir);
+
+impl Folder {
+    pub fn empty() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    /// NVML's report is made by the real `nvml-wrapper`, from the stand-in library.
+    pub fn of(hardware: &Hardware) -> Self {
+        let folder = Self::empty();
+        hardware.unpack(folder.0.path());
+        if folder.join("run/nvml").exists() {
+            let library = supplies::compile_nvml_stand_in(&folder.join("run/nvml"));
+            let report = gpufence(&["nvml-report", "--library", library.to_str().unwrap()]);
+            std::fs::write(folder.join("nvml.json"), report.stdout).unwrap();
+        }
+        folder
+    }
+
+    pub fn join(&self, path: &str) -> PathBuf {
+        self.0.path().join(path)
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Output {
+        gpufence(&[arguments, &["--root", self.0.path().to_str().unwrap()]].concat())
+    }
+
+    #[track_caller]
+    pub fn list(&self, expected_status: i32) -> Value {
+        let output = self.run(&["list", "--json"]);
+        assert_eq!(output.status, expected_status, "{output:?}");
+        serde_json::from_str(&output.stdout).unwrap()
+    }
+}
+
+/// Each unit of a report from `list --json`, with its GPU.
+pub fn units(report: &Value) -> Vec<(&Value, &Value)> {
+    let gpus = report["gpus"].as_array().unwrap().iter();
+    gpus.flat_map(|gpu| gpu["units"].as_array().unwrap().iter().map(move |unit| (gpu, unit))).collect()
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "no {part:?} in:\n{text}");
+}
