@@ -7,14 +7,17 @@ use testbed::probe::names;
 
 use crate::suite::{Named, Site, assert_contains, named};
 
-pub const TESTS: &[Named<fn(&Site)>] = named![
+pub const AT_START: &[Named<fn(&Site)>] = named![
     a_missing_nvml_library_drains_the_node,
     an_unreadable_sysfs_file_drains_the_node,
     a_malformed_configuration_drains_the_node,
     a_missing_device_file_drains_the_node,
-    a_repartition_under_slurmd_refuses_and_requeues_the_job,
-    a_fence_that_does_not_hold_refuses_the_task,
     half_an_installation_is_named,
+];
+
+pub const AT_LAUNCH: &[Named<fn(&Site)>] = named![
+    a_repartition_under_slurmd_refuses_and_requeues_the_job,
+    a_fence_that_does_not_hold_refuses_the_task
 ];
 
 /// Configures Slurm for the sound node, then breaks the node before slurmd starts.

@@ -16,12 +16,13 @@ pub fn register(suite: &mut Suite) {
     for root in [Root::Debian12, Root::Debian13].into_iter().chain(own) {
         for cgroups in [Cgroups::V1, Cgroups::V2] {
             let platform = Platform::for_slurm(root.clone(), cgroups);
-            for tests in [jobs::TESTS, other_gres::TESTS, faults::TESTS] {
+            for tests in [jobs::TESTS, other_gres::TESTS, faults::AT_LAUNCH] {
                 suite.in_sandbox("slurm", &platform, tests);
             }
-            // What slurmd tells the controller does not depend on the cgroup version.
+            // What slurmd tells the controller does not depend on the cgroup version, and a guest is slow.
             if !platform.in_guest {
                 suite.in_sandbox("slurm", &platform, registration::TESTS);
+                suite.in_sandbox("slurm", &platform, faults::AT_START);
             }
         }
     }

@@ -193,6 +193,9 @@ impl Hardware {
             let properties = [
                 ("cpu_cores_count", 0),
                 ("simd_count", u64::from(128 * dies / partitions)),
+                ("array_count", u64::from(4 * dies / partitions)),
+                ("simd_arrays_per_engine", 1),
+                ("cu_per_simd_array", 9),
                 ("simd_per_cu", 4),
                 ("gfx_target_version", 90500),
                 ("vendor_id", 0x1002),
@@ -209,11 +212,15 @@ impl Hardware {
                 format!("{node}/mem_banks/0/properties"),
                 format!("heap_type 1\nsize_in_bytes {}", gpu.memory_bytes / u64::from(partitions)),
             );
-            self.file(
-                format!("{node}/io_links/0/properties"),
-                format!("type 2\nnode_from {}\nnode_to {}\nweight 20", self.kfd_nodes - 1, gpu.numa_node),
-            );
+            self.add_kfd_link(self.kfd_nodes - 1, gpu.numa_node);
+            self.add_kfd_link(gpu.numa_node, self.kfd_nodes - 1);
         }
+    }
+
+    fn add_kfd_link(&mut self, from: u32, to: u32) {
+        let path = |index| format!("{KFD_NODES}/{from}/io_links/{index}/properties");
+        let free = (0..1000).map(path).find(|path| !self.entries.contains_key(path)).unwrap();
+        self.file(free, format!("type 2\nnode_from {from}\nnode_to {to}\nweight 20\nmin_bandwidth 312\nmax_bandwidth 64000\nflags 1"));
     }
 
     fn add_kfd(&mut self) {

@@ -178,7 +178,8 @@ impl Drop for Machine {
 
 impl Server {
     fn start(platform: &Platform, payload: &Path) -> Self {
-        let scratch = tempfile::tempdir().unwrap();
+        // Beside the payload, and so removed with it even if an idle guest outlives its thread.
+        let scratch = tempfile::tempdir_in(payload.parent().unwrap()).unwrap();
         let mut command = if platform.in_guest {
             qemu(platform, payload, scratch.path())
         } else {
