@@ -136,13 +136,20 @@ impl TryFrom<PathBuf> for AbsolutePath {
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(try_from = "String")]
+#[serde(try_from = "Text")]
 struct TypeName(String);
 
-impl TryFrom<String> for TypeName {
+/// To TOML, a bare `a100_1g.10gb` is a table with one key.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a type in quotes; a name with a dot needs them on the left too")]
+enum Text {
+    Plain(String),
+}
+
+impl TryFrom<Text> for TypeName {
     type Error = String;
 
-    fn try_from(name: String) -> Result<Self, String> {
+    fn try_from(Text::Plain(name): Text) -> Result<Self, String> {
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_.+-".contains(c);
         if name.len() <= 64 && name.chars().all(is_allowed) && name.contains(char::is_alphabetic) {
             return Ok(Self(name));
@@ -206,6 +213,7 @@ mod tests {
             ("[nvidia]\ntimeout_seconds = 0", "line 2: 0 is not between 1 and 600"),
             ("withhold = ['gpu0p1']", "line 1: \"gpu0p1\" names no GPU"),
             ("[types]\nt4 = 'a:b'", "line 2: \"a:b\" is not a type"),
+            ("[types]\na100_1g.10gb = 'x'", "line 2: expected a type in quotes; a name with a dot"),
             ("version = 2", "line 1: this release knows only 1, not 2"),
         ] {
             let error = parse(text).unwrap_err();

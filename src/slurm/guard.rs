@@ -136,8 +136,7 @@ pub fn fence_task(context: &Context) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Also the last line of defence: Slurm runs on after an `optional` plugin's failure, and under
-/// `contain_spank` after a crash.
+/// Also the last line of defence: under `contain_spank`, Slurm takes a crash in `fence_task` for success.
 pub fn release_task(context: &Context) -> Result<(), Refusal> {
     let Some(plan) = plan()? else { return Ok(()) };
     let step = ffi::lock(&STEP);

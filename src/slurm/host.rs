@@ -25,8 +25,8 @@ static plugin_version: AtomicU32 = AtomicU32::new(0);
 static ON_LOAD: extern "C" fn() = adopt_host;
 
 const STOCK_PLUGIN: &str = "gres_gpu.so";
-/// Submit hosts may lack the stock GPU plugin, but cannot do without one of the others.
-const VERSION_SOURCES: [&str; 3] = [STOCK_PLUGIN, "auth_munge.so", "auth_slurm.so"];
+/// Any of Slurm's plugins will do. Nearly every program has the first loaded already.
+const VERSION_SOURCES: [&str; 3] = ["auth_munge.so", STOCK_PLUGIN, "auth_slurm.so"];
 
 extern "C" fn adopt_host() {
     // SAFETY: these are Slurm's logging functions, or absent in any other program.

@@ -41,7 +41,7 @@ pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl FnOnc
     stock_load();
     if withdrawn.is_none() && gpu_records() != ours {
         withdrawn = Some(
-            "Slurm's own GPU detection replaced our records; remove AutoDetect from gres.conf".to_owned(),
+            "Slurm's own GPU detection changed our records; remove AutoDetect from gres.conf".to_owned(),
         );
     }
 

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use super::affinity::Socket;
 use crate::inventory::{DeviceFile, Inventory, UnitKind, UnitRef, Vendor};
 
-/// A record as slurmd made it from slurm.conf or `--conf`.
+/// A record in slurmd's list. At first these stand for slurm.conf's `Gres=`.
 #[derive(Debug, PartialEq)]
 pub struct Configured {
     pub name: String,
     pub type_name: Option<String>,
     pub count: u64,
+    pub files: Option<String>,
 }
 
 #[derive(Debug)]
@@ -120,6 +121,7 @@ mod tests {
             name: "gpu".into(),
             type_name: name.map(Into::into),
             count,
+            files: None,
         });
         compare(&configured.collect::<Vec<_>>(), &mixed_node())
     }

@@ -126,6 +126,7 @@ impl RecordList {
                     name: owned_text(record.name).unwrap_or_default(),
                     type_name: owned_text(record.type_name),
                     count: record.count,
+                    files: owned_text(record.files),
                 })
                 .collect()
         }

@@ -13,6 +13,7 @@ pub const AT_START: &[Named<fn(&Site)>] = named![
     a_malformed_configuration_drains_the_node,
     a_missing_device_file_drains_the_node,
     half_an_installation_is_named,
+    slurms_own_detection_is_not_mixed_with_ours,
 ];
 
 pub const AT_LAUNCH: &[Named<fn(&Site)>] = named![
@@ -71,6 +72,20 @@ fn a_malformed_configuration_drains_the_node(site: &Site) {
 
 fn a_missing_device_file_drains_the_node(site: &Site) {
     start_broken(site, &nodes::four_k80(), "rm /dev/nvidia1", "/dev/nvidia1 is missing");
+}
+
+fn slurms_own_detection_is_not_mixed_with_ours(site: &Site) {
+    // Its merge sorts by file name, which would make these change places.
+    let mut node = Hardware::new(2);
+    node.add_nvidia(&nodes::nvidia("Tesla K80", 0x10, 1, 0));
+    node.add_nvidia(&nodes::nvidia("Tesla K80", 0x20, 0, 0));
+    let machine = site.machine(&node);
+    // Slurm's own stand-in for `AutoDetect=nvml`.
+    let detected = (0..2).map(|minor| format!("tesla_k80|64|0-15|(null)|/dev/nvidia{minor}\n"));
+    machine.write("/etc/slurm/fake_gpus.conf", detected.collect::<String>());
+    let cluster = Cluster::start(machine);
+    cluster.wait_until_drained();
+    assert_contains(&cluster.slurmd_log(), "remove AutoDetect from gres.conf");
 }
 
 /// Returns what srun printed.

@@ -2,6 +2,7 @@
 
 use testbed::cluster::Cluster;
 use testbed::nodes;
+use testbed::probe::Probe;
 
 use crate::suite::{Named, Site, assert_contains, named};
 
@@ -15,6 +16,8 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     gpus_that_slurm_conf_leaves_out_open_for_nobody,
     a_submit_host_needs_no_stock_gpu_plugin,
     prologs_get_node_wide_values,
+    a_running_job_keeps_its_units_while_slurmd_reloads_and_restarts,
+    the_guard_works_under_contain_spank,
 ];
 
 fn types_come_from_the_hardware_and_jobs_can_ask_for_them(site: &Site) {
@@ -118,4 +121,25 @@ fn prologs_get_node_wide_values(site: &Site) {
     assert_eq!(cluster.ok("cat /run/prolog.out"), "CUDA_VISIBLE_DEVICES=1\n");
     cluster.srun("--gres=gpu:mi210:2");
     assert_eq!(cluster.ok("cat /run/prolog.out"), "ROCR_VISIBLE_DEVICES=0,1\n");
+}
+
+fn a_running_job_keeps_its_units_while_slurmd_reloads_and_restarts(site: &Site) {
+    let cluster = Cluster::start(site.machine(&nodes::both_vendors()));
+    cluster.user("salloc --no-shell --gres=gpu:t4:1");
+    let loads = "$(grep -c 'this node offers Gres' /var/log/slurmd.log)";
+    for action in ["scontrol reconfigure", "daemon.sh stop slurmd; daemon.sh start slurmd -D"] {
+        let before = cluster.ok(&format!("echo -n {loads}; {action}"));
+        cluster.wait_until(&format!("(({loads} > {before})) && scontrol show slurmd"));
+        Probe::one(&cluster.user("srun --jobid=1 open-probe")).assert("nvidia0 card2 renderD130", "CUDA=0");
+    }
+}
+
+/// From 24.05 on, Slurm then calls each hook in a child process. Earlier releases ignore the word.
+fn the_guard_works_under_contain_spank(site: &Site) {
+    let cluster = Cluster::start_with(site.machine(&nodes::partitioned()), |files| {
+        files.slurm_conf += "SlurmdParameters=contain_spank\n"
+    });
+    let tasks = cluster.srun_tasks("-n2 --gpus-per-task=1");
+    tasks[0].assert("renderD128", "ROCR=0");
+    tasks[1].assert("renderD129", "ROCR=0");
 }

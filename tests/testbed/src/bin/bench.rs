@@ -37,10 +37,11 @@ fn main() -> ExitCode {
             units,
             "rocm-smi must do the whole job"
         );
-        let [ours, theirs] =
-            alternate(10, [&|| times(&machine, "gpufence list", 30), &|| times(&machine, ROCM_SMI, 3)]);
+        // First, so that `list` finds a snapshot to look at, as it does on a compute node.
         let unit = if units == 8 { "gpu1" } else { "gpu1p1" };
         let run = median(times(&machine, &format!("gpufence run --units {unit} true"), 100));
+        let [ours, theirs] =
+            alternate(10, [&|| times(&machine, "gpufence list", 30), &|| times(&machine, ROCM_SMI, 3)]);
         println!(
             "{:<24}{ours:>15.2}{theirs:>12.1}{:>14.0}{run:>20.2}",
             format!("{units} AMD units"),
@@ -58,7 +59,7 @@ fn main() -> ExitCode {
             let [ours, stock] = [false, true]
                 .map(|is_stock| cluster(&platform, payload.path(), &node, prolog_flags, is_stock));
             let srun = |cluster: &Cluster| parse_times(&cluster.ok(&as_user(&hyperfine(SRUN, 10))));
-            let [ours, stock] = alternate(30, [&|| srun(&ours), &|| srun(&stock)]);
+            let [ours, stock] = alternate(20, [&|| srun(&ours), &|| srun(&stock)]);
             println!(
                 "{:<40}{ours:>10.1}{stock:>14.1}{:>+11.1}%",
                 format!("{name}{suffix}"),
