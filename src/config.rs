@@ -26,7 +26,6 @@ pub struct Config {
     withhold: Vec<GpuSelector>,
     types: BTreeMap<TypeName, TypeName>,
     pub nvidia: NvidiaConfig,
-    pub slurm: SlurmConfig,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -44,18 +43,6 @@ pub enum NvidiaNaming {
     #[default]
     Index,
     Uuid,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct SlurmConfig {
-    pub core_affinity: bool,
-}
-
-impl Default for SlurmConfig {
-    fn default() -> Self {
-        Self { core_affinity: true }
-    }
 }
 
 impl Config {

@@ -60,11 +60,38 @@ pub struct LoadContext {
     pub in_slurmd: bool,
 }
 
+/// The start of `slurmd_conf_t`, which slurmd's `conf` points to.
+#[repr(C)]
+pub struct SlurmdConf<Start> {
+    start: Start,
+    others: [*const c_void; 4],
+    cpus: u16,
+    boards: u16,
+    sockets: u16,
+    threads: u16,
+    reserved_cpus: *const c_char,
+    reserved_cores: u16,
+    reserved_memory: u64,
+    pub cores_per_socket: u16,
+}
+
+/// Three pointers to the program's name and arguments.
+pub type StartUpTo2302 = [*const c_void; 3];
+
+#[repr(C)]
+pub struct StartFrom2311 {
+    arguments: [*const c_void; 2],
+    argument_count: c_int,
+    program: [c_char; libc::PATH_MAX as usize],
+}
+
 #[cfg(target_pointer_width = "64")]
 const _: () = {
     assert!(size_of::<GresRecord>() == 88 && offset_of!(GresRecord, files) == 40);
     assert!(offset_of!(GresRecord, plugin_id) == 80 && offset_of!(GresDevice, kind) == 16);
     assert!(offset_of!(LoadContext2205, in_slurmd) == 4 && offset_of!(LoadContext, in_slurmd) == 16);
+    assert!(offset_of!(SlurmdConf<StartUpTo2302>, cores_per_socket) == 88);
+    assert!(offset_of!(SlurmdConf<StartFrom2311>, cores_per_socket) == 4184);
 };
 
 /// Values of `spank_item_t`.
@@ -138,14 +165,12 @@ functions! {
 }
 
 pub type RangeConverter = unsafe extern "C" fn(*const c_char, *mut *mut c_char) -> c_int;
-type Count = *mut u16;
 
 functions! {
     /// In slurmd. `mac` is the kernel's numbering of CPUs, and `abs` Slurm's numbering of cores.
     CpuFunctions {
         xcpuinfo_mac_to_abs: RangeConverter,
         xcpuinfo_abs_to_mac: RangeConverter,
-        xcpuinfo_hwloc_topo_get: unsafe extern "C" fn(Count, Count, Count, Count, Count, Count, *mut Count, *mut Count) -> c_int,
     }
 }
 

@@ -1,7 +1,7 @@
 //! The socket that each GPU is near, as Slurm counts sockets.
 //!
 //! From 24.11 on, a node drains unless a GPU's cores are a whole socket. What a socket is depends
-//! on `l3cache_as_socket` and `numa_node_as_socket`, so slurmd is asked rather than the kernel.
+//! on the node's line in slurm.conf, so slurmd is asked rather than the kernel.
 
 use std::collections::BTreeMap;
 
@@ -9,8 +9,8 @@ use crate::inventory::UnitRef;
 use crate::tree::Tree;
 
 pub trait Processors {
-    /// CPUs, sockets, and cores per socket.
-    fn shape(&self) -> Option<[u32; 3]>;
+    /// As the node registers with the controller.
+    fn cores_per_socket(&self) -> Option<u32>;
     /// From a list of the kernel's CPU numbers, such as `0-3,8`, to one of Slurm's core numbers.
     fn cores_of(&self, cpus: &str) -> Option<String>;
     fn cpus_of(&self, cores: &str) -> Option<String>;
@@ -34,12 +34,7 @@ pub fn sockets(
     let near: BTreeMap<u32, String> =
         units.iter().map(|held| cpus_of_node(held.gpu.numa_node?)).collect::<Option<_>>()?;
 
-    let [cpus, sockets, cores_per_socket] = processors.shape()?;
-    let (_, last_core) = bounds(&processors.cores_of(&format!("0-{}", cpus.checked_sub(1)?))?)?;
-    // With `config_overrides`, slurm.conf can describe another machine than this one.
-    if last_core + 1 != sockets * cores_per_socket {
-        return None;
-    }
+    let cores_per_socket = processors.cores_per_socket()?;
     let socket_of = |cpus: &str| {
         let (first, last) = bounds(&processors.cores_of(cpus)?)?;
         let start = first - first % cores_per_socket;
@@ -66,8 +61,8 @@ mod tests {
     }
 
     impl Processors for Sixteen {
-        fn shape(&self) -> Option<[u32; 3]> {
-            Some([16, self.sockets, 16 / self.sockets])
+        fn cores_per_socket(&self) -> Option<u32> {
+            Some(16 / self.sockets)
         }
         fn cores_of(&self, cpus: &str) -> Option<String> {
             Some(cpus.to_owned())

@@ -127,11 +127,20 @@ unsafe extern "C" fn gres_p_task_set_env(
     // SAFETY: the arguments are Slurm's own, and both bit strings are null or valid.
     with_stock((), |stock| unsafe {
         if let Ok(slurm) = host::internals() {
-            let bound = slurm.set_bits(usable);
-            guard::note_binding(slurm.set_bits(allocated).iter().map(|bit| bound.contains(bit)).collect());
+            guard::note_binding(binding(&slurm.set_bits(allocated), &slurm.set_bits(usable)));
         }
         (stock.plugin.gres_p_task_set_env)(environment, allocated, count, usable, flags);
     });
+}
+
+/// For each of the step's units, whether the task is bound to it. Empty if it is bound to all, since
+/// Slurm then numbers the two sets differently.
+fn binding(allocated: &[i64], usable: &[i64]) -> Vec<bool> {
+    if usable.len() < allocated.len() {
+        allocated.iter().map(|bit| usable.contains(bit)).collect()
+    } else {
+        Vec::new()
+    }
 }
 
 #[unsafe(no_mangle)]

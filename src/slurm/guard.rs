@@ -67,7 +67,9 @@ pub fn note_loaded() {
 }
 
 pub fn note_gpu_count(count: u64) {
-    ffi::lock(&STEP).gpu_count = count;
+    // Slurm's mark for a `no_consume` GRES, in place of a count.
+    const NOT_CONSUMED: u64 = u64::MAX - 2;
+    ffi::lock(&STEP).gpu_count = if count == NOT_CONSUMED { 0 } else { count };
 }
 
 pub fn note_binding(binding: Vec<bool>) {

@@ -33,7 +33,7 @@ pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl FnOnc
 
     let is_configured = records::compare(&configured, &inventory) != Agreement::NoGpusConfigured;
     if withdrawn.is_none() && is_configured {
-        append_records(slurm, list, &configured, &inventory, &config);
+        append_records(slurm, list, &configured, &inventory);
     }
     let gpu_records =
         || list.configured().into_iter().filter(|record| record.name == "gpu").collect::<Vec<_>>();
@@ -119,10 +119,9 @@ fn append_records(
     list: &RecordList,
     configured: &[Configured],
     inventory: &Inventory,
-    config: &Config,
 ) {
     let offered = inventory.offered();
-    let processors = SlurmdProcessors::find(slurm).filter(|_| config.slurm.core_affinity);
+    let processors = SlurmdProcessors::find(slurm);
     let sockets = processors.and_then(|processors| affinity::sockets(&Tree::live(), &processors, &offered));
     // The shard and MPS plugins know a GPU by the name of its one file.
     let is_shared =

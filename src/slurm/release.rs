@@ -25,6 +25,11 @@ impl Release {
         self < Self::new(23, 2, 0)
     }
 
+    /// 23.11 added a field near the start of `slurmd_conf_t`.
+    pub fn is_up_to_23_02(self) -> bool {
+        self < Self::new(23, 11, 0)
+    }
+
     /// Before, a job or step that failed in `slurm_spank_task_post_fork` ended with status 0.
     pub fn reports_a_refusal_as_failure(self) -> bool {
         self >= Self::new(23, 11, 0)

@@ -6,9 +6,9 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 
-use super::abi::{self, CpuFunctions, GresDevice, GresRecord, Internals, RangeConverter};
+use super::abi::{self, CpuFunctions, GresDevice, GresRecord, Internals, RangeConverter, SlurmdConf};
 use super::affinity::Processors;
-use super::host::c_string;
+use super::host::{self, c_string};
 use super::records::{Configured, Record};
 use crate::grant::Variable;
 use crate::inventory::{DeviceNumber, Vendor};
@@ -223,23 +223,18 @@ impl SlurmdProcessors {
 }
 
 impl Processors for SlurmdProcessors {
-    fn shape(&self) -> Option<[u32; 3]> {
-        let [mut cpus, mut boards, mut sockets, mut cores, mut threads] = [0; 5];
-        let shape = self.1.xcpuinfo_hwloc_topo_get;
-        // SAFETY: the first five are written, and null declines the maps.
-        let outcome = unsafe {
-            shape(
-                &mut cpus,
-                &mut boards,
-                &mut sockets,
-                &mut cores,
-                &mut threads,
-                null_mut(),
-                null_mut(),
-                null_mut(),
-            )
+    fn cores_per_socket(&self) -> Option<u32> {
+        // SAFETY: in slurmd, `conf` points to its configuration, which has this release's layout and
+        // has been read before any gres plugin is called.
+        let cores = unsafe {
+            let conf = *abi::function::<*const *const c_void>(libc::RTLD_DEFAULT, "conf").ok()?;
+            if host::release().is_up_to_23_02() {
+                conf.cast::<SlurmdConf<abi::StartUpTo2302>>().as_ref()?.cores_per_socket
+            } else {
+                conf.cast::<SlurmdConf<abi::StartFrom2311>>().as_ref()?.cores_per_socket
+            }
         };
-        (outcome == abi::SUCCESS).then_some([cpus, sockets, cores].map(u32::from))
+        (cores > 0).then_some(cores.into())
     }
 
     fn cores_of(&self, cpus: &str) -> Option<String> {

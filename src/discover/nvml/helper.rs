@@ -21,9 +21,9 @@ pub fn ask(command: &Path, config: &NvidiaConfig, keep_environment: bool) -> Res
         Ok(answer) => {
             serde_json::from_str(&answer).map_err(|error| format!("NVML's report is garbled: {error}"))
         }
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-            Err(format!("NVML did not answer within {seconds} s"))
-        }
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(format!(
+            "NVML did not answer within {seconds} s; if it is only slow, enable persistence mode or raise nvidia.timeout_seconds"
+        )),
         Err(error) => Err(format!("cannot run {}: {error}", command.display())),
     }
 }

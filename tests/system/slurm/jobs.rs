@@ -56,6 +56,15 @@ fn a_job_on_the_partitioned_node_opens_its_partitions_alone(site: &Site) {
     let tasks = cluster.srun_tasks("-n2 --gres=gpu:2 --gpu-bind=map_gpu:1,0");
     tasks[0].assert("renderD129", "ROCR=0");
     tasks[1].assert("renderD128", "ROCR=0");
+
+    // With the first unit taken, Slurm's node-wide and task-local numbers differ but overlap.
+    cluster.wait_for_empty_queue();
+    cluster.user("salloc --no-shell --gres=gpu:1");
+    for binding in ["per_task:2", "closest"] {
+        let beside =
+            Probe::one(&cluster.user(&format!("srun -n1 --gres=gpu:2 --gpu-bind={binding} open-probe")));
+        assert_eq!((beside.open.len(), beside.masks().as_str()), (2, "ROCR=0,1"), "{binding}");
+    }
 }
 
 fn thirty_two_jobs_at_once_hold_32_different_units(site: &Site) {
@@ -107,8 +116,8 @@ fn each_typed_request_gets_an_nvidia_device_of_that_type(site: &Site) {
     tasks[0].assert(&bound_to(&cluster, GPU2, GPU0), "CUDA=0");
     tasks[1].assert(&bound_to(&cluster, GPU0, GPU2), "CUDA=0");
 
-    // 22.05 does not bind a typed --gpus-per-task by itself.
-    let bind = if cluster.release().starts_with("22.05") { "--gpu-bind=per_task:1" } else { "" };
+    // Before 23.11, Slurm does not bind a typed --gpus-per-task by itself.
+    let bind = if cluster.release().as_str() < "23.11" { "--gpu-bind=per_task:1" } else { "" };
     let tasks = cluster.srun_tasks(&format!("-n2 --gpus-per-task=a100_1g.5gb:1 {bind}"));
     for (task, (own, other, uuid)) in tasks.iter().zip([(220, 229, "MIG-gi9"), (229, 220, "MIG-gi10")]) {
         assert!(

@@ -10,6 +10,8 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     types_come_from_the_hardware_and_jobs_can_ask_for_them,
     records_have_whole_sockets_and_links,
     cores_follow_slurms_own_idea_of_a_socket,
+    a_node_line_that_misdescribes_the_sockets_drains_nothing,
+    gpus_that_are_not_consumed_drain_nothing,
     a_repartitioned_node_drains_until_slurm_conf_follows,
     a_dynamic_node_starts_as_printed,
     renamed_types_are_scheduled_and_withheld_gpus_are_not,
@@ -40,9 +42,6 @@ fn records_have_whole_sockets_and_links(site: &Site) {
     assert_eq!(cluster.node("State"), "IDLE");
     assert_contains(&record(&cluster, "/dev/nvidia3"), "Cores=0-15 CoreCnt=64 Links=-1,0,0,0,4,0");
     assert_contains(&record(&cluster, "/dev/nvidia2"), "Cores=16-31 CoreCnt=64 Links=0,0,0,0,0,-1");
-
-    cluster.write("/etc/gpufence/config.toml", "[slurm]\ncore_affinity = false");
-    assert!(!record(&cluster, "/dev/nvidia2").contains("Cores="));
 }
 
 fn cores_follow_slurms_own_idea_of_a_socket(site: &Site) {
@@ -52,6 +51,27 @@ fn cores_follow_slurms_own_idea_of_a_socket(site: &Site) {
     assert_eq!(cluster.node("State"), "IDLE");
     assert_contains(&cluster.node("Gres"), "gpu:a100_40gb:1(S:3)");
     assert_contains(&record(&cluster, "/dev/nvidia2"), "Cores=24-31 ");
+}
+
+fn a_node_line_that_misdescribes_the_sockets_drains_nothing(site: &Site) {
+    // Slurm takes a bare CPUs= for as many sockets of one core.
+    for shape in [
+        "CPUs=64",
+        "Sockets=1 CoresPerSocket=32 ThreadsPerCore=2",
+        "Sockets=4 CoresPerSocket=8 ThreadsPerCore=2",
+    ] {
+        let cluster = Cluster::start_with(site.machine(&nodes::four_k80()), |files| {
+            files.replace_line("NodeName=DEFAULT", &format!("NodeName=DEFAULT {shape}"));
+        });
+        assert_eq!(cluster.node("State"), "IDLE", "{shape}");
+        assert_eq!(cluster.srun("--gpus=4").masks(), "CUDA=0,1,2,3");
+    }
+}
+
+fn gpus_that_are_not_consumed_drain_nothing(site: &Site) {
+    let cluster =
+        Cluster::start_with(site.machine(&nodes::four_k80()), |files| files.set_gres("gpu:k80:no_consume:4"));
+    Probe::one(&cluster.sbatch("--gres=gpu:1", "open-probe")).assert("nvidia0 card0 renderD128", "CUDA=0");
 }
 
 fn a_repartitioned_node_drains_until_slurm_conf_follows(site: &Site) {

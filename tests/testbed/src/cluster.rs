@@ -6,6 +6,7 @@ use crate::hardware::{CORES_PER_SOCKET, SOCKETS};
 use crate::machine::{Cgroups, Machine, Output, as_user};
 use crate::probe::Probe;
 
+/// Without a database, 23.11 starts batch jobs only by backfill, hence its short interval.
 const BASE: &str = "\
 ClusterName=test
 SlurmctldHost=n1(127.0.0.1)
@@ -15,8 +16,7 @@ SlurmdSpoolDir=/run/spool
 SlurmctldLogFile=/var/log/slurmctld.log
 SlurmdLogFile=/var/log/slurmd.log
 SelectTypeParameters=CR_Core
-SchedulerType=sched/builtin
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
 PriorityType=priority/basic
 MpiDefault=none
 MailProg=/bin/true
