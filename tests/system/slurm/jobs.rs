@@ -58,13 +58,14 @@ fn a_job_on_the_partitioned_node_opens_its_partitions_alone(site: &Site) {
     tasks[1].assert("renderD128", "ROCR=0");
 
     // With the first unit taken, Slurm's node-wide and task-local numbers differ but overlap.
-    cluster.wait_for_empty_queue();
-    cluster.user("salloc --no-shell --gres=gpu:1");
-    for binding in ["per_task:2", "closest"] {
-        let beside =
-            Probe::one(&cluster.user(&format!("srun -n1 --gres=gpu:2 --gpu-bind={binding} open-probe")));
-        assert_eq!((beside.open.len(), beside.masks().as_str()), (2, "ROCR=0,1"), "{binding}");
-    }
+    let script = "mkfifo /tmp/taken /tmp/done
+        srun --exact -n1 --gres=gpu:1 sh -c 'echo >/tmp/taken; cat /tmp/done' &
+        cat /tmp/taken
+        srun --exact -n2 --gres=gpu:2 --gpu-bind=closest open-probe
+        echo >/tmp/done; wait";
+    let tasks = Probe::all(&cluster.sbatch("-n6 --gres=gpu:3", script));
+    tasks[0].assert("renderD129 renderD130", "ROCR=0,1");
+    tasks[1].assert("renderD129 renderD130", "ROCR=0,1");
 }
 
 fn thirty_two_jobs_at_once_hold_32_different_units(site: &Site) {
