@@ -33,6 +33,8 @@ for purpose in "$@"; do
 		need 'cargo clippy --version' "$clippy"
 		need 'cargo fmt --version' "$rustfmt"
 		need 'shellcheck --version' shellcheck
+		need 'python3 -c "import ensurepip"' python3-venv
+		need 'pkg-config --version' pkgconf
 		need 'command -v mke2fs' e2fsprogs
 		need 'qemu-system-x86_64 --version' qemu-system-x86
 		;;

@@ -26,6 +26,40 @@ pub struct Config {
     withhold: Vec<GpuSelector>,
     types: BTreeMap<TypeName, TypeName>,
     pub nvidia: NvidiaConfig,
+    pub pbs: PbsConfig,
+}
+
+/// The names of PBS resources.
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PbsConfig {
+    pub count_resource: ResourceName,
+    pub type_resource: ResourceName,
+}
+
+impl Default for PbsConfig {
+    fn default() -> Self {
+        Self {
+            count_resource: ResourceName("ngpus".to_owned()),
+            type_resource: ResourceName("gpu_model".to_owned()),
+        }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ResourceName(pub String);
+
+impl TryFrom<String> for ResourceName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+        if name.len() <= 64 && name.chars().all(is_allowed) && name.starts_with(char::is_alphabetic) {
+            return Ok(Self(name));
+        }
+        Err(format!("{name:?} is not a resource name: use a letter, then up to 63 letters, digits and _-"))
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]

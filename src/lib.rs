@@ -1,7 +1,8 @@
 //! Reports a node's GPUs and GPU partitions by type, and has the kernel keep each job to its own.
 //!
 //! Data moves one way: [`discover`] reads the hardware into an [`inventory`], a scheduler's choice
-//! of units becomes a [`grant`], and the [`fence`] enforces it. [`slurm`] only translates.
+//! of units becomes a [`grant`], and the [`fence`] enforces it. The [`ledger`] knows who holds what.
+//! [`slurm`] and [`pbs`] only translate.
 //!
 //! Unsafe code is denied except in the modules that allow it by name.
 
@@ -12,5 +13,10 @@ pub mod fence;
 mod ffi;
 pub mod grant;
 pub mod inventory;
+pub mod ledger;
+pub mod listing;
+pub mod node;
+pub mod pbs;
 pub mod slurm;
+mod stored;
 pub mod tree;

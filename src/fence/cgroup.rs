@@ -1,12 +1,17 @@
 //! Finds the cgroup hierarchy that controls devices, and a process's place in it.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::borrow::Cow;
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
 
 use super::FenceError;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Version {
     V1,
     V2,
@@ -20,7 +25,7 @@ pub struct Hierarchy {
     mounted_cgroup: PathBuf,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cgroup {
     pub version: Version,
     pub path: PathBuf,
@@ -60,6 +65,11 @@ impl Hierarchy {
         self.locate(&read_proc(&format!("/proc/{pid}/cgroup"))?).ok_or(FenceError::OutsideMount(pid))
     }
 
+    /// The part of a cgroup's path that lies within the hierarchy.
+    pub fn relative<'a>(&self, cgroup: &'a Cgroup) -> &'a Path {
+        cgroup.path.strip_prefix(&self.mount_point).unwrap_or(&cgroup.path)
+    }
+
     fn locate(&self, memberships: &str) -> Option<Cgroup> {
         let path = memberships.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
@@ -72,22 +82,40 @@ impl Hierarchy {
 }
 
 impl Cgroup {
-    pub fn create_child(&self, name: &str) -> Result<Self, FenceError> {
-        let path = self.path.join(name);
-        fs::create_dir(&path).map_err(FenceError::at("create the cgroup", &path))?;
-        Ok(Self { version: self.version, path })
+    pub fn name(&self) -> Cow<'_, str> {
+        self.path.file_name().unwrap_or_default().to_string_lossy()
     }
 
-    /// Moves the calling process, which must have one thread, into this cgroup.
-    pub fn enter(&self) -> Result<(), FenceError> {
-        self.door()?.write_all(b"0").map_err(FenceError::at("enter the cgroup", &self.path))
+    pub fn child(&self, name: &str) -> Self {
+        Self { version: self.version, path: self.path.join(name) }
     }
 
-    /// The file to which a process with one thread writes `0` in order to enter.
-    pub(super) fn door(&self) -> Result<File, FenceError> {
-        // Moving a thread rather than a process spares a lock that all of the machine's forks share.
-        let path = self.path.join(if self.version == Version::V1 { "tasks" } else { "cgroup.procs" });
-        File::options().write(true).open(&path).map_err(FenceError::at("open", &path))
+    /// Tells a cgroup from a later one at the same path. `None` if it does not exist.
+    pub fn inode(&self) -> Option<u64> {
+        fs::metadata(&self.path).ok().map(|metadata| metadata.ino())
+    }
+
+    /// Makes it anew, unless processes keep an old one alive. The umask has no say, since it may be a job's.
+    pub fn create(&self) -> Result<(), FenceError> {
+        self.remove();
+        match DirBuilder::new().mode(0o755).create(&self.path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            made => made.and_then(|()| fs::set_permissions(&self.path, Permissions::from_mode(0o755))),
+        }
+        .map_err(FenceError::at("create the cgroup", &self.path))
+    }
+
+    /// Whether it is gone, with those below it. The kernel refuses while a process is inside.
+    pub fn remove(&self) -> bool {
+        let rmdir =
+            || fs::remove_dir(&self.path).map_or_else(|error| error.kind() == ErrorKind::NotFound, |()| true);
+        rmdir() || (self.children().iter().all(Self::remove) && rmdir())
+    }
+
+    pub(super) fn children(&self) -> Vec<Self> {
+        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        folders.map(|entry| Self { version: self.version, path: entry.path() }).collect()
     }
 }
 

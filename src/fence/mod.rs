@@ -3,6 +3,8 @@
 #[allow(unsafe_code)]
 mod bpf;
 mod cgroup;
+pub mod denial;
+mod members;
 #[allow(unsafe_code)]
 mod probe;
 mod program;
@@ -14,12 +16,16 @@ use std::io;
 use std::path::PathBuf;
 
 use crate::grant::Rules;
+use crate::tree::ReadError;
 pub use cgroup::{Cgroup, Hierarchy, Version};
+use program::Subjects;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FenceError {
     #[error("cannot {action} {}: {cause}", path.display())]
     Kernel { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Unreadable(#[from] ReadError),
     #[error("neither the devices controller of cgroup v1 nor cgroup v2 is mounted")]
     NoHierarchy,
     #[error("the cgroup of process {0} is outside what is mounted")]
@@ -38,8 +44,13 @@ impl FenceError {
 
 /// Adds `rules` to whatever already restricts `cgroup` and the cgroups below it.
 pub fn apply(cgroup: &Cgroup, rules: &Rules) -> Result<(), FenceError> {
+    apply_to(Subjects::All, cgroup, rules)
+}
+
+/// Cgroup v1 cannot tell one user from another, so there the rules bind all.
+fn apply_to(subjects: Subjects, cgroup: &Cgroup, rules: &Rules) -> Result<(), FenceError> {
     match cgroup.version {
         Version::V1 => v1::apply(&cgroup.path, rules),
-        Version::V2 => v2::apply(&cgroup.path, rules),
+        Version::V2 => v2::apply(&cgroup.path, &program::compile(rules, subjects)),
     }
 }

@@ -18,6 +18,7 @@ pub type Question<'a> = (&'a CStr, Access);
 
 struct Errand<'a> {
     door: &'a File,
+    user: Option<u32>,
     questions: &'a [Question<'a>],
     /// The outcome of entering the cgroup, then one answer per question.
     answers: SharedBytes,
@@ -28,9 +29,13 @@ pub fn ask_here(&(path, access): &Question) -> Result<(), Errno> {
     rustix::fs::access(path, access)
 }
 
-/// Asks from a child process that enters the cgroup through `door`.
-pub fn ask_inside(door: &File, questions: &[Question]) -> io::Result<Vec<Result<(), Errno>>> {
-    let errand = Errand { door, questions, answers: SharedBytes::zeroed(1 + questions.len())? };
+/// Asks from a child process that enters the cgroup through `door`, and then becomes `user`.
+pub fn ask_inside(
+    door: &File,
+    user: Option<u32>,
+    questions: &[Question],
+) -> io::Result<Vec<Result<(), Errno>>> {
+    let errand = Errand { door, user, questions, answers: SharedBytes::zeroed(1 + questions.len())? };
     run_in_child(&errand)?;
     let mut answers = errand.answers.iter().map(|answer| match answer.load(SeqCst) {
         0 => Err(io::Error::other("the checking process ended early")),
@@ -44,9 +49,11 @@ pub fn ask_inside(door: &File, questions: &[Question]) -> io::Result<Vec<Result<
 /// A copy of a threaded process may only make system calls: no allocation, no lock.
 extern "C" fn child(errand: *mut c_void) -> c_int {
     // SAFETY: `run_in_child` passes an `Errand`, of which this process has its own copy.
-    let Errand { door, questions, answers } = unsafe { &*errand.cast::<Errand>() };
+    let Errand { door, user, questions, answers } = unsafe { &*errand.cast::<Errand>() };
     let entered =
         { *door }.write_all(b"0").map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO));
+    let become_user = |user| rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(user));
+    let entered = entered.and_then(|()| user.map_or(Ok(()), become_user));
     for (answer, outcome) in answers.iter().zip([entered].into_iter().chain(questions.iter().map(ask_here))) {
         answer.store(outcome.map_or_else(|error| error.raw_os_error() as u8, |()| ALLOWED), SeqCst);
     }

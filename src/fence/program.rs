@@ -1,6 +1,7 @@
 //! Turns rules into the instructions of a BPF device filter.
 //!
 //! ```text
+//! if root is exempt, and asks: allow
 //! if it is no character device: allow
 //! for each guarded major:
 //!     if the major differs: go to the next
@@ -23,6 +24,12 @@ pub struct Instruction {
     immediate: u32,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subjects {
+    All,
+    AllButRoot,
+}
+
 const LOAD_WORD: u8 = 0x61;
 const AND: u8 = 0x57;
 const SET: u8 = 0xb7;
@@ -30,13 +37,19 @@ const SKIP_IF_EQUAL: u8 = 0x15;
 const SKIP_UNLESS_EQUAL: u8 = 0x55;
 const SKIP_IF_LESS: u8 = 0xa5;
 const SKIP_IF_AT_MOST: u8 = 0xb5;
+const SHIFT_LEFT: u8 = 0x67;
+const CALL: u8 = 0x85;
 const EXIT: u8 = 0x95;
+
+/// A kernel function. The low half of its result is the real user id, as the host numbers it.
+const CURRENT_UID_GID: u32 = 15;
 
 const RESULT: u8 = 0;
 const CONTEXT: u8 = 1;
-const KIND: u8 = 2;
-const MAJOR: u8 = 3;
-const MINOR: u8 = 4;
+/// These three survive a call.
+const KIND: u8 = 6;
+const MAJOR: u8 = 7;
+const MINOR: u8 = 8;
 
 /// The low half of the context's first word. The high half says what access is wanted.
 const CHARACTER_DEVICE: u32 = 2;
@@ -55,7 +68,7 @@ fn skip(condition: u8, register: u8, value: u32, count: usize) -> Instruction {
     instruction(condition, register, 0, count.try_into().unwrap_or(-1), value)
 }
 
-pub fn compile(rules: &Rules) -> Vec<Instruction> {
+pub fn compile(rules: &Rules, subjects: Subjects) -> Vec<Instruction> {
     let mut program = vec![
         instruction(LOAD_WORD, KIND, CONTEXT, 0, 0),
         instruction(LOAD_WORD, MAJOR, CONTEXT, 4, 0),
@@ -64,6 +77,14 @@ pub fn compile(rules: &Rules) -> Vec<Instruction> {
         skip(SKIP_IF_EQUAL, KIND, CHARACTER_DEVICE, ALLOW.len()),
     ];
     program.extend(ALLOW);
+    if subjects == Subjects::AllButRoot {
+        program.extend([
+            instruction(CALL, 0, 0, 0, CURRENT_UID_GID),
+            instruction(SHIFT_LEFT, RESULT, 0, 0, 32),
+            skip(SKIP_UNLESS_EQUAL, RESULT, 0, ALLOW.len()),
+        ]);
+        program.extend(ALLOW);
+    }
     for rule in &rules.0 {
         let verdict = verdict_by_minor(&rule.spared);
         program.push(skip(SKIP_UNLESS_EQUAL, MAJOR, rule.major, verdict.len()));
@@ -100,7 +121,7 @@ mod tests {
     use crate::inventory::{DeviceNumber, GuardedMajor};
 
     fn interpret(program: &[Instruction], context: [u32; 3]) -> bool {
-        let (mut registers, mut next) = ([0; 5], 0);
+        let (mut registers, mut next) = ([0; 9], 0);
         loop {
             let Instruction { opcode, registers: pair, offset, immediate } = program[next];
             let target = usize::from(if cfg!(target_endian = "little") { pair & 0xf } else { pair >> 4 });
@@ -126,7 +147,7 @@ mod tests {
         #[test]
         fn the_program_gives_the_rules_verdict_on_every_device(majors in btree_map(0..6u32, btree_set(0..40u32, 0..30), 0..4)) {
             let rules = Rules(majors.into_iter().map(|(major, spared)| GuardedMajor { major, spared, reach: 40 }).collect());
-            let program = compile(&rules);
+            let program = compile(&rules, Subjects::All);
             let (read_write, block_device) = (6 << 16, 1);
             for major in 0..7 {
                 for minor in (0..42).chain([0xfffff]) {

@@ -5,18 +5,17 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use super::{FenceError, bpf, program};
-use crate::grant::Rules;
+use super::program::Instruction;
+use super::{FenceError, bpf};
 
-pub fn apply(path: &Path, rules: &Rules) -> Result<(), FenceError> {
+pub fn apply(path: &Path, program: &[Instruction]) -> Result<(), FenceError> {
     let cgroup = File::open(path).map_err(FenceError::at("open", path))?;
     let listing = || FenceError::at("list the device filters of", path);
     let own = bpf::attached(&cgroup).map_err(listing())?;
     if !own.ids.is_empty() && !own.allows_more() {
         return Err(FenceError::Occupied(path.to_owned()));
     }
-    let ours =
-        bpf::load(&program::compile(rules)).map_err(FenceError::at("load a BPF device filter for", path))?;
+    let ours = bpf::load(program).map_err(FenceError::at("load a BPF device filter for", path))?;
 
     // An ancestor's overridable filter stops applying once this cgroup has a program. Only the
     // nearest can be of that kind, so it is attached here first and no moment passes without it.

@@ -13,6 +13,7 @@ use crate::inventory::{DeviceFile, DeviceNumber, Unit};
 use crate::tree::{ReadError, Tree};
 
 const MAX_NAMED: usize = 4;
+const NOBODY: u32 = 65534;
 
 /// The device files that this machine has in the places where GPUs have theirs.
 pub struct DeviceFiles(Vec<(CString, DeviceNumber)>);
@@ -50,8 +51,22 @@ impl DeviceFiles {
 
     /// What a process in `cgroup` can open.
     pub fn observe_inside(&self, cgroup: &Cgroup, grant: &Grant) -> Result<Vec<Observation>, FenceError> {
+        self.observe(cgroup, None, grant)
+    }
+
+    /// What a process in `cgroup` that is not root's can open.
+    pub fn observe_as_user(&self, cgroup: &Cgroup, grant: &Grant) -> Result<Vec<Observation>, FenceError> {
+        self.observe(cgroup, Some(NOBODY), grant)
+    }
+
+    fn observe(
+        &self,
+        cgroup: &Cgroup,
+        user: Option<u32>,
+        grant: &Grant,
+    ) -> Result<Vec<Observation>, FenceError> {
         let (questions, observations) = self.questions(grant);
-        let answers = probe::ask_inside(&cgroup.door()?, &questions);
+        let answers = probe::ask_inside(&cgroup.door()?, user, &questions);
         Ok(answered(
             observations,
             answers.map_err(FenceError::at("check the fence from inside", &cgroup.path))?,

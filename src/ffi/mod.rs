@@ -1,8 +1,9 @@
 //! What it takes to live safely inside someone else's process.
 
+pub mod api;
 pub mod shared_memory;
 
-use std::ffi::{CStr, OsStr, c_void};
+use std::ffi::{CStr, CString, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
@@ -29,6 +30,17 @@ pub fn file_containing(address: *const c_void) -> Option<PathBuf> {
         let mut info: libc::Dl_info = std::mem::zeroed();
         let found = libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null();
         found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+    }
+}
+
+pub fn user_id(name: &str) -> Option<u32> {
+    let name = CString::new(name).ok()?;
+    let (mut strings, mut found) = (vec![0; 1 << 16], std::ptr::null_mut());
+    // SAFETY: all zeros is a valid `passwd`, the buffer has the length given, and `found` is null or `user`.
+    unsafe {
+        let mut user: libc::passwd = std::mem::zeroed();
+        libc::getpwnam_r(name.as_ptr(), &mut user, strings.as_mut_ptr(), strings.len(), &mut found);
+        (!found.is_null()).then_some(user.pw_uid)
     }
 }
 

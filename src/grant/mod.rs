@@ -59,13 +59,10 @@ impl<'a> Grant<'a> {
     }
 }
 
-/// For the log. A partition has no UUID of its own, so its GPU's stands in.
+/// For the log.
 impl std::fmt::Display for Grant<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let describe = |UnitRef { gpu, unit }: &UnitRef| {
-            let uuid = unit.uuid.as_ref().or(gpu.uuid.as_ref()).map_or("no UUID", String::as_str);
-            format!("{} ({}, {uuid})", unit.name, unit.type_name)
-        };
+        let describe = |held: &UnitRef| format!("{} ({})", held.unit.name, held.identity());
         match self.units.as_slice() {
             [] => f.write_str("no GPU"),
             units => f.write_str(&units.iter().map(describe).collect::<Vec<_>>().join(", ")),
@@ -79,8 +76,7 @@ fn find_offered(inventory: &Inventory, name: String) -> Result<UnitRef<'_>, Gran
     else {
         return Err(GrantError::NoSuchUnit(name));
     };
-    if !gpu.is_offered() {
-        let reason = gpu.fault.as_deref().unwrap_or("the configuration withholds it");
+    if let Some(reason) = gpu.why_not_offered() {
         return Err(GrantError::NotOffered(name, reason.to_owned()));
     }
     found.ok_or_else(|| {

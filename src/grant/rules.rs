@@ -4,7 +4,7 @@ use super::Grant;
 use crate::inventory::{DeviceNumber, GuardedMajor};
 
 /// Each of these majors is closed but for its spared minors. Every other device stays as it was.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Rules(pub Vec<GuardedMajor>);
 
 impl Rules {

@@ -70,7 +70,7 @@ impl DeviceFile {
 }
 
 /// A device major that GPUs use. It is closed as a whole, so that files made later are closed too.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize)]
 pub struct GuardedMajor {
     pub major: u32,
     /// Minors that stay as they were: shared control files, and devices that are not GPUs.

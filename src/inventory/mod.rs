@@ -5,7 +5,6 @@ mod device;
 pub(crate) mod examples;
 pub mod layout;
 mod pci_address;
-pub mod snapshot;
 pub mod types;
 
 use std::collections::BTreeMap;
@@ -93,6 +92,32 @@ impl UnitRef<'_> {
     pub fn runtime_order(&self) -> impl Ord + use<> {
         (self.gpu.vendor, self.unit.kfd_node, self.gpu.pci, self.unit.own_file())
     }
+
+    /// The type and the UUID. A partition has no UUID of its own, so its GPU's stands in.
+    pub fn identity(self) -> String {
+        let uuid = self.unit.uuid.as_ref().or(self.gpu.uuid.as_ref()).map_or("no UUID", String::as_str);
+        format!("{}, {uuid}", self.unit.type_name)
+    }
+
+    /// Whether the two share silicon or a file. They may be from before and after a repartition.
+    pub fn overlaps(self, other: UnitRef) -> bool {
+        if self.gpu.pci == other.gpu.pci && self.unit.kind != UnitKind::Whole && self.is_cut_like(other) {
+            return self.unit.own_file() == other.unit.own_file();
+        }
+        self.gpu.pci == other.gpu.pci
+            || self.unit.all_files().any(|file| other.unit.all_files().any(|theirs| theirs == file))
+    }
+
+    /// Whether a repartition has left the unit as it was.
+    pub fn is_same_as(self, other: UnitRef) -> bool {
+        self == other && self.is_cut_like(other) && self.unit.own_file() == other.unit.own_file()
+    }
+
+    fn is_cut_like(self, other: UnitRef) -> bool {
+        self.unit.kind == other.unit.kind
+            && self.gpu.compute_mode == other.gpu.compute_mode
+            && self.gpu.memory_mode == other.gpu.memory_mode
+    }
 }
 
 impl Inventory {
@@ -102,7 +127,7 @@ impl Inventory {
     }
 
     pub fn units(&self) -> impl Iterator<Item = UnitRef<'_>> {
-        self.gpus.iter().flat_map(|gpu| gpu.units.iter().map(move |unit| UnitRef { gpu, unit }))
+        self.gpus.iter().flat_map(Gpu::unit_refs)
     }
 
     /// The units that can be scheduled, in runtime order.
@@ -119,6 +144,11 @@ impl Inventory {
             *counts.entry(offered.unit.type_name.as_str()).or_default() += 1;
         }
         counts
+    }
+
+    /// The faults, then the warnings.
+    pub fn problems(&self) -> Vec<String> {
+        self.all_faults().into_iter().chain(self.warnings.iter().cloned()).collect()
     }
 
     /// Every fault, of the node and of each GPU that the site has not withheld.
@@ -152,8 +182,20 @@ impl Gpu {
         }
     }
 
+    pub fn unit_refs(&self) -> impl Iterator<Item = UnitRef<'_>> {
+        self.units.iter().map(|unit| UnitRef { gpu: self, unit })
+    }
+
     pub fn is_offered(&self) -> bool {
-        self.fault.is_none() && !self.withheld
+        self.why_not_offered().is_none()
+    }
+
+    pub fn why_not_offered(&self) -> Option<&str> {
+        self.fault.as_deref().or(self.withheld.then_some("the configuration withholds it"))
+    }
+
+    pub fn health(&self) -> &'static str {
+        if self.fault.is_some() { "unusable" } else { "ok" }
     }
 }
 
@@ -165,5 +207,33 @@ impl Unit {
 
     pub fn all_files(&self) -> impl Iterator<Item = DeviceFile> {
         self.files.iter().chain(&self.display_files).copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn overlapping(before: &Inventory, name: &str, now: &Inventory) -> Vec<String> {
+        let held = before.units().find(|held| held.unit.name == name).unwrap();
+        now.units().filter(|&unit| unit.overlaps(held)).map(|found| found.unit.name.clone()).collect()
+    }
+
+    #[test]
+    fn a_held_unit_is_followed_through_a_repartition() {
+        let before = examples::mixed_node();
+        let mut now = before.clone();
+        for held in before.units() {
+            assert_eq!(overlapping(&before, &held.unit.name, &now), [held.unit.name.as_str()]);
+        }
+        now.gpus[3].compute_mode = Some("CPX".to_owned());
+        assert_eq!(overlapping(&before, "gpu3p0", &now), ["gpu3p0", "gpu3p1"]);
+        // The first instance is destroyed, and the second gets its name.
+        now.gpus[2].units.remove(0);
+        now.gpus[2].units[0].name = "gpu2m0".to_owned();
+        assert_eq!(overlapping(&before, "gpu2m1", &now), ["gpu2m0"]);
+        // A driver reload gives gpu0's minor to gpu1.
+        now.gpus[1].units[0].files = before.gpus[0].units[0].files.clone();
+        assert_eq!(overlapping(&before, "gpu0", &now), ["gpu0", "gpu1"]);
     }
 }

@@ -12,7 +12,7 @@ use super::plan::Plan;
 use super::slurm_data::{PrologEnvironment, RecordList};
 use super::{guard, node};
 use crate::ffi::guarded;
-use crate::inventory::snapshot;
+use crate::stored;
 
 fn with_stock<T: Copy>(on_failure: T, body: impl FnOnce(&Stock) -> T) -> T {
     guarded(on_failure, || host::stock().map_or(on_failure, body))
@@ -66,7 +66,7 @@ unsafe extern "C" fn gres_p_send_stepd(buffer: Buffer) {
     with_stock((), |stock| unsafe {
         (stock.plugin.gres_p_send_stepd)(buffer);
         if let Ok(slurm) = host::internals() {
-            slurm.pack(buffer, &snapshot::encode(&Plan::current().as_deref()));
+            slurm.pack(buffer, &stored::encode(&Plan::current().as_deref()).unwrap_or_default());
         }
     });
 }
@@ -77,7 +77,7 @@ unsafe extern "C" fn gres_p_recv_stepd(buffer: Buffer) {
     with_stock((), |stock| unsafe {
         (stock.plugin.gres_p_recv_stepd)(buffer);
         Plan::set_current(host::internals().and_then(|slurm| {
-            snapshot::decode(slurm.unpack(buffer))
+            stored::decode(slurm.unpack(buffer))
                 .unwrap_or_else(|error| Err(format!("{error}; restart slurmd")))
         }));
     });

@@ -13,6 +13,7 @@ use crate::fence::verify::{self, DeviceFiles};
 use crate::fence::{self, Cgroup, FenceError, Hierarchy};
 use crate::grant::Grant;
 use crate::inventory::layout::LayoutChanged;
+use crate::ledger::{self, Entry, Job, Scheduler, Seat};
 use crate::tree::{ReadError, Tree};
 use crate::{discover, ffi};
 
@@ -152,6 +153,19 @@ pub fn release_task(context: &Context) -> Result<(), Refusal> {
     open.variables(&bound, plan.naming).iter().try_for_each(|variable| context.apply(variable))
 }
 
+pub fn end_step(context: &Context) -> Result<(), Refusal> {
+    // srun calls this hook too.
+    if ffi::lock(&STEP).has_device_cgroup {
+        ledger::forget(&ledger_job(context));
+    }
+    Ok(())
+}
+
+fn ledger_job(context: &Context) -> Job {
+    let (job, step) = context.job_and_step();
+    Job { scheduler: Scheduler::Slurm, id: job.to_string(), run: step.into(), witness: None }
+}
+
 fn unprepared() -> Refusal {
     Refusal::Other("Slurm did not call slurm_spank_user_init".to_owned())
 }
@@ -186,6 +200,11 @@ fn fence_step(context: &Context, plan: &Plan, grant: &Grant, gpu_count: u64) -> 
         )));
     }
     log::info!("step {} holds {grant}", context.step_name());
+    if !grant.units().is_empty() {
+        // Slurm arbitrates, so the step does not depend on this.
+        let entry = Entry::new(ledger_job(context), grant, vec![Seat::new(cgroup, false)]);
+        ledger::record(&entry).unwrap_or_else(|error| log::warn!("{error}"));
+    }
     Ok(Fenced { hierarchy, files: DeviceFiles::find()? })
 }
 

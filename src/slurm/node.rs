@@ -12,9 +12,9 @@ use super::records::{self, Agreement, Configured};
 use super::slurm_data::{RecordList, SlurmdProcessors};
 use super::{affinity, host};
 use crate::config::{self, Config};
-use crate::discover::{self, nvml::NvmlSource};
-use crate::ffi;
-use crate::inventory::{Inventory, snapshot};
+use crate::inventory::Inventory;
+use crate::ledger::admission;
+use crate::node::{Caller, Node};
 use crate::tree::Tree;
 
 /// These stop slurmd if they are configured and find no GPU to share.
@@ -28,7 +28,13 @@ pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl FnOnc
         Ok(config) => (config, None),
         Err(error) => (Config::default(), Some(error.to_string())),
     };
-    let inventory = find_units(&config);
+    let node = Node::new(config, Caller::Scheduler);
+    let inventory = node.renew_snapshot();
+    inventory.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+    inventory.all_faults().iter().for_each(|fault| log::error!("{fault}"));
+    if let Err(error) = admission::sweep() {
+        log::error!("{error}");
+    }
     let mut withdrawn = config_error.or_else(|| objection(slurm, &configured, &inventory));
 
     let is_configured = records::compare(&configured, &inventory) != Agreement::NoGpusConfigured;
@@ -51,26 +57,12 @@ pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl FnOnc
     } else if is_configured {
         log::info!("this node offers Gres={}", records::gres_value(&inventory));
     }
-    Plan { inventory, naming: config.nvidia.visible_devices, withdrawn }
+    Plan { inventory, naming: node.config.nvidia.visible_devices, withdrawn }
 }
 
 pub fn withdraw(list: &RecordList) {
     list.remove("gpu");
     SHARED_GRES.iter().for_each(|name| list.remove(name));
-}
-
-fn find_units(config: &Config) -> Inventory {
-    let nvml =
-        NvmlSource::Helper { command: ffi::own_command(), config: &config.nvidia, keep_environment: false };
-    let mut inventory = discover::discover(&Tree::live(), &nvml);
-    // Jobs are fenced without it; only `list` and `verify` inside them need it.
-    if let Some(Err(error)) = (!inventory.is_empty()).then(|| snapshot::save(&inventory)) {
-        log::error!("{error}");
-    }
-    config.apply_to(&mut inventory);
-    inventory.warnings.iter().for_each(|warning| log::warn!("{warning}"));
-    inventory.all_faults().iter().for_each(|fault| log::error!("{fault}"));
-    inventory
 }
 
 /// Why the units cannot be reported.

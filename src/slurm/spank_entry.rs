@@ -1,4 +1,4 @@
-//! The entry points of the SPANK guard. Only the first is ever called outside slurmstepd.
+//! The entry points of the SPANK guard. Only the first and the last are ever called outside slurmstepd.
 
 use std::ffi::{c_char, c_int};
 
@@ -49,15 +49,20 @@ impl Context {
         self.item(abi::STEP_ID) == Some(abi::EXTERN_STEP)
     }
 
+    pub fn job_and_step(&self) -> (u32, u32) {
+        (self.item(abi::JOB_ID).unwrap_or_default(), self.item(abi::STEP_ID).unwrap_or_default())
+    }
+
     /// As `squeue --steps` shows it.
     pub fn step_name(&self) -> String {
-        let step = match self.item(abi::STEP_ID).unwrap_or_default() {
+        let (job, step) = self.job_and_step();
+        let step = match step {
             abi::BATCH_STEP => "batch".to_owned(),
             abi::EXTERN_STEP => "extern".to_owned(),
             abi::INTERACTIVE_STEP => "interactive".to_owned(),
             number => number.to_string(),
         };
-        format!("{}.{step}", self.item(abi::JOB_ID).unwrap_or_default())
+        format!("{job}.{step}")
     }
 
     pub fn apply(&self, (name, value): &Variable) -> Result<(), Refusal> {
@@ -136,4 +141,9 @@ unsafe extern "C" fn slurm_spank_task_post_fork(handle: Spank, _: c_int, _: *mut
 #[unsafe(no_mangle)]
 unsafe extern "C" fn slurm_spank_task_init(handle: Spank, _: c_int, _: *mut *mut c_char) -> c_int {
     hook(handle, guard::release_task)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn slurm_spank_exit(handle: Spank, _: c_int, _: *mut *mut c_char) -> c_int {
+    hook(handle, guard::end_step)
 }

@@ -7,10 +7,10 @@ use testbed::supplies;
 use crate::suite::{Suite, named};
 
 pub fn register(suite: &mut Suite) {
-    suite.plain("library", named![it_exports_only_what_slurm_looks_up]);
+    suite.plain("library", named![it_exports_only_what_slurm_looks_up_and_the_header_declares]);
 }
 
-fn it_exports_only_what_slurm_looks_up() {
+fn it_exports_only_what_slurm_looks_up_and_the_header_declares() {
     let installed = supplies::payload();
     let plugin = installed.path().join("opt/gpufence/lib/gpufence/slurm/gres_gpu.so");
     let symbols = Command::new("nm")
@@ -20,5 +20,18 @@ fn it_exports_only_what_slurm_looks_up() {
         .unwrap();
     let symbols = String::from_utf8(symbols.stdout).unwrap();
     let count = |prefix| symbols.lines().filter(|symbol| symbol.starts_with(prefix)).count();
-    assert_eq!(["gres_p_", "slurm_spank_", "plugin_", ""].map(count), [15, 4, 3, 22], "{symbols}");
+    let header = std::fs::read_to_string(installed.path().join("opt/gpufence/include/gpufence.h")).unwrap();
+    let declarations = header.lines().filter(|line| line.ends_with(");") && !line.starts_with("typedef"));
+    let mut declared: Vec<_> =
+        declarations.filter_map(|line| line.split('(').next()?.rsplit([' ', '*']).next()).collect();
+    declared.sort_unstable();
+    assert_eq!(
+        symbols.lines().filter(|symbol| symbol.starts_with("gpufence_")).collect::<Vec<_>>(),
+        declared
+    );
+    assert_eq!(
+        ["gres_p_", "slurm_spank_", "plugin_", ""].map(count),
+        [15, 5, 3, 23 + declared.len()],
+        "{symbols}"
+    );
 }

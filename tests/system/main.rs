@@ -5,6 +5,7 @@ mod captures;
 mod fence;
 mod library;
 mod list;
+mod pbs;
 mod slurm;
 mod suite;
 
@@ -28,6 +29,7 @@ fn main() -> ExitCode {
     captures::register(&mut suite);
     library::register(&mut suite);
     fence::register(&mut suite);
+    pbs::register(&mut suite);
     slurm::register(&mut suite);
     suite.run(&arguments)
 }

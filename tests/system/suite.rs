@@ -33,7 +33,16 @@ pub struct Site {
 
 impl Site {
     pub fn machine(&self, hardware: &Hardware) -> Machine {
-        Machine::start(&self.platform, self.payload.get_or_init(supplies::payload).path(), hardware)
+        Machine::start(&self.platform, self.payload(), hardware)
+    }
+
+    fn payload(&self) -> &Path {
+        let make = || {
+            let payload = supplies::payload();
+            supplies::add_api_test(payload.path());
+            payload
+        };
+        self.payload.get_or_init(make).path()
     }
 }
 
@@ -71,12 +80,22 @@ impl Suite {
     }
 
     pub fn in_sandbox(&mut self, group: &str, platform: &Platform, tests: &[Named<fn(&Site)>]) {
+        self.in_sandbox_unless(None, group, platform, tests);
+    }
+
+    pub fn in_sandbox_unless(
+        &mut self,
+        lack: Option<&'static str>,
+        group: &str,
+        platform: &Platform,
+        tests: &[Named<fn(&Site)>],
+    ) {
         for &(name, test) in tests {
             let site = Site { platform: platform.clone(), payload: self.payload.clone() };
             self.add(
                 format!("{group}::{}::{}::{name}", platform.root.name(), platform.cgroups.name()),
                 move || {
-                    site.platform.obstacle().or_else(|| {
+                    lack.map(str::to_owned).or_else(|| site.platform.obstacle()).or_else(|| {
                         test(&site);
                         None
                     })

@@ -4,11 +4,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use gpufence::config::Config;
+use gpufence::node::Node;
+use gpufence::pbs;
 use gpufence::slurm::site_config::{SiteConfig, find_stock_plugins};
 
-use crate::{node, output};
+use crate::output;
+use crate::source::Source;
 
+const HOOK_UNDER_PREFIX: &str = "share/gpufence/pbs_hook.py";
 const PLUGINS_UNDER_PREFIX: &str = "lib/gpufence/slurm";
 const DEFAULT_PREFIX: &str = "/usr/local";
 const STOCK_PLUGINS_UNKNOWN: &str = "/SLURMS/OWN/PLUGIN/FOLDER";
@@ -17,12 +20,18 @@ const STOCK_PLUGINS_UNKNOWN: &str = "/SLURMS/OWN/PLUGIN/FOLDER";
 pub enum Scheduler {
     /// Lines for slurm.conf, cgroup.conf and plugstack.conf
     Slurm(SlurmArguments),
+    /// A shell script of qmgr commands, for the PBS server's host
+    Pbs {
+        /// Print the script that takes gpufence out again
+        #[arg(long)]
+        remove: bool,
+    },
 }
 
 #[derive(clap::Args)]
 pub struct SlurmArguments {
     #[command(flatten)]
-    source: node::Source,
+    source: Source,
     /// The node's name in Slurm, or a range of like nodes [default: this host's short name]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
@@ -34,10 +43,19 @@ pub struct SlurmArguments {
     json: bool,
 }
 
-pub fn main(Scheduler::Slurm(arguments): &Scheduler, config: &Config) -> Result<ExitCode> {
-    let is_fenced = arguments.source.is_this_machine() && node::snapshot_if_fenced(config).is_some();
-    ensure!(!is_fenced, "only part of the node can be seen from inside a job; run this outside");
-    let inventory = arguments.source.discover(config)?;
+pub fn main(scheduler: &Scheduler, node: &Node) -> Result<ExitCode> {
+    match scheduler {
+        Scheduler::Slurm(arguments) => return slurm(arguments, node),
+        Scheduler::Pbs { remove: true } => output::print(&pbs::site_config::removal(&node.config.pbs)),
+        Scheduler::Pbs { remove: false } => {
+            output::print(&pbs::site_config::set_up(&node.config.pbs, &installed(HOOK_UNDER_PREFIX)?))
+        }
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn slurm(arguments: &SlurmArguments, node: &Node) -> Result<ExitCode> {
+    let inventory = arguments.source.whole_machine(node)?;
 
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let node = arguments.node.as_deref().unwrap_or(host.split('.').next().unwrap_or_default());
@@ -48,10 +66,10 @@ pub fn main(Scheduler::Slurm(arguments): &Scheduler, config: &Config) -> Result<
         output::complain("Slurm's own plugins were not found here; name their folder with --slurm-plugins");
         STOCK_PLUGINS_UNKNOWN.into()
     });
-    let lines = SiteConfig::new(&inventory, node, &our_plugins()?, &stock);
+    let lines = SiteConfig::new(&inventory, node, &installed(PLUGINS_UNDER_PREFIX)?, &stock);
     if arguments.json { output::print_json(&lines) } else { output::print(&lines.to_string()) }?;
 
-    output::problems(&inventory).iter().for_each(|problem| output::complain(problem));
+    inventory.problems().iter().for_each(|problem| output::complain(problem));
     let is_whole = inventory.all_faults().is_empty();
     if !is_whole {
         output::complain("the Gres= value leaves out what could not be used");
@@ -59,11 +77,10 @@ pub fn main(Scheduler::Slurm(arguments): &Scheduler, config: &Config) -> Result<
     Ok(output::status(is_whole))
 }
 
-/// Under the prefix that this command is installed in, or where `make install` would put them.
-fn our_plugins() -> Result<PathBuf> {
+/// Under the prefix that this command is installed in, or where `make install` would put it.
+fn installed(relative: &str) -> Result<PathBuf> {
     let command = std::env::current_exe().context("cannot find the gpufence command")?;
-    let installed = command.ancestors().nth(2).map(|prefix| prefix.join(PLUGINS_UNDER_PREFIX));
-    Ok(installed
-        .filter(|folder| folder.is_dir())
-        .unwrap_or_else(|| PathBuf::from(DEFAULT_PREFIX).join(PLUGINS_UNDER_PREFIX)))
+    let beside_us =
+        command.ancestors().nth(2).map(|prefix| prefix.join(relative)).filter(|path| path.exists());
+    Ok(beside_us.unwrap_or_else(|| PathBuf::from(DEFAULT_PREFIX).join(relative)))
 }

@@ -2,11 +2,11 @@
 
 mod config;
 mod list;
-mod node;
 #[allow(unsafe_code)]
 mod nvml;
 mod output;
 mod run;
+mod source;
 mod table;
 mod verify;
 
@@ -15,6 +15,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use gpufence::config::Config;
+use gpufence::node::{Caller, Node};
 
 /// Reports GPUs and GPU partitions by type, and has the kernel keep each job to its own.
 #[derive(Parser)]
@@ -44,15 +45,17 @@ enum Command {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    let config = || match &arguments.config {
-        Some(path) if !path.exists() => anyhow::bail!("{} does not exist", path.display()),
-        path => Ok(Config::load(path.as_deref().unwrap_or(gpufence::config::DEFAULT_PATH.as_ref()))?),
+    output::show_logged_errors();
+    let node = || {
+        let path = arguments.config.as_deref().unwrap_or(gpufence::config::DEFAULT_PATH.as_ref());
+        anyhow::ensure!(arguments.config.is_none() || path.exists(), "{} does not exist", path.display());
+        Ok(Node::new(Config::load(path)?, Caller::Person))
     };
     let outcome = match &arguments.command {
-        Command::List(arguments) => config().and_then(|config| list::main(arguments, &config)),
-        Command::Config(scheduler) => config().and_then(|config| config::main(scheduler, &config)),
-        Command::Run(arguments) => config().and_then(|config| run::main(arguments, &config)),
-        Command::Verify(arguments) => config().and_then(|config| verify::main(arguments, &config)),
+        Command::List(arguments) => node().and_then(|node| list::main(arguments, &node)),
+        Command::Config(scheduler) => node().and_then(|node| config::main(scheduler, &node)),
+        Command::Run(arguments) => node().and_then(|node| run::main(arguments, &node)),
+        Command::Verify(arguments) => node().and_then(|node| verify::main(arguments, &node)),
         Command::NvmlReport(arguments) => nvml::main(arguments),
     };
     outcome.unwrap_or_else(|error| {

@@ -4,7 +4,6 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use gpufence::inventory::Inventory;
 use serde::Serialize;
 
 /// A closed pipe ends the output quietly.
@@ -29,8 +28,21 @@ pub fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-pub fn problems(inventory: &Inventory) -> Vec<String> {
-    inventory.all_faults().into_iter().chain(inventory.warnings.iter().cloned()).collect()
+/// Shows the library's errors, which inside a scheduler would go to its log.
+pub fn show_logged_errors() {
+    struct Complainer;
+    impl log::Log for Complainer {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+        fn log(&self, record: &log::Record) {
+            complain(&record.args().to_string());
+        }
+        fn flush(&self) {}
+    }
+    if log::set_logger(&Complainer).is_ok() {
+        log::set_max_level(log::LevelFilter::Warn);
+    }
 }
 
 pub fn status(is_fine: bool) -> ExitCode {

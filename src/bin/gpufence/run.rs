@@ -1,23 +1,21 @@
 //! `gpufence run`
 
 use std::ffi::OsString;
-use std::fs;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use gpufence::config::Config;
-use gpufence::fence::verify::{self, DeviceFiles};
-use gpufence::fence::{self, Cgroup, Hierarchy};
+use gpufence::fence::{Hierarchy, denial};
 use gpufence::grant::Grant;
-use rustix::io::Errno;
-use rustix::process::{Pid, Signal, kill_process, test_kill_process};
+use gpufence::ledger::admission::{self, Place};
+use gpufence::ledger::{self, Job, Scheduler};
+use gpufence::node::Node;
+use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
-use crate::{node, output};
-
-const CGROUP_PREFIX: &str = "gpufence-run-";
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,9 +27,10 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-pub fn main(arguments: &Arguments, config: &Config) -> Result<ExitCode> {
+pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     ensure!(rustix::process::geteuid().is_root(), "only root can make a fence");
-    let inventory = node::for_launch(config)?;
+    denial::step_outside()?;
+    let inventory = node.for_launch()?;
     let grant = Grant::from_names(&inventory, &arguments.units.join(","))?;
     let mut command = Command::new(&arguments.command[0]);
     command.args(&arguments.command[1..]);
@@ -39,7 +38,7 @@ pub fn main(arguments: &Arguments, config: &Config) -> Result<ExitCode> {
     if inventory.is_empty() {
         return Err(command.exec()).with_context(cannot_run);
     }
-    for (name, value) in grant.variables(&grant, config.nvidia.visible_devices) {
+    for (name, value) in grant.variables(&grant, node.config.nvidia.visible_devices) {
         match value {
             Some(value) => command.env(name, value),
             None => command.env_remove(name),
@@ -48,17 +47,21 @@ pub fn main(arguments: &Arguments, config: &Config) -> Result<ExitCode> {
 
     // Caught from here on, so that we live to remove the cgroup.
     let signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
-    // Below our own cgroup, so that whatever restricts us restricts the command too.
-    let home = Hierarchy::find()?.cgroup_of(std::process::id())?;
-    remove_abandoned(&home);
-    let fenced = OwnCgroup(home.create_child(&format!("{CGROUP_PREFIX}{}", std::process::id()))?);
-    fence::apply(&fenced.0, &grant.rules())?;
-    verify::require_no_breach(&grant, &DeviceFiles::find()?.observe_inside(&fenced.0, &grant)?)?;
-
-    fenced.0.enter()?;
-    let child = command.spawn();
-    home.enter()?;
-    let status = wait(child.with_context(cannot_run)?, signals)?;
+    let home = denial::outside(Hierarchy::find()?.cgroup_of(std::process::id())?);
+    // Process ids come round again.
+    let run = SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64;
+    let job = Job { scheduler: Scheduler::Run, id: std::process::id().to_string(), run, witness: None };
+    let status = (|| {
+        admission::admit(&job, &grant, Place::Below(home.clone()), |fenced| fenced.enter())?;
+        let child = command.spawn();
+        home.enter()?;
+        wait(child.with_context(cannot_run)?, signals)
+    })();
+    // This also cleans up after earlier runs that were killed or left processes behind.
+    if admission::sweep().is_ok() && ledger::find(&job).is_ok_and(|entry| entry.is_some()) {
+        output::complain("processes that the command left behind stay fenced, and keep its units");
+    }
+    let status = status?;
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
 }
 
@@ -71,34 +74,6 @@ fn wait(mut child: std::process::Child, mut signals: Signals) -> Result<ExitStat
         let to_pass_on = signals.wait().filter(|signal| ![SIGCHLD, SIGINT, SIGQUIT].contains(signal));
         for signal in to_pass_on.filter_map(Signal::from_named_raw) {
             kill_process(Pid::from_child(&child), signal)?;
-        }
-    }
-}
-
-struct OwnCgroup(Cgroup);
-
-impl Drop for OwnCgroup {
-    fn drop(&mut self) {
-        if fs::remove_dir(&self.0.path).is_err() {
-            output::complain(&format!(
-                "processes that the command left behind stay fenced in {}",
-                self.0.path.display()
-            ));
-        }
-    }
-}
-
-/// Removes the cgroups of earlier runs that were killed or left processes behind. The kernel
-/// refuses while a process is still inside.
-fn remove_abandoned(home: &Cgroup) {
-    for entry in fs::read_dir(&home.path).into_iter().flatten().flatten() {
-        let owner = entry.file_name().to_str().and_then(|name| {
-            Pid::from_raw(name.strip_prefix(CGROUP_PREFIX)?.parse::<u32>().ok()?.try_into().ok()?)
-        });
-        if owner
-            .is_some_and(|pid| pid == rustix::process::getpid() || test_kill_process(pid) == Err(Errno::SRCH))
-        {
-            let _ = fs::remove_dir(entry.path());
         }
     }
 }

@@ -3,64 +3,68 @@
 use std::io::Write;
 
 use anyhow::Result;
-use gpufence::inventory::{Gpu, Inventory, Unit};
+use gpufence::inventory::{Gpu, UnitRef};
+use gpufence::listing::Listing;
 use tabwriter::TabWriter;
 
 use crate::output::printable;
 
 const UNKNOWN: &str = "-";
 
-pub fn health(gpu: &Gpu) -> &'static str {
-    if gpu.fault.is_some() { "unusable" } else { "ok" }
-}
-
 /// Unless `long`, a GPU's like units share a row, so that 64 partitions take eight rows.
-pub fn render(inventory: &Inventory, long: bool) -> Result<String> {
+pub fn render(listing: &Listing, long: bool) -> Result<String> {
     let mut table = TabWriter::new(Vec::new());
-    writeln!(
-        table,
-        "UNITS\tTYPE\tMEMORY\tPCI\tNUMA\tTEMP\tHEALTH\t{}",
-        if long { "UUID\tFILES" } else { "FILES" }
-    )?;
-    for gpu in &inventory.gpus {
-        let numa = gpu.numa_node.map_or(UNKNOWN.to_owned(), |node| node.to_string());
-        let temperature = gpu.temperature_c.map_or(UNKNOWN.to_owned(), |celsius| format!("{celsius:.0} C"));
-        let health = if gpu.withheld { "withheld" } else { health(gpu) };
-        let of_gpu = format!("{}\t{numa}\t{temperature}\t{health}", gpu.pci);
+    let last_columns = if long { "UUID\tFILES" } else { "FILES" };
+    writeln!(table, "UNITS\tTYPE\tMEMORY\tPCI\tNUMA\tTEMP\tHEALTH\tHOLDER\t{last_columns}")?;
+    for gpu in &listing.inventory.gpus {
+        let of_gpu = gpu_columns(gpu);
         if gpu.units.is_empty() {
-            writeln!(table, "{}\t-\t-\t{of_gpu}\t{}", gpu.name, if long { "-\t-" } else { "-" })?;
+            writeln!(table, "{}\t-\t-\t{of_gpu}\t-\t{}", gpu.name, if long { "-\t-" } else { "-" })?;
         }
-        for like in gpu.units.chunk_by(|first, second| !long && first.type_name == second.type_name) {
-            let unit = &like[0];
-            let (kind, last_columns) = match like.len() {
-                _ if long => {
-                    let files: Vec<_> = unit.all_files().map(|file| file.path()).collect();
-                    (
-                        unit.type_name.clone(),
-                        format!(
-                            "{}\t{}",
-                            printable(unit.uuid.as_deref().unwrap_or(UNKNOWN)),
-                            files.join(" ")
-                        ),
-                    )
-                }
-                1 => (unit.type_name.clone(), own_files(like)),
-                count => (format!("{count} x {}", unit.type_name), own_files(like)),
+        let units: Vec<_> = gpu.unit_refs().collect();
+        let are_like = |first: &UnitRef, second: &UnitRef| {
+            first.unit.type_name == second.unit.type_name && listing.holder(*first) == listing.holder(*second)
+        };
+        for like in units.chunk_by(|first, second| !long && are_like(first, second)) {
+            let unit = like[0].unit;
+            let names = fold(like.iter().map(|held| held.unit.name.clone()));
+            let count = if like.len() > 1 { format!("{} x ", like.len()) } else { String::new() };
+            let memory = or_unknown(
+                unit.memory_bytes.map(|bytes| format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))),
+            );
+            let holder = or_unknown(listing.holder(like[0]));
+            let last_columns = if long {
+                let files: Vec<_> = unit.all_files().map(|file| file.path()).collect();
+                format!("{}\t{}", or_unknown(unit.uuid.clone()), files.join(" "))
+            } else {
+                own_files(like)
             };
-            let memory = unit
-                .memory_bytes
-                .map_or(UNKNOWN.to_owned(), |bytes| format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)));
-            let names = fold(like.iter().map(|unit| unit.name.clone()));
-            writeln!(table, "{names}\t{kind}\t{memory}\t{of_gpu}\t{last_columns}")?;
+            writeln!(
+                table,
+                "{names}\t{count}{}\t{memory}\t{of_gpu}\t{holder}\t{last_columns}",
+                unit.type_name
+            )?;
         }
     }
-    let counts: Vec<_> = inventory.counts().iter().map(|(name, count)| format!("{count} x {name}")).collect();
+    let counts: Vec<_> =
+        listing.inventory.counts().iter().map(|(name, count)| format!("{count} x {name}")).collect();
     writeln!(table, "\nUsable: {}", if counts.is_empty() { "none".to_owned() } else { counts.join(", ") })?;
     Ok(String::from_utf8(table.into_inner()?)?)
 }
 
-fn own_files(units: &[Unit]) -> String {
-    let paths = units.iter().filter_map(Unit::own_file).map(|file| file.path());
+fn gpu_columns(gpu: &Gpu) -> String {
+    let numa = or_unknown(gpu.numa_node.map(|node| node.to_string()));
+    let temperature = or_unknown(gpu.temperature_c.map(|celsius| format!("{celsius:.0} C")));
+    let health = if gpu.withheld { "withheld" } else { gpu.health() };
+    format!("{}\t{numa}\t{temperature}\t{health}", gpu.pci)
+}
+
+fn or_unknown(text: Option<String>) -> String {
+    printable(text.as_deref().unwrap_or(UNKNOWN))
+}
+
+fn own_files(units: &[UnitRef]) -> String {
+    let paths = units.iter().filter_map(|held| held.unit.own_file()).map(|file| file.path());
     fold(paths.filter_map(|path| Some(path.rsplit_once('/')?.1.to_owned())))
 }
 

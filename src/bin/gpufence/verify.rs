@@ -8,9 +8,10 @@ use anyhow::Result;
 use gpufence::config::Config;
 use gpufence::fence::verify::{self, DeviceFiles};
 use gpufence::grant::{BOUND_UNITS_VARIABLE, Grant, UNITS_VARIABLE};
+use gpufence::node::Node;
 use serde::Serialize;
 
-use crate::{node, output};
+use crate::output;
 
 const MAX_FINDINGS_SHOWN: usize = 10;
 
@@ -31,8 +32,8 @@ struct Report {
     findings: Vec<String>,
 }
 
-pub fn main(arguments: &Arguments, config: &Config) -> Result<ExitCode> {
-    let inventory = node::as_granted(config)?;
+pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
+    let inventory = node.as_granted()?;
     let names = variable(UNITS_VARIABLE);
     let grant = Grant::from_names(&inventory, names.as_deref().unwrap_or_default())?;
     let observations = DeviceFiles::find()?.observe_here(&grant);
@@ -41,7 +42,7 @@ pub fn main(arguments: &Arguments, config: &Config) -> Result<ExitCode> {
     if names.is_some() {
         let bound =
             variable(BOUND_UNITS_VARIABLE).map(|names| Grant::from_names(&inventory, &names)).transpose()?;
-        findings.extend(wrong_variables(&grant, bound.as_ref().unwrap_or(&grant), config));
+        findings.extend(wrong_variables(&grant, bound.as_ref().unwrap_or(&grant), &node.config));
     } else if !inventory.is_empty() {
         findings.push(format!("{UNITS_VARIABLE} is not set, so gpufence did not start this process"));
     }

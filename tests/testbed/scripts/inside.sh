@@ -10,6 +10,9 @@ if [[ $1 == serve ]]; then
 	# With only 127.0.0.1, Slurm's address lookups fail.
 	ip address add 127.0.0.2/8 dev lo
 	cd /tmp
+	# A test may add to the environment of its later requests.
+	touch /etc/sandbox-environment
+	export BASH_ENV=/etc/sandbox-environment
 	# A request is a script, and its answer the exit status, output and errors: a line each, in base64.
 	echo ready
 	while read -r request && [[ $request != end ]]; do
@@ -23,19 +26,20 @@ if [[ $1 == serve ]]; then
 fi
 
 umask 022
-exec 3<"$2"
 mount --bind "$1" /mnt
 cd /mnt
-mount --no-canonicalize --bind /proc/self/fd/3 opt
-exec 3<&-
-for folder in dev run sys var/log; do
+for folder in dev opt run sys var/log var/spool; do
 	mount -t tmpfs -o mode=755 tmpfs "$folder"
 done
+# A scheduler that was installed by hand may be in ROOT's own /opt.
+for folder in "$1"/opt/*/ "$2"/*/; do
+	[[ ! -d $folder ]] || mount --mkdir --bind -o ro "$folder" "opt/$(basename "$folder")"
+done
 mount -t tmpfs tmpfs tmp
+mount -t tmpfs tmpfs var/tmp
 cp -a etc run/etc
 mount --bind run/etc etc
 mount -o remount,bind,ro /mnt
-mount -o remount,bind,ro opt
 
 mount -t proc proc proc
 mount -t tmpfs -o mode=755 tmpfs proc/driver
@@ -56,7 +60,7 @@ if [[ $3 == v2 ]]; then
 	echo 0 >sys/fs/cgroup/init.scope/cgroup.procs
 else
 	mount -t tmpfs -o mode=755 tmpfs sys/fs/cgroup
-	for controller in devices freezer; do
+	for controller in $V1_CONTROLLERS; do
 		mount --mkdir -t cgroup -o "$controller" cgroup "sys/fs/cgroup/$controller"
 	done
 fi
@@ -66,5 +70,6 @@ fi
 
 echo n1 >proc/sys/kernel/hostname
 echo '127.0.0.1 localhost n1' >etc/hosts
+rm -rf etc/gpufence
 pivot_root . mnt
 exec /opt/testbed/inside.sh serve

@@ -3,6 +3,7 @@
 # Runs inside.sh in namespaces and cgroups of its own, and removes the cgroups when that ends.
 set -euo pipefail
 cgroups=()
+: "${V1_CONTROLLERS:=devices freezer}"
 
 make_cgroup() {
 	local mount_point
@@ -26,8 +27,13 @@ trap remove_cgroups EXIT
 trap : INT TERM HUP
 
 if [[ $3 != v2 ]]; then
-	make_cgroup --types cgroup --options devices
-	make_cgroup --types cgroup --options freezer
+	for controller in $V1_CONTROLLERS; do
+		make_cgroup --types cgroup --options "$controller"
+		# A cpuset takes no process until it has these.
+		for file in "${cgroups[-1]}"/cpuset.{cpus,mems}; do
+			[[ ! -e $file ]] || cat "${cgroups[-1]}/../${file##*/}" >"$file"
+		done
+	done
 fi
 if [[ $3 != v1 ]]; then
 	make_cgroup --types cgroup2
@@ -37,6 +43,6 @@ fi
 	for cgroup in "${cgroups[@]}"; do
 		echo 0 >"$cgroup/cgroup.procs"
 	done
-	exec env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin \
+	exec env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin "V1_CONTROLLERS=$V1_CONTROLLERS" \
 		unshare --mount --pid --net --uts --ipc --cgroup --fork --kill-child "$2/testbed/inside.sh" "$@"
 )

@@ -117,6 +117,10 @@ impl Hardware {
             let (first, last) = (node * cores, (node + 1) * cores - 1);
             self.file(format!("sys/devices/system/node/node{node}/cpumap"), mask(first, cores));
             self.file(
+                format!("sys/devices/system/node/node{node}/meminfo"),
+                format!("Node {node} MemTotal: 4194304 kB"),
+            );
+            self.file(
                 format!("sys/devices/system/node/node{node}/cpulist"),
                 format!("{first}-{last},{}-{}", first + CORES, last + CORES),
             );

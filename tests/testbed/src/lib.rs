@@ -1,4 +1,4 @@
-//! Runs the shipped files on synthetic GPU nodes. The kernel, its cgroups and Slurm are real; `/sys`,
+//! Runs the shipped files on synthetic GPU nodes. The kernel, its cgroups and the schedulers are real; `/sys`,
 //! `/proc/driver`, the device files and NVML are stand-ins.
 //!
 //! Anything unexpected is a panic, which fails the test.
@@ -7,5 +7,6 @@ pub mod cluster;
 pub mod hardware;
 pub mod machine;
 pub mod nodes;
+pub mod pbs;
 pub mod probe;
 pub mod supplies;

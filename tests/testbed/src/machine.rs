@@ -69,7 +69,7 @@ impl Platform {
             "it needs root"
         } else if !succeeds("unshare", &["--mount", "--pid", "--net", "--cgroup", "--fork", "true"]) {
             "namespaces cannot be made here"
-        } else if !succeeds("mmdebstrap", &["--version"]) {
+        } else if self.root != Root::Host && !succeeds("mmdebstrap", &["--version"]) {
             "mmdebstrap is not installed"
         } else if self.root == Root::Debian12 && succeeds("sh", &["-c", NEWER_GLIBC_THAN_DEBIAN_12]) {
             "what is built against this machine's glibc does not load on Debian 12"
@@ -159,7 +159,7 @@ impl Machine {
     /// Repeats a condition until it holds.
     #[track_caller]
     pub fn wait_until(&self, condition: &str) {
-        self.ok(&format!("until {condition}; do ((SECONDS < 120)); sleep 0.1; done"));
+        self.ok(&format!("until {condition}; do ((SECONDS < 90)); sleep 0.1; done"));
     }
 }
 
@@ -189,6 +189,10 @@ impl Server {
         } else {
             let mut sandbox = Command::new(payload.join("testbed/sandbox.sh"));
             sandbox.arg(platform.root.folder()).arg(payload).arg(platform.cgroups.name());
+            if platform.root == Root::Host {
+                // PBS's own hook uses the others.
+                sandbox.env("V1_CONTROLLERS", "devices freezer cpuset memory");
+            }
             sandbox
         };
         let console = fs::File::create(scratch.path().join("errors")).unwrap();

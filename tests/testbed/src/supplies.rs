@@ -10,13 +10,15 @@ use tempfile::TempDir;
 
 const SLURM_PACKAGES: &str = "slurmd,slurmctld,slurm-client,munge,iproute2,mount";
 
-/// A Debian system with Slurm in it.
+/// The system that a sandbox has as `/`. All but `Host` have Slurm.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Root {
     Debian12,
     Debian13,
     /// Debian 13 with the benchmark's tools.
     Benchmark,
+    /// This machine's own, for the schedulers that no distribution packages.
+    Host,
     /// One that somebody made by hand, with another release of Slurm.
     Own(PathBuf),
 }
@@ -27,6 +29,7 @@ impl Root {
             Self::Debian12 => "debian12".to_owned(),
             Self::Debian13 => "debian13".to_owned(),
             Self::Benchmark => "benchmark".to_owned(),
+            Self::Host => "host".to_owned(),
             Self::Own(path) => path.file_name().unwrap().to_string_lossy().into_owned(),
         }
     }
@@ -34,8 +37,9 @@ impl Root {
     pub fn folder(&self) -> PathBuf {
         let (suite, more) = match self {
             Self::Debian12 => ("bookworm", ""),
-            Self::Debian13 => ("trixie", ""),
+            Self::Debian13 => ("trixie", ",python3"),
             Self::Benchmark => ("trixie", ",rocm-smi,hyperfine"),
+            Self::Host => return "/".into(),
             Self::Own(path) => return path.clone(),
         };
         cached(&self.name(), "make-root.sh", &[suite, &format!("{SLURM_PACKAGES}{more}")])
@@ -73,8 +77,24 @@ pub fn payload() -> TempDir {
     run(Command::new("cp").arg("-r").arg(sources().join("scripts")).arg(&tools));
     compile("open_probe.c", &tools.join("open-probe"), &["-static"]);
     compile_nvml_stand_in(&tools);
+    compile("broken_library.c", &tools.join("crashes.so"), &["-shared", "-fPIC", "-DFAULT=abort()"]);
+    compile("broken_library.c", &tools.join("hangs.so"), &["-shared", "-fPIC", "-DFAULT=pause()"]);
+    fs::copy(sources().join("python/pbs.py"), tools.join("pbs.py")).unwrap();
     run(Command::new("chmod").args(["-R", "a+rX"]).arg(stage.path().join("opt")));
     stage
+}
+
+/// Builds the C API's test as a user would build a program, and adds it to the payload.
+pub fn add_api_test(payload: &Path) {
+    let flags = run(Command::new("pkg-config")
+        .args(["--cflags", "--libs", "gpufence"])
+        .env("PKG_CONFIG_SYSROOT_DIR", payload)
+        .env("PKG_CONFIG_LIBDIR", payload.join("opt/gpufence/lib/pkgconfig")));
+    compile(
+        "api_test.c",
+        &payload.join("opt/testbed/api-test"),
+        &flags.split_whitespace().collect::<Vec<_>>(),
+    );
 }
 
 pub fn compile_nvml_stand_in(folder: &Path) -> PathBuf {
@@ -86,15 +106,16 @@ pub fn compile_nvml_stand_in(folder: &Path) -> PathBuf {
 fn compile(source: &str, output: &Path, flags: &[&str]) {
     run(Command::new("cc")
         .args(["-Wall", "-Werror"])
-        .args(flags)
         .arg(sources().join("c").join(source))
+        .args(flags)
         .arg("-o")
         .arg(output));
 }
 
-pub fn run(command: &mut Command) {
+pub fn run(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
 fn sources() -> &'static Path {

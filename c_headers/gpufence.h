@@ -1,0 +1,76 @@
+/*
+ * gpufence: typed GPUs and GPU partitions, fenced by the kernel's device cgroup.
+ *
+ * Build with `pkg-config --cflags --libs gpufence`.
+ *
+ * - Text is UTF-8 and ends in a NUL. The library keeps no pointer that it is given.
+ * - A returned `char *` is the caller's, to be given to gpufence_free().
+ * - A null where none is allowed is an ordinary failure. No function prints, exits, installs a
+ *   signal handler or leaves a thread running.
+ * - Every function reads /etc/gpufence/config.toml. NVML is asked through the gpufence command,
+ *   at ../bin/gpufence from this library.
+ */
+#ifndef GPUFENCE_H
+#define GPUFENCE_H
+
+#include <sys/types.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Null is allowed. */
+void gpufence_free(char *text);
+
+/* What `gpufence list --json` prints, or {"schema": 1, "error": "..."}. */
+char *gpufence_inventory_json(void);
+
+/*
+ * Gives the PBS server's view of a vnode as lines of NAME, a tab and VALUE, for comment, queue,
+ * partition and each resources_available.NAME. Null means that there is no such vnode, or no answer.
+ * The text stays the callback's, and must last until its next call.
+ */
+typedef const char *gpufence_pbs_describe(void *context, const char *vnode);
+
+typedef struct {
+	const char *input_file;          /* what MoM gave to `pbs_python --hook -i` */
+	const char *mom_home;            /* the folder that holds mom_priv */
+	const char *vnodes;              /* MoM's vnodes, one on each line; may be null */
+	pid_t parent;                    /* of pbs_python: the task to be in a launch, and otherwise MoM */
+	gpufence_pbs_describe *describe; /* called in exechost_periodic; may be null */
+	void *context;
+} gpufence_pbs_event;
+
+/*
+ * Handles one event of a MoM hook. Call it as root, from a short-lived process with one thread: on
+ * cgroup v1 it moves the caller out of MoM's cgroup.
+ *
+ *   execjob_launch     fences the task, and gives its variables
+ *   execjob_attach     fences the job owner's processes in the attached session
+ *   execjob_resize     stops offering the units that the job has lost but can still open
+ *   execjob_end        kills what a job with units left running, and frees them
+ *   exechost_startup   discovers the units, closes them to whatever MoM starts outside a fence,
+ *   exechost_periodic  tries a fence, cleans up after forgotten jobs, and brings the vnodes in step
+ *
+ * It returns orders, one on each line, with tabs between the fields:
+ *
+ *   setenv    NAME   VALUE              in the task's environment; commas are escaped as PBS needs
+ *   unsetenv  NAME
+ *   used      NAME   VALUE              in the job's resources_used
+ *   resource  VNODE  NAME  TYPE  VALUE  in resources_available; creates the vnode; empty unsets
+ *   comment   VNODE  TEXT               empty unsets
+ *   log       info|error   TEXT
+ *
+ * The last line is the verdict. Without "accept", the task must not run.
+ *
+ *   accept
+ *   refuse    REASON                    this job or process cannot go ahead here now
+ *   fail      REASON                    the host is at fault
+ */
+char *gpufence_pbs_handle(const gpufence_pbs_event *event);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,186 @@
+"""gpufence's MoM hook. It carries values between PBS and libgpufence.so, which decides.
+
+Valid in Python 2.7 and 3. Each import delays every job, and PBS strips assert statements.
+"""
+
+import os
+import select
+
+import pbs
+
+MYPY = False
+if MYPY:
+    from typing import Any  # noqa: F401
+
+# `make install` sets this path.
+LIBRARY = "/usr/local/lib/libgpufence.so"
+# Seconds. Both are below the hook's alarm, which would end a job instead of requeueing it.
+JOB_DEADLINE = 20
+HOST_DEADLINE = 120
+
+ADMISSIONS = (pbs.EXECJOB_LAUNCH, pbs.EXECJOB_ATTACH)
+HOST_EVENTS = (pbs.EXECHOST_STARTUP, pbs.EXECHOST_PERIODIC)
+EVENTS = ADMISSIONS + HOST_EVENTS + (pbs.EXECJOB_RESIZE, pbs.EXECJOB_END)
+
+
+def encoded(value):
+    # type: (Any) -> bytes
+    text = str(value)
+    return text if isinstance(text, bytes) else text.encode("utf-8", "replace")
+
+
+def decoded(data):
+    # type: (Any) -> str
+    return str(data if isinstance(data, str) else data.decode("utf-8", "replace"))
+
+
+def local_vnodes(event):
+    # type: (Any) -> list[str]
+    """A job's event lists the vnodes of its other hosts too."""
+    host = pbs.get_local_nodename()
+    return [name for name in event.vnode_list if event.type in HOST_EVENTS or name.split("[")[0] == host]
+
+
+def describe(name):
+    # type: (str) -> bytes | None
+    server = pbs.server()
+    found = server.vnode(name) if server is not None else None
+    if found is None:
+        return None
+    attributes = [(key, getattr(found, key, None)) for key in ("comment", "queue", "partition")]
+    resources = found.resources_available
+    attributes += [("resources_available." + key, resources[key]) for key in resources.keys()]  # noqa: SIM118
+    known = [(key, encoded(value)) for key, value in attributes if value is not None]
+    return b"".join(encoded(key) + b"\t" + value.replace(b"\n", b" ") + b"\n" for key, value in known)
+
+
+def call_library(event, parent):
+    # type: (Any, int) -> bytes
+    import ctypes
+    from ctypes import c_char_p, c_void_p
+
+    answers = []
+
+    def answer(_context, vnode):
+        # type: (int, bytes) -> int | None
+        try:
+            answers.append(c_char_p(describe(decoded(vnode))))
+        except Exception as error:
+            pbs.logmsg(pbs.EVENT_ERROR, "gpufence: cannot ask the server: %s" % error)
+            return None
+        return ctypes.cast(answers[-1], c_void_p).value
+
+    callback = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_char_p)
+
+    class Event(ctypes.Structure):
+        _fields_ = (
+            ("input_file", c_char_p),
+            ("mom_home", c_char_p),
+            ("vnodes", c_char_p),
+            ("parent", ctypes.c_int),
+            ("describe", callback),
+            ("context", c_void_p),
+        )
+
+    with open("/proc/self/cmdline", "rb") as command_line:
+        arguments = command_line.read().split(b"\0")
+    input_file = arguments[arguments.index(b"-i") + 1]
+    home = pbs.pbs_conf.get("PBS_MOM_HOME") or pbs.pbs_conf["PBS_HOME"]
+    vnodes = "\n".join(local_vnodes(event))
+    handle = ctypes.CDLL(LIBRARY).gpufence_pbs_handle
+    # This process ends next, so the text is not freed.
+    handle.restype = c_char_p
+    return bytes(handle(ctypes.byref(Event(input_file, encoded(home), encoded(vnodes), parent, callback(answer)))))
+
+
+def get_orders(event):
+    # type: (Any) -> list[list[str]]
+    """Calls the library in a child, since PBS takes a launch hook's death for consent."""
+    parent = os.getppid()
+    reader, writer = os.pipe()
+    child = os.fork()
+    if child == 0:
+        try:
+            try:
+                text = call_library(event, parent)
+            except BaseException as error:
+                text = encoded("fail\tcannot call the library: " + " ".join(str(error).split()) + "\n")
+            while text:
+                text = text[os.write(writer, text) :]
+        finally:
+            os._exit(0)
+    os.close(writer)
+
+    seconds = HOST_DEADLINE if event.type == pbs.EXECHOST_PERIODIC else JOB_DEADLINE
+    parts = []  # type: list[bytes]
+    while not parts or parts[-1]:
+        if not select.select([reader], [], [], seconds)[0]:
+            os.kill(child, 9)
+            # A slow server is no fault of this host.
+            verdict = "refuse" if event.type == pbs.EXECHOST_PERIODIC else "fail"
+            return [[verdict, "%s did not answer within %d s" % (LIBRARY, seconds)]]
+        parts.append(os.read(reader, 1 << 16))
+    orders = [line.split("\t") for line in decoded(b"".join(parts)).split("\n")[:-1]]
+    if orders and orders[-1][0] in ("accept", "refuse", "fail"):
+        return orders
+    return [["fail", "%s crashed (wait status %d)" % (LIBRARY, os.waitpid(child, 0)[1])]]
+
+
+def vnode(event, name):
+    # type: (Any, str) -> Any
+    if name not in event.vnode_list:
+        event.vnode_list[name] = pbs.vnode(name)
+    return event.vnode_list[name]
+
+
+def carry_out(event, verb, fields):
+    # type: (Any, str, list[str]) -> None
+    if verb == "log":
+        pbs.logmsg(pbs.EVENT_ERROR if fields[0] == "error" else pbs.EVENT_SYSTEM, "gpufence: " + fields[1])
+    elif verb == "setenv":
+        event.env[fields[0]] = fields[1]
+    elif verb == "unsetenv":
+        if fields[0] in event.env:
+            event.env[fields[0]] = None
+    elif verb == "used":
+        event.job.resources_used[fields[0]] = fields[1]
+    elif verb == "resource":
+        name, resource, kind, value = fields
+        convert = {"long": int, "float": float, "size": pbs.size, "boolean": pbs.pbs_bool}.get(kind, str)
+        vnode(event, name).resources_available[resource] = convert(value) if value else None
+    elif verb == "comment":
+        vnode(event, fields[0]).comment = fields[1] or None
+    else:
+        raise ValueError("this hook is older than the library, and has no order " + verb)
+
+
+def main():
+    # type: () -> None
+    event = pbs.event()
+    # The server itself runs any enabled hook whose freq is changed.
+    if event.type not in EVENTS:
+        return
+    try:
+        orders = get_orders(event)
+        for order in orders[:-1]:
+            carry_out(event, order[0], order[1:])
+        verdict = orders[-1]
+    except Exception as error:
+        verdict = ["fail", "the hook failed: %r" % error]
+    if verdict[0] == "accept":
+        return
+
+    reason = "gpufence: " + verdict[1]
+    pbs.logmsg(pbs.EVENT_ERROR, reason)
+    if event.type == pbs.EXECJOB_LAUNCH:
+        event.job.rerun()
+    if event.type in ADMISSIONS:
+        # The host stays in service, since a job's own limits can cause a failure here. The end event checks it.
+        event.reject(reason)
+    elif verdict[0] == "fail":
+        for name in set(local_vnodes(event) + [pbs.get_local_nodename()]):
+            vnode(event, name).state = pbs.ND_OFFLINE
+        vnode(event, pbs.get_local_nodename()).comment = reason
+
+
+main()

@@ -1,0 +1,65 @@
+//! The processes in a cgroup: moving them in, and ending them.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::{Cgroup, FenceError, Version};
+
+impl Cgroup {
+    /// Moves the calling process, which must have one thread, into this cgroup.
+    pub fn enter(&self) -> Result<(), FenceError> {
+        self.door()?.write_all(b"0").map_err(FenceError::at("enter the cgroup", &self.path))
+    }
+
+    /// The file to which a process with one thread writes `0` in order to enter.
+    pub(super) fn door(&self) -> Result<File, FenceError> {
+        // Moving a thread rather than a process spares a lock that all of the machine's forks share.
+        let path = self.path.join(if self.version == Version::V1 { "tasks" } else { "cgroup.procs" });
+        File::options().write(true).open(&path).map_err(FenceError::at("open", &path))
+    }
+
+    /// Moves another process, with all its threads, into this cgroup.
+    pub fn take_in(&self, pid: u32) -> Result<(), FenceError> {
+        fs::write(self.path.join("cgroup.procs"), pid.to_string())
+            .map_err(FenceError::at("move a process into", &self.path))
+    }
+
+    /// Whether a process is in it or below it. In doubt, one is.
+    pub fn is_populated(&self) -> bool {
+        let file = if self.version == Version::V1 { "tasks" } else { "cgroup.events" };
+        match (fs::read_to_string(self.path.join(file)), self.version) {
+            (Ok(tasks), Version::V1) => !tasks.is_empty() || self.children().iter().any(Self::is_populated),
+            (Ok(events), Version::V2) => !events.contains("populated 0"),
+            (Err(error), _) => error.kind() != ErrorKind::NotFound,
+        }
+    }
+
+    /// Kills every process in it or below it, and says whether they were gone in time.
+    pub fn kill_all(&self, patience: Duration) -> bool {
+        let deadline = Instant::now() + patience;
+        while self.is_populated() {
+            if Instant::now() > deadline {
+                return false;
+            }
+            self.kill_once();
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        true
+    }
+
+    fn kill_once(&self) {
+        // Cgroup v2 has this file from Linux 5.14 on. No fork can outrun it.
+        let switch = File::options().write(true).open(self.path.join("cgroup.kill"));
+        if switch.and_then(|mut switch| switch.write_all(b"1")).is_ok() {
+            return;
+        }
+        let members = fs::read_to_string(self.path.join("cgroup.procs")).unwrap_or_default();
+        for pid in members.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+        self.children().iter().for_each(Self::kill_once);
+    }
+}

@@ -1,0 +1,70 @@
+//! What all of the C API has in common, and its inventory part. `c_headers/gpufence.h` is its manual.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char};
+
+use super::guarded;
+use crate::listing::Listing;
+use crate::node::Node;
+
+pub type Message = (log::Level, String);
+
+thread_local! {
+    static MESSAGES: RefCell<Option<Vec<Message>>> = const { RefCell::new(None) };
+}
+
+struct Collector;
+
+impl log::Log for Collector {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        let message = (record.level(), record.args().to_string());
+        MESSAGES.with_borrow_mut(|messages| messages.iter_mut().for_each(|list| list.push(message.clone())));
+    }
+
+    fn flush(&self) {}
+}
+
+/// Runs an entry point's body for a host that has no logger to call. `None` means that it panicked.
+pub fn collecting_log<T>(body: impl FnOnce() -> T) -> (Option<T>, Vec<Message>) {
+    if log::set_logger(&Collector).is_ok() {
+        log::set_max_level(log::LevelFilter::Info);
+    }
+    MESSAGES.set(Some(Vec::new()));
+    let outcome = guarded(None, || Some(body()));
+    (outcome, MESSAGES.take().unwrap_or_default())
+}
+
+/// The caller gives it back through `gpufence_free`.
+pub fn hand_over(text: String) -> *mut c_char {
+    CString::new(text).map_or(std::ptr::null_mut(), CString::into_raw)
+}
+
+/// # Safety
+/// `text` is null or a C string.
+pub unsafe fn copy_of(text: *const c_char) -> Option<String> {
+    // SAFETY: as the caller promised.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gpufence_free(text: *mut c_char) {
+    if !text.is_null() {
+        // SAFETY: the header allows only what `hand_over` made, once.
+        drop(unsafe { CString::from_raw(text) });
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gpufence_inventory_json() -> *mut c_char {
+    let failure = |cause: &str| serde_json::json!({"schema": 1, "error": cause}).to_string();
+    let (report, messages) = collecting_log(|| {
+        let node = Node::for_scheduler().map_err(|error| error.to_string())?;
+        serde_json::to_string(&Listing::of_this_machine(&node).report()).map_err(|error| error.to_string())
+    });
+    let panic_text = || Err(messages.last().map(|(_, text)| text.clone()).unwrap_or_default());
+    hand_over(report.unwrap_or_else(panic_text).unwrap_or_else(|cause| failure(&cause)))
+}

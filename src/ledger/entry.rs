@@ -1,0 +1,161 @@
+//! What the ledger keeps about one run of a job.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::fence::Cgroup;
+use crate::grant::Grant;
+use crate::inventory::{Gpu, UnitRef};
+
+/// Leaves room for our prefix and the run within a file name's 255 bytes.
+const MAX_ID_IN_NAME: usize = 180;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scheduler {
+    Slurm,
+    Pbs,
+    /// `gpufence run`
+    Run,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub scheduler: Scheduler,
+    pub id: String,
+    /// Tells apart what runs under one id: requeued runs, or Slurm's steps.
+    pub run: u64,
+    /// A file that the scheduler keeps for as long as it knows the job.
+    pub witness: Option<PathBuf>,
+}
+
+/// A cgroup that carries the job's fence.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Seat {
+    pub cgroup: Cgroup,
+    inode: Option<u64>,
+    /// Whether we made it. The scheduler removes its own.
+    is_ours: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub job: Job,
+    /// With the held units alone, as they were when granted. Names change in a repartition.
+    pub gpus: Vec<Gpu>,
+    pub seats: Vec<Seat>,
+    /// Units that the scheduler has taken back, although the job's processes can still open them.
+    pub taken_back: Vec<String>,
+}
+
+impl Scheduler {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Slurm => "slurm",
+            Self::Pbs => "pbs",
+            Self::Run => "run",
+        }
+    }
+}
+
+impl Job {
+    pub fn file_name(&self) -> String {
+        let plain = |c: char| if c.is_ascii_alphanumeric() || ".-[]".contains(c) { c } else { '_' };
+        let id: String = self.id.chars().take(MAX_ID_IN_NAME).map(plain).collect();
+        format!("{}-{id}-{}", self.scheduler.name(), self.run)
+    }
+
+    pub fn has_id_of(&self, other: &Self) -> bool {
+        (self.scheduler, &self.id) == (other.scheduler, &other.id)
+    }
+
+    /// Whether it is certain that the scheduler is done with it.
+    pub fn is_forgotten(&self) -> bool {
+        self.witness.as_ref().is_some_and(|file| {
+            file.try_exists().is_ok_and(|exists| !exists)
+                && file.parent().is_some_and(|folder| folder.is_dir())
+        })
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.scheduler.name(), self.id)
+    }
+}
+
+impl Seat {
+    pub fn new(cgroup: Cgroup, is_ours: bool) -> Self {
+        Self { inode: cgroup.inode(), cgroup, is_ours }
+    }
+
+    fn exists(&self) -> bool {
+        self.inode.is_some() && self.cgroup.inode() == self.inode
+    }
+}
+
+impl Entry {
+    pub fn new(job: Job, grant: &Grant, seats: Vec<Seat>) -> Self {
+        let of_one_gpu = grant.units().chunk_by(|first, second| first.gpu.pci == second.gpu.pci);
+        let gpus = of_one_gpu.map(|held| Gpu {
+            units: held.iter().map(|held| held.unit.clone()).collect(),
+            links: Vec::new(),
+            ..held[0].gpu.clone()
+        });
+        Self { job, gpus: gpus.collect(), seats, taken_back: Vec::new() }
+    }
+
+    pub fn units(&self) -> impl Iterator<Item = UnitRef<'_>> {
+        self.gpus.iter().flat_map(Gpu::unit_refs)
+    }
+
+    /// The job's unit that has silicon or a file in common with `unit`.
+    pub fn overlap(&self, unit: UnitRef) -> Option<UnitRef<'_>> {
+        self.units().find(|held| held.overlaps(unit))
+    }
+
+    pub fn cgroups(&self) -> impl Iterator<Item = &Cgroup> {
+        self.seats.iter().filter(|seat| seat.exists()).map(|seat| &seat.cgroup)
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.cgroups().any(Cgroup::is_populated)
+    }
+
+    pub fn encloses(&self, cgroup: &Cgroup) -> bool {
+        self.cgroups().any(|own| cgroup.path.starts_with(&own.path))
+    }
+
+    pub(super) fn add_seat(&mut self, seat: Seat) {
+        self.seats.retain(Seat::exists);
+        self.seats.push(seat);
+    }
+
+    /// Whether the job has no process left. Removing a cgroup proves that where a listing could miss one.
+    pub(super) fn vacate(&self) -> bool {
+        let mut seats = self.seats.iter().filter(|seat| seat.exists());
+        seats.all(|seat| if seat.is_ours { seat.cgroup.remove() } else { !seat.cgroup.is_populated() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_of_format_1_opens_whole() {
+        let stored = include_bytes!("../../tests/formats/ledger-1.json");
+        let entry: Entry = crate::stored::decode(stored).unwrap();
+        assert_eq!(entry.job.file_name(), "pbs-7[2].server-3");
+        assert_eq!(entry.units().map(|held| held.unit.name.as_str()).collect::<Vec<_>>(), ["gpu0p1"]);
+        assert_eq!((entry.seats[0].inode, entry.taken_back.len()), (Some(41), 1));
+    }
+
+    #[test]
+    fn an_id_cannot_leave_the_folder() {
+        let job = Job { scheduler: Scheduler::Pbs, id: "/../\n".repeat(99), run: 1, witness: None };
+        assert!(job.file_name().starts_with("pbs-_.._") && job.file_name().len() < 200);
+    }
+}

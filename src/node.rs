@@ -1,0 +1,106 @@
+//! This machine's inventory, from discovery or from the snapshot.
+//!
+//! The snapshot is the hardware as root last found it, before the site's configuration is applied.
+//! It serves processes that are inside a fence or must not wait.
+
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+
+use crate::config::{self, Config, ConfigError};
+use crate::discover::{self, nvml::NvmlSource};
+use crate::fence::verify::try_unit_here;
+use crate::inventory::Inventory;
+use crate::inventory::layout::LayoutChanged;
+use crate::tree::{ReadError, Tree};
+use crate::{ffi, stored};
+
+const SNAPSHOT: &str = "/run/gpufence/inventory.json";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Caller {
+    /// Runs the `gpufence` command.
+    Person,
+    /// Has loaded the library, or started a daemon of ours, and renews the snapshot regularly.
+    Scheduler,
+}
+
+pub struct Node {
+    pub config: Config,
+    caller: Caller,
+}
+
+impl Node {
+    pub fn new(config: Config, caller: Caller) -> Self {
+        Self { config, caller }
+    }
+
+    pub fn for_scheduler() -> Result<Self, ConfigError> {
+        Ok(Self::new(Config::load(Path::new(config::DEFAULT_PATH))?, Caller::Scheduler))
+    }
+
+    pub fn discover(&self) -> Inventory {
+        self.configured(self.as_found())
+    }
+
+    /// Discovers, and replaces the snapshot unless a fence hides part of the node.
+    pub fn renew_snapshot(&self) -> Inventory {
+        let found = self.as_found();
+        let is_worth_saving = (!found.is_empty() || Path::new(SNAPSHOT).exists()) && !is_fenced(&found);
+        // Jobs can be fenced without it.
+        if let Some(Err(error)) = is_worth_saving.then(|| stored::save(SNAPSHOT.as_ref(), &found)) {
+            log::error!("{error}");
+        }
+        self.configured(found)
+    }
+
+    /// The snapshot while it is true, or else a new one.
+    pub fn for_launch(&self) -> Result<Inventory, LayoutChanged> {
+        let Ok(Some(saved)) = snapshot() else { return Ok(self.renew_snapshot()) };
+        let may_have_recovered = self.caller == Caller::Person && !saved.all_faults().is_empty();
+        match saved.layout.check(&Tree::live()) {
+            Ok(()) if !may_have_recovered => Ok(self.configured(saved)),
+            checked if is_fenced(&saved) => checked.map(|()| self.configured(saved)),
+            _ => Ok(self.renew_snapshot()),
+        }
+    }
+
+    /// The snapshot, if this process is inside a fence. The drivers would show it only part of the node.
+    pub fn snapshot_if_fenced(&self) -> Option<Inventory> {
+        snapshot().ok().flatten().filter(is_fenced).map(|inventory| self.configured(inventory))
+    }
+
+    /// The inventory that running jobs were granted from.
+    pub fn as_granted(&self) -> Result<Inventory, ReadError> {
+        Ok(self.configured(snapshot()?.unwrap_or_else(|| self.as_found())))
+    }
+
+    pub fn configured(&self, mut inventory: Inventory) -> Inventory {
+        self.config.apply_to(&mut inventory);
+        inventory
+    }
+
+    fn as_found(&self) -> Inventory {
+        let keep_environment = self.caller == Caller::Person;
+        let nvml =
+            NvmlSource::Helper { command: self.command(), config: &self.config.nvidia, keep_environment };
+        discover::discover(&Tree::live(), &nvml)
+    }
+
+    fn command(&self) -> Result<PathBuf, String> {
+        match self.caller {
+            Caller::Person => {
+                std::env::current_exe().map_err(|error| format!("cannot find the gpufence command: {error}"))
+            }
+            Caller::Scheduler => ffi::own_command(),
+        }
+    }
+}
+
+fn snapshot() -> Result<Option<Inventory>, ReadError> {
+    stored::load(SNAPSHOT.as_ref())
+}
+
+fn is_fenced(inventory: &Inventory) -> bool {
+    inventory.units().any(|held| try_unit_here(held.unit) == Err(Errno::PERM))
+}

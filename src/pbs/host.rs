@@ -1,0 +1,88 @@
+//! The regular look at the host: denial by default, the ledger, and what to offer.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use super::orders::{Objection, Orders};
+use super::request;
+use super::vnodes::{self, Found, Offer, Server};
+use crate::discover;
+use crate::fence::denial;
+use crate::grant::Grant;
+use crate::inventory::{Inventory, UnitRef};
+use crate::ledger::{self, Entry, Scheduler, admission};
+use crate::node::Node;
+use crate::tree::Tree;
+
+/// `None` if the configuration is malformed on a host without GPUs, where we stay out of the way.
+pub fn node() -> Result<Option<Node>, Objection> {
+    denial::step_outside().map_err(Objection::fail)?;
+    match Node::for_scheduler() {
+        Ok(node) => Ok(Some(node)),
+        Err(error) if discover::may_have_gpus(&Tree::live()) => Err(Objection::fail(error)),
+        Err(_) => Ok(None),
+    }
+}
+
+pub struct Host {
+    /// The name of the natural vnode.
+    pub name: String,
+    pub mom_home: PathBuf,
+}
+
+/// `listed` has MoM's vnodes, such as those from definition files.
+pub fn refresh(
+    host: &Host,
+    mom: u32,
+    listed: &[String],
+    server: Option<Server>,
+    orders: &mut Orders,
+) -> Result<(), Objection> {
+    let Some(node) = node()? else { return Ok(()) };
+    let inventory = node.renew_snapshot();
+    if !inventory.is_empty() {
+        admission::prepare_host(mom, &Grant::new(&inventory, []))?;
+    }
+    let found = Found { offers: offers(&host.name, &inventory), listed, problems: inventory.problems() };
+    vnodes::publish(host, &node.config.pbs, found, server, orders);
+    Ok(())
+}
+
+/// By vnode. A GPU whose units cannot be listed has an offer under its own name, with no type.
+fn offers(host: &str, inventory: &Inventory) -> BTreeMap<String, Offer> {
+    let (mut live, mut damage) = (Vec::new(), None);
+    for entry in ledger::entries() {
+        match entry {
+            Ok(entry) => live.extend(Some(entry).filter(Entry::is_live)),
+            Err(error) => damage = Some(error.to_string()),
+        }
+    }
+    let mut offers = BTreeMap::new();
+    for gpu in &inventory.gpus {
+        let of_gpu = gpu.why_not_offered().map(str::to_owned).or_else(|| damage.clone());
+        if gpu.units.is_empty() && of_gpu.is_some() {
+            offers.insert(
+                request::vnode_of(host, &gpu.name),
+                Offer { type_name: None, obstacle: of_gpu.clone() },
+            );
+        }
+        for unit in gpu.unit_refs() {
+            let obstacle = of_gpu.clone().or_else(|| live.iter().find_map(|entry| unseen_hold(entry, unit)));
+            let offer = Offer { type_name: Some(unit.unit.type_name.clone()), obstacle };
+            offers.insert(request::vnode_of(host, &unit.unit.name), offer);
+        }
+    }
+    offers
+}
+
+/// A hold that PBS does not count itself.
+fn unseen_hold(entry: &Entry, unit: UnitRef) -> Option<String> {
+    let held = entry.overlap(unit)?;
+    let job = &entry.job;
+    if !held.is_same_as(unit) {
+        return Some(format!("{job} still holds this part of the GPU, from before it was repartitioned"));
+    }
+    let is_counted =
+        job.scheduler == Scheduler::Pbs && !job.is_forgotten() && !entry.taken_back.contains(&unit.unit.name);
+    (!is_counted).then(|| format!("the processes of {job} still hold it"))
+}

@@ -1,0 +1,161 @@
+//! The events of a job on one host.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::host::{self, Host};
+use super::orders::{Objection, Orders};
+use super::{UNITS_RESOURCE, request, session};
+use crate::fence::{Cgroup, Hierarchy, denial};
+use crate::grant::Grant;
+use crate::inventory::Inventory;
+use crate::ledger::admission::{self, Place};
+use crate::ledger::{self, Job, Scheduler};
+use crate::node::Node;
+
+/// A session that forks faster than it can be moved is refused after this many passes.
+const MAX_ATTACH_PASSES: usize = 20;
+
+pub struct PbsJob<'a> {
+    pub host: &'a Host,
+    pub id: String,
+    pub run: u64,
+    pub exec_vnode: String,
+    pub select: String,
+}
+
+impl PbsJob<'_> {
+    /// `task` is still root's, and is about to become the job script or a task.
+    pub fn launch(&self, task: u32, orders: &mut Orders) -> Result<(), Objection> {
+        self.with_grant(|node, grant| {
+            let hierarchy = Hierarchy::find().map_err(Objection::fail)?;
+            let place = self.place(&hierarchy, task, task)?;
+            admission::admit(&self.ledger_job(), grant, place, |cgroup| cgroup.take_in(task))?;
+            log::info!("job {} holds {grant}", self.id);
+            grant
+                .variables(grant, node.config.nvidia.visible_devices)
+                .iter()
+                .for_each(|set| orders.variable(set));
+            if let Some(units) = self.accounting(node, grant) {
+                orders.push(&["used", UNITS_RESOURCE, &units]);
+            }
+            Ok(())
+        })
+    }
+
+    pub fn attach(&self, pid: u32, owner: u32, mom: u32) -> Result<(), Objection> {
+        self.with_grant(|_, grant| {
+            let (hierarchy, job) = (Hierarchy::find().map_err(Objection::fail)?, self.ledger_job());
+            let others: Vec<_> = ledger::entries().flatten().filter(|entry| entry.job != job).collect();
+            let mut moved = BTreeSet::new();
+            for _ in 0..MAX_ATTACH_PASSES {
+                let mut members = session::processes(pid, owner)?;
+                members.retain(|&member| moved.insert(member));
+                if members.is_empty() {
+                    log::info!("job {} holds {grant}, now with the session of process {pid}", self.id);
+                    return Ok(());
+                }
+                // It would keep what it has open, while the ledger took its job for finished.
+                let mut cgroups = members.iter().filter_map(|&member| hierarchy.cgroup_of(member).ok());
+                if let Some(other) =
+                    cgroups.find_map(|cgroup| others.iter().find(|entry| entry.encloses(&cgroup)))
+                {
+                    return Err(Objection::Refuse(format!("process {pid} belongs to {}", other.job)));
+                }
+                admission::admit(&job, grant, self.place(&hierarchy, pid, mom)?, |cgroup| {
+                    let has_ended = |member| hierarchy.cgroup_of(member).is_err();
+                    members.iter().try_for_each(|&member| {
+                        cgroup
+                            .take_in(member)
+                            .or_else(|error| if has_ended(member) { Ok(()) } else { Err(error) })
+                    })
+                })?;
+            }
+            Err(Objection::Refuse(format!("the session of process {pid} forks too fast to be fenced")))
+        })
+    }
+
+    /// `exec_vnode` has lost some vnodes, whose units stay the job's until its processes are gone.
+    pub fn resize(&self) -> Result<(), Objection> {
+        let Some(node) = host::node()? else { return Ok(()) };
+        let kept: Vec<_> = self.unit_names(&node)?.into_iter().map(str::to_owned).collect();
+        Ok(admission::shrink(&self.ledger_job(), &kept)?)
+    }
+
+    /// Says whether the job's units are free.
+    pub fn end(&self) -> Result<bool, Objection> {
+        Ok(admission::dismiss(&self.ledger_job())?)
+    }
+
+    /// Does nothing on a host without GPUs.
+    fn with_grant(&self, act: impl FnOnce(&Node, &Grant) -> Result<(), Objection>) -> Result<(), Objection> {
+        let Some(node) = host::node()? else { return Ok(()) };
+        let inventory = node.for_launch().map_err(|changed| Objection::Refuse(changed.to_string()))?;
+        if inventory.is_empty() {
+            let vnodes = request::gpu_vnodes(&self.exec_vnode, &node.config.pbs);
+            return match vnodes.iter().find(|vnode| request::unit_of(&self.host.name, vnode).is_some()) {
+                Some(vnode) => {
+                    Err(Objection::Refuse(format!("it was given {vnode}, but no GPU is left here")))
+                }
+                None => Ok(()),
+            };
+        }
+        // Later tasks get what the first got, whatever has become of the names or the GPU's health.
+        if let Some(entry) = ledger::find(&self.ledger_job()).map_err(Objection::fail)? {
+            let as_granted = Inventory { gpus: entry.gpus, ..inventory };
+            return act(&node, &Grant::new(&as_granted, as_granted.units()));
+        }
+        let grant = Grant::from_names(&inventory, &self.unit_names(&node)?.join(","))?;
+        // The scheduler may have chosen before it heard of a repartition.
+        if let Some(wanted) = request::wanted_types(&self.select, &node.config.pbs) {
+            let mut units = grant.units().iter().map(|held| held.unit);
+            if let Some(unit) = units.find(|unit| !wanted.contains(&unit.type_name.as_str())) {
+                let (name, type_name, wanted) = (&unit.name, &unit.type_name, wanted.join(" or "));
+                return Err(Objection::Refuse(format!("it asked for {wanted}, but {name} is {type_name}")));
+            }
+        }
+        act(&node, &grant)
+    }
+
+    fn unit_names(&self, node: &Node) -> Result<Vec<&str>, Objection> {
+        let vnodes = request::gpu_vnodes(&self.exec_vnode, &node.config.pbs).into_iter();
+        let local = vnodes.filter(|vnode| vnode.split('[').next() == Some(&self.host.name));
+        let no_unit =
+            |vnode| Objection::Refuse(format!("it was given GPUs of {vnode}, which is no unit's vnode"));
+        local.map(|vnode| request::unit_of(&self.host.name, vnode).ok_or_else(|| no_unit(vnode))).collect()
+    }
+
+    /// A JSON object, since PBS drops any other string from a job with several hosts. Only the
+    /// primary host is heard, and it knows no more of the others' units than their vnodes.
+    fn accounting(&self, node: &Node, grant: &Grant) -> Option<String> {
+        let vnodes = request::gpu_vnodes(&self.exec_vnode, &node.config.pbs).into_iter();
+        let mut units: BTreeMap<_, _> = vnodes.map(|vnode| (vnode.to_owned(), String::new())).collect();
+        for held in grant.units() {
+            units.insert(request::vnode_of(&self.host.name, &held.unit.name), held.identity());
+        }
+        serde_json::to_string(&units).ok().filter(|_| !units.is_empty())
+    }
+
+    fn ledger_job(&self) -> Job {
+        let witness = Some(self.host.mom_home.join(format!("mom_priv/jobs/{}.JB", self.id)))
+            .filter(|file| file.exists());
+        Job { scheduler: Scheduler::Pbs, id: self.id.clone(), run: self.run, witness }
+    }
+
+    /// Where an earlier hook has put `process` for this job, or else beside `origin`'s denial.
+    fn place(&self, hierarchy: &Hierarchy, process: u32, origin: u32) -> Result<Place, Objection> {
+        let cgroup_of = |pid| hierarchy.cgroup_of(pid).map_err(Objection::fail);
+        let current = cgroup_of(process)?;
+        if self.is_own_cgroup(hierarchy, &current) {
+            return Ok(Place::Existing(current));
+        }
+        Ok(Place::Below(denial::outside(cgroup_of(origin)?)))
+    }
+
+    /// Such as `pbs_jobs.service/jobid/12.server` or `pbs_jobs.service/jobs/12.0/1`.
+    fn is_own_cgroup(&self, hierarchy: &Hierarchy, cgroup: &Cgroup) -> bool {
+        let number = |text: &str| text.split(|c: char| !c.is_ascii_digit()).next().map(str::to_owned);
+        let mut names = hierarchy.relative(cgroup).iter().map(|name| name.to_string_lossy());
+        names.next().is_some_and(|top| top.starts_with("pbs"))
+            && names.any(|name| number(&name) == number(&self.id))
+    }
+}

@@ -1,0 +1,72 @@
+//! The shell scripts that put gpufence into a PBS server and take it out. Each is safe to run twice.
+
+use std::path::Path;
+
+use super::UNITS_RESOURCE;
+use crate::config::PbsConfig;
+
+const HOOK: &str = "gpufence";
+/// No prologue or epilogue: a hook with those events would replace the site's scripts.
+const EVENTS: &str =
+    "execjob_launch,execjob_attach,execjob_resize,execjob_end,exechost_startup,exechost_periodic";
+
+const PREAMBLE: &str = r#"set -e
+. "${PBS_CONF_FILE:-/etc/pbs.conf}"
+PATH=$PBS_EXEC/bin:$PATH
+has() { qmgr -c "list $*" >/dev/null 2>&1; }
+"#;
+
+pub fn set_up(names: &PbsConfig, hook_file: &Path) -> String {
+    let (count, types) = (&names.count_resource.0, &names.type_resource.0);
+    let hook_file = hook_file.display().to_string().replace('\'', r"'\''");
+    format!(
+        r#"#!/bin/sh
+# Run this as root on the PBS server's host, once gpufence is installed on every execution host.
+{PREAMBLE}
+# has_form RESOURCE PATTERN: a definition that the site has already must be one that works.
+has_form() {{ qmgr -c "list resource $1" | tr -d '\n' | grep -Eq "$2"; }}
+has resource {count} || qmgr -c 'create resource {count} type=long, flag=nh'
+has_form {count} 'type = long.*flag = [a-z]*n' || qmgr -c 'set resource {count} type=long, flag=nh'
+has resource {types} || qmgr -c 'create resource {types} type=string_array, flag=h'
+has_form {types} 'type = string_array.*flag = [a-z]*h' || qmgr -c 'set resource {types} type=string_array, flag=h'
+has resource {UNITS_RESOURCE} || qmgr -c 'create resource {UNITS_RESOURCE} type=string, flag=r'
+
+# A suspended job keeps its GPUs open, so PBS must not give them to another.
+if qmgr -c 'list server' | grep -q restrict_res_to_release_on_suspend; then
+	qmgr -c 'set server restrict_res_to_release_on_suspend -= {count}'
+else
+	qmgr -c 'set server restrict_res_to_release_on_suspend = "ncpus,mem,vmem"'
+fi
+
+# The scheduler ignores a resource that is not on the "resources:" line of sched_config.
+for resource in {count} {types}; do
+	sed -i -E "/^[[:space:]]*resources:/{{/[\", ]$resource[\", ]/!s/\"/\"$resource, /}}" "$PBS_HOME/sched_priv/sched_config"
+done
+if [ -s "$PBS_HOME/sched_priv/sched.lock" ]; then
+	kill -HUP "$(cat "$PBS_HOME/sched_priv/sched.lock")" || echo 'The scheduler is not running.' >&2
+fi
+
+# The order puts it after pbs_cgroups.
+has hook {HOOK} || qmgr -c 'create hook {HOOK} enabled=false, event=exechost_periodic, freq=60'
+qmgr -c 'set hook {HOOK} event="{EVENTS}", order=200, alarm=150'
+qmgr -c 'import hook {HOOK} application/x-python default {hook_file}'
+qmgr -c 'set hook {HOOK} enabled=true'
+"#
+    )
+}
+
+pub fn removal(names: &PbsConfig) -> String {
+    let types = &names.type_resource.0;
+    format!(
+        r#"#!/bin/sh
+# Run this as root on the PBS server's host, when no GPU job is running. Then restart each MoM
+# (pbs_mom -p keeps its jobs), since until then what it starts opens no GPU.
+{PREAMBLE}
+! has hook {HOOK} || qmgr -c 'delete hook {HOOK}'
+pbsnodes -av | grep -E '^[^ ]+\[gpu[0-9]+([pm][0-9]+)?\]$' | while read -r vnode; do
+	qmgr -c "delete node $vnode"
+	qmgr -c "unset node ${{vnode%%\[*}} resources_available.{types}"
+done
+"#
+    )
+}

@@ -1,0 +1,38 @@
+//! The hook in a real MoM, with jobs run by an ordinary user; and without PBS, on a stand-in for it.
+
+mod faults;
+mod jobs;
+mod stand_in;
+mod vnodes;
+
+use testbed::hardware::Hardware;
+use testbed::machine::{Cgroups, Platform};
+use testbed::pbs::{self, Complex};
+use testbed::supplies::Root;
+
+use crate::suite::{Site, Suite};
+
+const NOT_INSTALLED: &str = "PBS is not installed: there is no PBS_EXEC, /etc/pbs.conf or /opt/pbs";
+
+pub fn register(suite: &mut Suite) {
+    for cgroups in [Cgroups::V1, Cgroups::V2] {
+        let platform = Platform { root: Root::Debian13, cgroups, in_guest: !cgroups.is_mounted_here() };
+        suite.in_sandbox("pbs_stand_in", &platform, stand_in::TESTS);
+
+        let platform = Platform { root: Root::Host, cgroups, in_guest: false };
+        let lack = pbs::installation().is_none().then_some(NOT_INSTALLED);
+        suite.in_sandbox_unless(lack, "pbs", &platform, jobs::TESTS);
+        suite.in_sandbox_unless(lack, "pbs", &platform, faults::TESTS);
+        // What the server is told does not depend on the cgroup version, and pbs_cgroups knows only v1.
+        if cgroups == Cgroups::for_slurm_here() {
+            suite.in_sandbox_unless(lack, "pbs", &platform, vnodes::TESTS);
+        }
+        if cgroups == Cgroups::V1 {
+            suite.in_sandbox_unless(lack, "pbs", &platform, jobs::BESIDE_THE_STOCK_HOOK);
+        }
+    }
+}
+
+fn complex(site: &Site, hardware: &Hardware) -> Complex {
+    Complex::start(site.machine(hardware))
+}

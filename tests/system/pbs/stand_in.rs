@@ -1,0 +1,147 @@
+//! The shipped hook and library against real cgroups, with `python/pbs.py` standing in for PBS.
+
+use serde_json::{Value, json};
+use testbed::machine::{Machine, as_user};
+use testbed::nodes;
+use testbed::probe::Probe;
+
+use crate::suite::{Named, Site, assert_contains, named};
+
+pub const TESTS: &[Named<fn(&Site)>] = named![
+    a_task_gets_its_units_and_what_mom_starts_otherwise_gets_none,
+    a_unit_is_free_again_when_its_jobs_processes_are_gone,
+    a_launch_that_fails_in_any_way_is_requeued,
+    an_earlier_hooks_cgroup_is_fenced_where_it_is,
+    a_c_program_gets_the_inventory_and_a_fence,
+];
+
+/// A shell that stands for MoM, and has run the startup event. `event TYPE JOB RUN UNIT` runs the hook as a
+/// child of the calling shell; `task JOB RUN UNIT COMMAND` launches a task.
+const MOM: &str = r#"
+    event() {
+        printf 'pbs.event().job.%s\n' id=$2 run_version=$3 "exec_vnode=(n1:ncpus=1+n1[$4]:ngpus=1)" >/run/event
+        printf '%s\n' 'pbs.get_local_nodename()=n1' "pbs.event().type=$1" >>/run/event
+        ${PYTHON:-python3} -BOO /opt/testbed/pbs.py -i /run/event /opt/gpufence/share/gpufence/pbs_hook.py >/run/result
+    }
+    task() (
+        touch /run/pbs/mom_priv/jobs/$1.JB
+        event execjob_launch $1 $2 $3
+        if grep -q '"rejected": null' /run/result; then exec setpriv --reuid 65534 "${@:4}"; fi
+        cat /run/result
+    )
+    mkdir -p /run/pbs/mom_priv/jobs
+    event exechost_startup
+"#;
+
+fn in_mom(machine: &Machine, script: &str) -> String {
+    let python = std::env::var("GPUFENCE_TEST_PYTHON").unwrap_or_default();
+    machine.ok(&format!("PYTHON={python}\n{MOM}\n{script}"))
+}
+
+fn result(output: &str) -> Value {
+    serde_json::from_str(output.lines().last().unwrap()).unwrap()
+}
+
+fn a_task_gets_its_units_and_what_mom_starts_otherwise_gets_none(site: &Site) {
+    let machine = site.machine(&nodes::mig_and_whole());
+    let vnodes = result(&in_mom(&machine, "cat /run/result"))["vnodes"].take();
+    assert_eq!(vnodes["n1[gpu1m2]"]["resources_available"], json!({"ngpus": 1, "gpu_model": "a100_1g.5gb"}));
+    assert_eq!(vnodes["n1"]["resources_available"]["gpu_model"], "a100_1g.5gb,a100_3g.20gb,a100_40gb,h100");
+
+    let output = in_mom(
+        &machine,
+        &format!(
+            "{}; task 1.n1 1 gpu0 open-probe; grep env /run/result >/run/launched",
+            as_user("open-probe")
+        ),
+    );
+    let [unfenced, fenced] = Probe::all(&output).try_into().unwrap();
+    unfenced.assert("card0", "");
+    fenced.assert("card0 nvidia3 card4 renderD131", "");
+    let launched = result(&machine.ok("cat /run/launched"));
+    assert_eq!(
+        (&launched["env"]["CUDA_VISIBLE_DEVICES"], &launched["env"]["HIP_VISIBLE_DEVICES"]),
+        (&json!("0"), &Value::Null)
+    );
+
+    // A site's prologue needs the GPUs.
+    let as_root = Probe::one(&in_mom(
+        &machine,
+        "if [[ -d /sys/fs/cgroup/devices ]]; then echo $$ >/sys/fs/cgroup/devices/tasks; fi; open-probe",
+    ));
+    assert_eq!(as_root.denied.len(), 0);
+}
+
+fn a_unit_is_free_again_when_its_jobs_processes_are_gone(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    let leave_a_process = |job_and_run| format!("task {job_and_run} gpu0p1 sh -c 'sleep 1000 & echo $!'");
+    let is_alive = |pid: &str| machine.run(&format!("sleep 0.2; kill -0 {pid}")).status == 0;
+    let first = in_mom(&machine, &leave_a_process("1.n1 1"));
+    let refused = result(&in_mom(&machine, "task 2.n1 1 gpu0p1 echo it ran"));
+    assert_eq!(
+        (&refused["rejected"], &refused["requeued"]),
+        (&json!("gpufence: gpu0p1 is still held by pbs:1.n1"), &json!(true))
+    );
+    assert_contains(&machine.ok(&as_user("gpufence list --json")), r#""holder": "pbs:1.n1""#);
+
+    let second = in_mom(&machine, &leave_a_process("1.n1 2"));
+    assert!(!is_alive(&first) && is_alive(&second));
+    in_mom(&machine, "event execjob_end 1.n1 2 gpu0p1");
+    assert!(!is_alive(&second));
+
+    let third = in_mom(&machine, &leave_a_process("2.n1 1"));
+    in_mom(&machine, "rm /run/pbs/mom_priv/jobs/2.n1.JB; event exechost_periodic");
+    assert!(!is_alive(&third));
+    assert_eq!(machine.ok("ls /run/gpufence/jobs; find /sys/fs/cgroup -name 'gpufence-pbs*'"), "");
+}
+
+fn a_launch_that_fails_in_any_way_is_requeued(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    for (sabotage, repair, cause) in [
+        (
+            "mount --bind /opt/testbed/crashes.so /opt/gpufence/lib/libgpufence.so",
+            "umount /opt/gpufence/lib/*.so",
+            "crashed",
+        ),
+        (
+            "mount -t tmpfs tmpfs /opt/gpufence/lib",
+            "umount /opt/gpufence/lib",
+            "cannot open shared object file",
+        ),
+        (
+            "mkdir /etc/gpufence; echo withold=1 >/etc/gpufence/config.toml",
+            "rm -r /etc/gpufence",
+            "config.toml, line 1",
+        ),
+        (
+            "mount -t tmpfs -o ro tmpfs /run/gpufence/jobs",
+            "umount /run/gpufence/jobs",
+            "Read-only file system",
+        ),
+    ] {
+        let launch = result(&in_mom(&machine, &format!("{sabotage}; task 1.n1 1 gpu0p0 echo it ran")));
+        assert_contains(launch["rejected"].as_str().unwrap(), cause);
+        assert_eq!((&launch["requeued"], &launch["vnodes"]), (&json!(true), &json!({})));
+        let host = result(&in_mom(&machine, &format!("cat /run/result; {repair}")))["vnodes"]["n1"].take();
+        assert_eq!(host["state"], "offline");
+        assert_contains(host["comment"].as_str().unwrap(), cause);
+    }
+    let damaged =
+        result(&in_mom(&machine, "echo '{' >/run/gpufence/jobs/pbs-9.json; task 1.n1 1 gpu0p0 echo it ran"));
+    assert_contains(damaged["rejected"].as_str().unwrap(), "pbs-9.json: it is damaged");
+}
+
+fn an_earlier_hooks_cgroup_is_fenced_where_it_is(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    let script = "top=/sys/fs/cgroup; [[ ! -d $top/devices ]] || top+=/devices
+        mkdir -p $top/pbs_jobs.service/jobs/12.0/1; echo $$ >$top/pbs_jobs.service/jobs/12.0/1/cgroup.procs
+        task 12.n1 1 gpu1p0 sh -c 'open-probe; cat /proc/self/cgroup'";
+    let output = in_mom(&machine, script);
+    Probe::one(&output).assert("renderD136", "");
+    assert_contains(&output, ":/pbs_jobs.service/jobs/12.0/1\n");
+}
+
+fn a_c_program_gets_the_inventory_and_a_fence(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    assert_eq!(machine.ok("LD_LIBRARY_PATH=/opt/gpufence/lib api-test"), "passed\n");
+}

@@ -1,0 +1,34 @@
+//! `make bench`: times gpufence beside its peers, on the same synthetic nodes and in one run.
+//! Arguments name the parts to run.
+
+mod command;
+mod pbs;
+mod slurm;
+mod timing;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use testbed::machine::{Cgroups, Platform};
+use testbed::supplies::{self, Root};
+
+type Part = (&'static str, fn(&Platform, &Path));
+const PARTS: &[Part] = &[("command", command::run), ("slurm", slurm::run), ("pbs", pbs::run)];
+
+fn main() -> ExitCode {
+    let platform = Platform::for_slurm(Root::Benchmark, Cgroups::for_slurm_here());
+    if let Some(obstacle) = platform.obstacle() {
+        eprintln!("The benchmark cannot run: {obstacle}.");
+        return ExitCode::from(2);
+    }
+    let payload = supplies::payload();
+    println!("Medians in milliseconds, on synthetic nodes and cgroup {}.", platform.cgroups.name());
+
+    let chosen: Vec<_> = std::env::args().skip(1).collect();
+    for (_, run) in PARTS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|one| one == name))
+    {
+        println!();
+        run(&platform, payload.path());
+    }
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,58 @@
+//! `srun` against stock Slurm.
+
+use std::path::Path;
+
+use serde_json::Value;
+use testbed::cluster::{Cluster, Configuration};
+use testbed::hardware::Hardware;
+use testbed::machine::{Machine, Platform, as_user};
+use testbed::nodes;
+
+use crate::timing::{alternate, hyperfine, parse_times};
+
+const SRUN: &str = "srun --gpus=1 true";
+
+pub fn run(platform: &Platform, payload: &Path) {
+    println!("{SRUN:<40}{:>10}{:>14}{:>12}", "gpufence", "stock Slurm", "difference");
+    for (name, node) in [
+        ("32 AMD partitions", nodes::partitioned()),
+        ("64 AMD partitions", nodes::mi355x("CPX", "NPS1", 8)),
+        ("4 NVIDIA GPUs", nodes::four_k80()),
+    ] {
+        for (suffix, prolog_flags) in [("", ""), (", with an extern step", "PrologFlags=Contain")] {
+            let [ours, stock] =
+                [false, true].map(|is_stock| cluster(platform, payload, &node, prolog_flags, is_stock));
+            let srun = |cluster: &Cluster| parse_times(&cluster.ok(&as_user(&hyperfine(SRUN, 10))));
+            let [ours, stock] = alternate(20, [&|| srun(&ours), &|| srun(&stock)]);
+            println!(
+                "{:<40}{ours:>10.1}{stock:>14.1}{:>+11.1}%",
+                format!("{name}{suffix}"),
+                100.0 * (ours / stock - 1.0)
+            );
+        }
+    }
+}
+
+/// Stock Slurm gets a gres.conf with the one file of each unit.
+fn cluster(
+    platform: &Platform,
+    payload: &Path,
+    node: &Hardware,
+    prolog_flags: &str,
+    is_stock: bool,
+) -> Cluster {
+    let machine = Machine::start(platform, payload, node);
+    let mut files = Configuration::as_printed(&machine);
+    files.replace_line("PrologFlags=", prolog_flags);
+    if is_stock {
+        files.use_stock_slurm();
+        let report: Value = serde_json::from_str(&machine.ok("gpufence list --json")).unwrap();
+        let units =
+            report["gpus"].as_array().unwrap().iter().flat_map(|gpu| gpu["units"].as_array().unwrap());
+        let line = |unit: &Value| {
+            format!("Name=gpu Type={} File={}\n", unit["type"], unit["device_files"][0]).replace('"', "")
+        };
+        machine.write("/etc/slurm/gres.conf", units.map(line).collect::<String>());
+    }
+    Cluster::start_from(machine, &files)
+}
