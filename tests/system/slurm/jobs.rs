@@ -81,6 +81,11 @@ fn thirty_two_jobs_at_once_hold_32_different_units(site: &Site) {
     );
     let held: BTreeSet<_> = jobs.into_iter().flat_map(|job| job.open).collect();
     assert_eq!(held, (0..32).map(|unit| format!("renderD{}", 128 + unit / 4 * 8 + unit % 4)).collect());
+
+    let holders = "gpufence list --json | grep -o 'slurm:[0-9]*' | sort";
+    assert_eq!(cluster.user(holders), cluster.ok("squeue --noheader --format=slurm:%A | sort"));
+    cluster.ok("scancel --user=nobody");
+    cluster.wait_until("[[ -z $(ls /run/gpufence/jobs) ]]");
 }
 
 /// What a task of a step that holds both H100s opens. Where Slurm is told of one file per unit and its

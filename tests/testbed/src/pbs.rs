@@ -55,6 +55,7 @@ impl Complex {
         for (name, section) in settings["cgroup"].as_object_mut().unwrap() {
             section["enabled"] = sections.contains(&name.as_str()).into();
         }
+        settings["nvidia-smi"] = "/run/bin/nvidia-smi".into();
         settings["vnode_per_numa_node"] = vnode_per_numa_node.into();
         self.write("/tmp/stock.json", settings.to_string());
         self.qmgr("import hook pbs_cgroups application/x-config default /tmp/stock.json");

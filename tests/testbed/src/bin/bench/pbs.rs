@@ -29,7 +29,7 @@ pub fn run(_: &Platform, payload: &Path) {
         qmgr -c 'create hook empty event=execjob_launch'
         qmgr -c 'import hook empty application/x-python default /tmp/empty.py'");
     stock.write("/run/bin/nvidia-smi", NVIDIA_SMI);
-    stock.ok("chmod +x /run/bin/*; sed -i 's|=|=/run/bin:|' /var/spool/pbs/pbs_environment");
+    stock.ok("chmod +x /run/bin/*");
     stock.qmgr("create resource ngpus type=long, flag=nh");
     stock.enable_stock_hook(&["devices"], false);
     stock.wait_for_vnode("n1", "available.ngpus = 4");
