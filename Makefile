@@ -4,9 +4,11 @@ BUILT := $(or $(CARGO_TARGET_DIR),target)/release
 TOP := $(DESTDIR)$(PREFIX)
 LIB := $(TOP)/lib
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+# Copies a file that names our paths: $(call place,MODE,SOURCE,FOLDER)
+place = sed 's|/usr/local/|$(PREFIX)/|' $(2) >"$(3)/.new" && chmod $(1) "$(3)/.new" && mv "$(3)/.new" "$(3)/$(notdir $(2))"
 LINTERS := target/linters/bin
 
-.PHONY: all install uninstall demo test test-pbs lint bench clean
+.PHONY: all install uninstall demo test test-pbs test-lsf lint bench clean
 
 all:
 	@scripts/install-tools.sh build
@@ -18,7 +20,8 @@ $(BUILT)/gpufence $(BUILT)/libgpufence.so:
 
 # Files are renamed into place: a job that starts meanwhile loads the old library or the new, never half of one.
 install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
-	umask 022 && mkdir -p "$(TOP)/bin" "$(TOP)/include" "$(TOP)/share/gpufence" "$(LIB)/gpufence/slurm" "$(LIB)/pkgconfig"
+	umask 022 && mkdir -p "$(TOP)/bin" "$(TOP)/include" "$(TOP)/share/gpufence"
+	umask 022 && mkdir -p "$(LIB)/gpufence/slurm" "$(LIB)/gpufence/lsf" "$(LIB)/pkgconfig" "$(LIB)/systemd/system"
 	install -m 755 $(BUILT)/gpufence "$(TOP)/bin/gpufence.new"
 	mv "$(TOP)/bin/gpufence.new" "$(TOP)/bin/gpufence"
 	install -m 644 $(BUILT)/libgpufence.so "$(LIB)/libgpufence.so.new"
@@ -26,12 +29,18 @@ install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
 	ln -sf ../../libgpufence.so "$(LIB)/gpufence/slurm/gres_gpu.so"
 	install -m 644 c_headers/gpufence.h "$(TOP)/include"
 	umask 022 && sed 's|@PREFIX@|$(PREFIX)|; s|@VERSION@|$(VERSION)|' packaging/gpufence.pc.in >"$(LIB)/pkgconfig/gpufence.pc"
-	umask 022 && sed '/^LIBRARY =/s|/usr/local|$(PREFIX)|' packaging/pbs_hook.py >"$(TOP)/share/gpufence/pbs_hook.py"
+	$(call place,644,packaging/pbs_hook.py,$(TOP)/share/gpufence)
+	ln -sf ../../../bin/gpufence "$(LIB)/gpufence/lsf/elim.gpufence"
+	$(call place,755,packaging/lsf/eexec,$(LIB)/gpufence/lsf)
+	$(call place,644,packaging/lsf/starter.sh,$(LIB)/gpufence/lsf)
+	$(call place,644,packaging/lsf/lsfd.conf,$(LIB)/gpufence/lsf)
+	$(call place,644,packaging/systemd/gpufence-lsf.service,$(LIB)/systemd/system)
 
 # The plugin folder stays, because Slurm refuses a PluginDir that names a missing one.
 uninstall:
 	rm -f "$(TOP)/bin/gpufence" "$(LIB)/libgpufence.so" "$(LIB)/gpufence/slurm/gres_gpu.so"
 	rm -f "$(TOP)/include/gpufence.h" "$(LIB)/pkgconfig/gpufence.pc" "$(TOP)/share/gpufence/pbs_hook.py"
+	rm -rf "$(LIB)/gpufence/lsf" "$(LIB)/systemd/system/gpufence-lsf.service"
 
 demo bench: all
 	@scripts/install-tools.sh sandbox
@@ -43,9 +52,9 @@ test: all
 	$(MAKE) lint
 	cargo test --locked
 
-test-pbs: all
+test-pbs test-lsf: all
 	@scripts/install-tools.sh sandbox test
-	cargo test --locked --test system -- pbs::
+	cargo test --locked --test system -- $(@:test-%=%)
 
 $(LINTERS)/ruff: scripts/linters.txt
 	python3 -m venv target/linters
@@ -55,7 +64,7 @@ $(LINTERS)/ruff: scripts/linters.txt
 lint: $(LINTERS)/ruff
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run scripts/*.sh tests/testbed/scripts/*.sh
+	shellcheck .ci/run packaging/lsf/eexec packaging/lsf/*.sh scripts/*.sh tests/testbed/scripts/*.sh
 	$(LINTERS)/ruff format --check
 	$(LINTERS)/ruff check
 	$(LINTERS)/mypy

@@ -26,6 +26,13 @@ void gpufence_free(char *text);
 char *gpufence_inventory_json(void);
 
 /*
+ * One record of an LSF elim, with its line end, for our names in `lsf_resources` (the value of
+ * LSF_RESOURCES), or for all of this host's if that is null. If the node cannot be read, every count
+ * is 0. Returns null if none of the names is ours; the elim then exits with ELIM_ABORT_VALUE.
+ */
+char *gpufence_elim_record(const char *lsf_resources);
+
+/*
  * Gives the PBS server's view of a vnode as lines of NAME, a tab and VALUE, for comment, queue,
  * partition and each resources_available.NAME. Null means that there is no such vnode, or no answer.
  * The text stays the callback's, and must last until its next call.

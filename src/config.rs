@@ -27,6 +27,14 @@ pub struct Config {
     types: BTreeMap<TypeName, TypeName>,
     pub nvidia: NvidiaConfig,
     pub pbs: PbsConfig,
+    pub lsf: LsfConfig,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LsfConfig {
+    /// Who asks LSF about jobs, if not the owner of lsf.conf.
+    pub user: Option<String>,
 }
 
 /// The names of PBS resources.
@@ -114,6 +122,10 @@ impl Config {
 impl NvidiaConfig {
     pub fn library(&self) -> &Path {
         self.library.as_ref().map_or(Path::new("libnvidia-ml.so.1"), |path| &path.0)
+    }
+
+    pub fn shorten_timeout(&mut self, seconds: u64) {
+        self.timeout_seconds.0 = self.timeout_seconds.0.min(seconds);
     }
 
     pub fn timeout(&self) -> Duration {

@@ -2,11 +2,12 @@
 //!
 //! Data moves one way: [`discover`] reads the hardware into an [`inventory`], a scheduler's choice
 //! of units becomes a [`grant`], and the [`fence`] enforces it. The [`ledger`] knows who holds what.
-//! [`slurm`] and [`pbs`] only translate.
+//! [`slurm`], [`pbs`] and [`lsf`] only translate.
 //!
 //! Unsafe code is denied except in the modules that allow it by name.
 
 pub mod config;
+mod deadline;
 pub mod discover;
 pub mod fence;
 #[allow(unsafe_code)]
@@ -15,8 +16,10 @@ pub mod grant;
 pub mod inventory;
 pub mod ledger;
 pub mod listing;
+pub mod lsf;
 pub mod node;
 pub mod pbs;
+mod process;
 pub mod slurm;
 mod stored;
 pub mod tree;

@@ -4,6 +4,7 @@
 //! It serves processes that are inside a fence or must not wait.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rustix::io::Errno;
 
@@ -21,8 +22,10 @@ const SNAPSHOT: &str = "/run/gpufence/inventory.json";
 pub enum Caller {
     /// Runs the `gpufence` command.
     Person,
-    /// Has loaded the library, or started a daemon of ours, and renews the snapshot regularly.
+    /// Has loaded the library, and renews the snapshot regularly.
     Scheduler,
+    /// The elim or the LSF service, which are the `gpufence` command.
+    Daemon,
 }
 
 pub struct Node {
@@ -36,7 +39,15 @@ impl Node {
     }
 
     pub fn for_scheduler() -> Result<Self, ConfigError> {
-        Ok(Self::new(Config::load(Path::new(config::DEFAULT_PATH))?, Caller::Scheduler))
+        Self::with_site_config(Caller::Scheduler)
+    }
+
+    pub fn for_daemon() -> Result<Self, ConfigError> {
+        Self::with_site_config(Caller::Daemon)
+    }
+
+    fn with_site_config(caller: Caller) -> Result<Self, ConfigError> {
+        Ok(Self::new(Config::load(Path::new(config::DEFAULT_PATH))?, caller))
     }
 
     pub fn discover(&self) -> Inventory {
@@ -70,6 +81,16 @@ impl Node {
         snapshot().ok().flatten().filter(is_fenced).map(|inventory| self.configured(inventory))
     }
 
+    /// The snapshot while it is young and true, and otherwise what can be discovered. Nothing is saved.
+    pub fn no_older_than(&self, age: Duration) -> Inventory {
+        let written = std::fs::metadata(SNAPSHOT).and_then(|file| file.modified());
+        let is_young = written.is_ok_and(|time| time.elapsed().is_ok_and(|elapsed| elapsed < age));
+        let saved = snapshot().ok().flatten();
+        let saved =
+            saved.filter(|saved| (is_young && saved.layout.check(&Tree::live()).is_ok()) || is_fenced(saved));
+        self.configured(saved.unwrap_or_else(|| self.as_found()))
+    }
+
     /// The inventory that running jobs were granted from.
     pub fn as_granted(&self) -> Result<Inventory, ReadError> {
         Ok(self.configured(snapshot()?.unwrap_or_else(|| self.as_found())))
@@ -89,6 +110,8 @@ impl Node {
 
     fn command(&self) -> Result<PathBuf, String> {
         match self.caller {
+            // Unlike its path, this still leads to the running program after an upgrade.
+            Caller::Daemon => Ok("/proc/self/exe".into()),
             Caller::Person => {
                 std::env::current_exe().map_err(|error| format!("cannot find the gpufence command: {error}"))
             }

@@ -1,4 +1,4 @@
-//! The four `bpf` system calls that a device filter needs. Layouts are those of `linux/bpf.h`.
+//! The `bpf` system calls that a device filter needs. Layouts are those of `linux/bpf.h`.
 
 use std::fs::File;
 use std::io;
@@ -9,11 +9,13 @@ use super::program::Instruction;
 const PROG_LOAD: i32 = 5;
 const PROG_ATTACH: i32 = 8;
 const PROG_GET_FD_BY_ID: i32 = 13;
+const OBJ_GET_INFO_BY_FD: i32 = 15;
 const PROG_QUERY: i32 = 16;
 
 const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
 const ATTACH_CGROUP_DEVICE: u32 = 6;
-const ALLOW_MULTI: u32 = 2;
+pub const ALLOW_OVERRIDE: u32 = 1;
+pub const ALLOW_MULTI: u32 = 2;
 const QUERY_EFFECTIVE: u32 = 1;
 
 /// The kernel allows 64 programs on one cgroup; this leaves room for those of its ancestors.
@@ -55,6 +57,20 @@ struct QueryRequest {
     later_fields: [u32; 25],
 }
 
+#[repr(C)]
+struct InfoRequest {
+    object: i32,
+    size: u32,
+    info: u64,
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct ProgramInfo {
+    earlier_fields: [u64; 8],
+    name: [u8; 16],
+}
+
 pub struct Programs {
     pub ids: Vec<u32>,
     flags: u32,
@@ -66,13 +82,13 @@ impl Programs {
     }
 }
 
-pub fn load(program: &[Instruction]) -> io::Result<OwnedFd> {
+pub fn load(program: &[Instruction], name: &str) -> io::Result<OwnedFd> {
     let mut request = LoadRequest {
         program_type: PROG_TYPE_CGROUP_DEVICE,
         instruction_count: program.len() as u32,
         instructions: program.as_ptr() as u64,
         licence: c"MIT OR Apache-2.0".as_ptr() as u64,
-        name: *b"gpufence\0\0\0\0\0\0\0\0",
+        name: padded(name),
         ..LoadRequest::default()
     };
     loop {
@@ -91,13 +107,29 @@ pub fn program_by_id(id: u32) -> io::Result<OwnedFd> {
     unsafe { call(PROG_GET_FD_BY_ID, &mut [id, 0, 0]).map(|descriptor| OwnedFd::from_raw_fd(descriptor)) }
 }
 
-/// Attaches so that every other such program still applies. The attachment lasts as long as the cgroup.
-pub fn attach(cgroup: &File, program: &OwnedFd) -> io::Result<()> {
+pub fn padded(name: &str) -> [u8; 16] {
+    std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0))
+}
+
+pub fn name_of(program: &OwnedFd) -> io::Result<[u8; 16]> {
+    let mut info = ProgramInfo::default();
+    let mut request = InfoRequest {
+        object: program.as_raw_fd(),
+        size: size_of::<ProgramInfo>() as u32,
+        info: &raw mut info as u64,
+    };
+    // SAFETY: the request points to `size` bytes, in which every length that would go with a pointer is zero.
+    unsafe { call(OBJ_GET_INFO_BY_FD, &mut request) }?;
+    Ok(info.name)
+}
+
+/// The attachment lasts as long as the cgroup.
+pub fn attach(cgroup: &File, program: &OwnedFd, flags: u32) -> io::Result<()> {
     let mut request = AttachRequest {
         cgroup: cgroup.as_raw_fd(),
         program: program.as_raw_fd(),
         attach_type: ATTACH_CGROUP_DEVICE,
-        flags: ALLOW_MULTI,
+        flags,
     };
     // SAFETY: the request holds no pointer.
     unsafe { call(PROG_ATTACH, &mut request) }.map(drop)

@@ -65,6 +65,10 @@ impl Hierarchy {
         self.locate(&read_proc(&format!("/proc/{pid}/cgroup"))?).ok_or(FenceError::OutsideMount(pid))
     }
 
+    pub fn top(&self) -> Cgroup {
+        Cgroup { version: self.version, path: self.mount_point.clone() }
+    }
+
     /// The part of a cgroup's path that lies within the hierarchy.
     pub fn relative<'a>(&self, cgroup: &'a Cgroup) -> &'a Path {
         cgroup.path.strip_prefix(&self.mount_point).unwrap_or(&cgroup.path)

@@ -5,17 +5,21 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use super::program::Subjects;
+use super::program::{self, Subjects};
 use super::verify::{self, DeviceFiles};
-use super::{Cgroup, FenceError, Hierarchy, Version};
+use super::{Cgroup, FenceError, Hierarchy, Version, v2};
 use crate::grant::Grant;
 
 const PREFIX: &str = "gpufence-denied-";
 
+pub fn is_denied(cgroup: &Cgroup) -> bool {
+    cgroup.name().starts_with(PREFIX)
+}
+
 /// Where a process would be without the denial.
 pub fn outside(cgroup: Cgroup) -> Cgroup {
     match cgroup.path.parent() {
-        Some(parent) if cgroup.name().starts_with(PREFIX) => Cgroup { path: parent.to_owned(), ..cgroup },
+        Some(parent) if is_denied(&cgroup) => Cgroup { path: parent.to_owned(), ..cgroup },
         _ => cgroup,
     }
 }
@@ -26,7 +30,7 @@ pub fn step_outside() -> Result<(), FenceError> {
     let Ok(own) = Hierarchy::find().and_then(|hierarchy| hierarchy.cgroup_of(std::process::id())) else {
         return Ok(());
     };
-    if own.version == Version::V1 && own.name().starts_with(PREFIX) { outside(own).enter() } else { Ok(()) }
+    if own.version == Version::V1 && is_denied(&own) { outside(own).enter() } else { Ok(()) }
 }
 
 /// Moves `daemon` under the denial unless it is there, and checks the denial. `nothing` holds no unit.
@@ -45,10 +49,25 @@ pub fn impose(hierarchy: &Hierarchy, daemon: u32, nothing: &Grant) -> Result<(),
     if current != denied {
         denied.take_in(daemon)?;
     }
-    for outdated in
-        home.children().iter().filter(|other| other.name().starts_with(PREFIX) && **other != denied)
-    {
+    for outdated in home.children().iter().filter(|other| is_denied(other) && **other != denied) {
         outdated.remove();
     }
     Ok(())
+}
+
+/// For a v2 tree into which a scheduler moves its jobs, out from under its daemons' denial. A job's own
+/// fence overrides this one. Only one process may do this at a time.
+pub fn impose_overridable(tree: &Cgroup, nothing: &Grant) -> Result<(), FenceError> {
+    if tree.inode().is_none() {
+        tree.create()?;
+    }
+    v2::deny_overridably(&tree.path, &program::compile(&nothing.rules(), Subjects::AllButRoot))?;
+    // A cgroup that hands out controllers can hold no process itself.
+    let trial = tree.child(&format!("{PREFIX}trial"));
+    trial.create()?;
+    let observations = DeviceFiles::find()
+        .map_err(FenceError::from)
+        .and_then(|files| files.observe_as_user(&trial, nothing));
+    trial.remove();
+    verify::require_no_breach(nothing, &observations?)
 }

@@ -2,11 +2,37 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Cgroup, FenceError, Version};
+use super::{Cgroup, FenceError, Hierarchy, Version};
+
+impl Hierarchy {
+    /// Runs `work`, after which a process is to be moved. The kernel makes the first move wait about 10 ms
+    /// for an RCU grace period, and those that follow closely not at all. So meanwhile we move ourselves to
+    /// where we are.
+    pub fn expecting_a_move<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (done, is_done) = mpsc::channel::<()>();
+        if let Ok(own) = self.cgroup_of(std::process::id()) {
+            let _ = std::thread::Builder::new().spawn(move || {
+                // Enough for a scheduler that is well; every fork on the machine is a little slower meanwhile.
+                for _ in 0..100 {
+                    let moved = own.take_in(std::process::id());
+                    if moved.is_err()
+                        || is_done.recv_timeout(Duration::from_millis(1)) != Err(RecvTimeoutError::Timeout)
+                    {
+                        break;
+                    }
+                }
+            });
+        }
+        let result = work();
+        drop(done);
+        result
+    }
+}
 
 impl Cgroup {
     /// Moves the calling process, which must have one thread, into this cgroup.

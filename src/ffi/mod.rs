@@ -33,14 +33,14 @@ pub fn file_containing(address: *const c_void) -> Option<PathBuf> {
     }
 }
 
-pub fn user_id(name: &str) -> Option<u32> {
+pub fn user_and_group(name: &str) -> Option<(u32, u32)> {
     let name = CString::new(name).ok()?;
     let (mut strings, mut found) = (vec![0; 1 << 16], std::ptr::null_mut());
     // SAFETY: all zeros is a valid `passwd`, the buffer has the length given, and `found` is null or `user`.
     unsafe {
         let mut user: libc::passwd = std::mem::zeroed();
         libc::getpwnam_r(name.as_ptr(), &mut user, strings.as_mut_ptr(), strings.len(), &mut found);
-        (!found.is_null()).then_some(user.pw_uid)
+        (!found.is_null()).then_some((user.pw_uid, user.pw_gid))
     }
 }
 

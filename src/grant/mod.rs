@@ -1,9 +1,11 @@
 //! What follows from holding some units: the files that open, and the variables. All of it is pure.
 
+mod choice;
 mod rules;
 mod variables;
 
 use crate::inventory::{DeviceFile, Inventory, UnitRef};
+pub use choice::choose;
 pub use rules::Rules;
 pub use variables::{BOUND_UNITS_VARIABLE, UNITS_VARIABLE, Variable};
 

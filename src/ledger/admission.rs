@@ -9,6 +9,7 @@ use crate::grant::Grant;
 use crate::stored::WriteError;
 use crate::tree::ReadError;
 
+const CGROUP_PREFIX: &str = "gpufence-";
 /// A process that held much GPU memory takes seconds to end.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -29,7 +30,8 @@ pub enum Place {
     /// One of our own below this one, so that whatever restricts or counts this one still does.
     Below(Cgroup),
     /// The one that the scheduler has made for this job alone.
-    Existing(Cgroup),
+    /// The job's process may be in a child of it.
+    Existing { cgroup: Cgroup, process_in: Cgroup },
 }
 
 /// Records the grant, applies and checks the fence, and has `enter` move the job's process in.
@@ -39,9 +41,12 @@ pub fn admit<T>(
     place: Place,
     enter: impl FnOnce(&Cgroup) -> Result<T, FenceError>,
 ) -> Result<T, AdmissionError> {
-    let (cgroup, is_ours) = match place {
-        Place::Below(home) => (home.child(&format!("gpufence-{}", job.file_name())), true),
-        Place::Existing(cgroup) => (cgroup, false),
+    let (cgroup, process_in, is_ours) = match place {
+        Place::Below(home) => {
+            let own = home.child(&format!("{CGROUP_PREFIX}{}", job.file_name()));
+            (own.clone(), own, true)
+        }
+        Place::Existing { cgroup, process_in } => (cgroup, process_in, false),
     };
     let files = DeviceFiles::find()?;
     let _lock = Lock::take()?;
@@ -57,8 +62,8 @@ pub fn admit<T>(
             entry.add_seat(Seat::new(cgroup.clone(), is_ours));
             super::record(&entry)?;
         }
-        verify::require_no_breach(grant, &files.observe_inside(&cgroup, grant)?)?;
-        Ok(enter(&cgroup)?)
+        verify::require_no_breach(grant, &files.observe_inside(&process_in, grant)?)?;
+        Ok(enter(&process_in)?)
     };
     let admitted = fence_and_enter();
     if admitted.is_err() && is_ours {
@@ -67,13 +72,21 @@ pub fn admit<T>(
     admitted
 }
 
+/// Whether `admit` made this cgroup.
+pub fn is_a_jobs(cgroup: &Cgroup) -> bool {
+    cgroup.name().starts_with(CGROUP_PREFIX) && !denial::is_denied(cgroup)
+}
+
+/// Changes cgroups while no other process of ours does.
+pub fn exclusively(change: impl FnOnce() -> Result<(), FenceError>) -> Result<(), AdmissionError> {
+    let _lock = Lock::take()?;
+    Ok(change()?)
+}
+
 /// Puts a scheduler's daemon under the [`denial`], and tries whether a job could be admitted beside it.
 pub fn prepare_host(daemon: u32, nothing: &Grant) -> Result<(), AdmissionError> {
     let hierarchy = Hierarchy::find()?;
-    {
-        let _lock = Lock::take()?;
-        denial::impose(&hierarchy, daemon, nothing)?;
-    }
+    exclusively(|| denial::impose(&hierarchy, daemon, nothing))?;
     let trial = Job {
         scheduler: Scheduler::Run,
         id: "trial".to_owned(),
@@ -125,44 +138,43 @@ fn evict(entry: &Entry) {
 
 /// Ends every run of a job, and says whether its units are free.
 pub fn dismiss(job: &Job) -> Result<bool, AdmissionError> {
-    let mut are_free = true;
-    for mut entry in super::entries().flatten().filter(|entry| entry.job.has_id_of(job)) {
-        evict(&entry);
-        let _lock = Lock::take()?;
-        if entry.vacate() {
-            super::forget(&entry.job);
-        } else if entry.units().next().is_some() {
-            entry.taken_back = entry.units().map(|held| held.unit.name.clone()).collect();
-            super::record(&entry)?;
-            are_free = false;
-        }
-    }
-    Ok(are_free)
+    let mut runs = super::entries().flatten().filter(|entry| entry.job.has_id_of(job));
+    runs.try_fold(true, |are_free, entry| Ok(dismiss_run(&entry)? && are_free))
 }
 
-/// Notes that the scheduler has left a running job only the units named in `kept`.
-pub fn shrink(job: &Job, kept: &[String]) -> Result<(), AdmissionError> {
+/// Says whether its units are free. What cannot be killed keeps them.
+pub fn dismiss_run(entry: &Entry) -> Result<bool, AdmissionError> {
+    evict(entry);
+    if forget_if_vacant(&entry.job)? || entry.gpus.is_empty() {
+        return Ok(true);
+    }
+    amend(&entry.job, |entry| entry.taken_back = entry.unit_names().collect()).map(|()| false)
+}
+
+fn forget_if_vacant(job: &Job) -> Result<bool, AdmissionError> {
+    let _lock = Lock::take()?;
+    let is_vacant = super::find(job)?.is_none_or(|entry| entry.vacate());
+    if is_vacant {
+        super::forget(job);
+    }
+    Ok(is_vacant)
+}
+
+/// Changes a job's entry, if it has one.
+pub fn amend(job: &Job, change: impl FnOnce(&mut Entry)) -> Result<(), AdmissionError> {
     let _lock = Lock::take()?;
     let Some(mut entry) = super::find(job)? else { return Ok(()) };
-    entry.taken_back =
-        entry.units().map(|held| held.unit.name.clone()).filter(|name| !kept.contains(name)).collect();
+    change(&mut entry);
     Ok(super::record(&entry)?)
 }
 
-/// Cleans up after the jobs whose end we missed.
+/// Cleans up after the jobs whose end we missed. One that its scheduler still knows may start another task.
 pub fn sweep() -> Result<(), AdmissionError> {
-    // A job that its scheduler still knows may start another task.
-    let may_be_over = |entry: &Entry| entry.job.witness.is_none() || entry.job.is_forgotten();
-    for entry in super::entries().flatten().filter(may_be_over) {
+    for entry in super::entries().flatten() {
         if entry.job.is_forgotten() {
-            evict(&entry);
-        }
-        if !entry.is_live() {
-            let _lock = Lock::take()?;
-            // Read again, since it may have got another cgroup meanwhile.
-            if super::find(&entry.job)?.is_some_and(|entry| entry.vacate()) {
-                super::forget(&entry.job);
-            }
+            dismiss_run(&entry)?;
+        } else if entry.job.witness.is_none() && !entry.is_live() {
+            forget_if_vacant(&entry.job)?;
         }
     }
     Ok(())

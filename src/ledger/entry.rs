@@ -17,6 +17,7 @@ const MAX_ID_IN_NAME: usize = 180;
 pub enum Scheduler {
     Slurm,
     Pbs,
+    Lsf,
     /// `gpufence run`
     Run,
 }
@@ -48,6 +49,8 @@ pub struct Entry {
     pub seats: Vec<Seat>,
     /// Units that the scheduler has taken back, although the job's processes can still open them.
     pub taken_back: Vec<String>,
+    /// Why the job was given nothing and must not run, for a hook that can tell its owner.
+    pub refusal: Option<String>,
 }
 
 impl Scheduler {
@@ -55,6 +58,7 @@ impl Scheduler {
         match self {
             Self::Slurm => "slurm",
             Self::Pbs => "pbs",
+            Self::Lsf => "lsf",
             Self::Run => "run",
         }
     }
@@ -104,7 +108,7 @@ impl Entry {
             links: Vec::new(),
             ..held[0].gpu.clone()
         });
-        Self { job, gpus: gpus.collect(), seats, taken_back: Vec::new() }
+        Self { job, gpus: gpus.collect(), seats, taken_back: Vec::new(), refusal: None }
     }
 
     pub fn units(&self) -> impl Iterator<Item = UnitRef<'_>> {
@@ -114,6 +118,23 @@ impl Entry {
     /// The job's unit that has silicon or a file in common with `unit`.
     pub fn overlap(&self, unit: UnitRef) -> Option<UnitRef<'_>> {
         self.units().find(|held| held.overlaps(unit))
+    }
+
+    pub fn unit_names(&self) -> impl Iterator<Item = String> {
+        self.units().map(|held| held.unit.name.clone())
+    }
+
+    /// Why `scheduler` must not offer `unit`, if the job has a hold on it that the scheduler does not count.
+    pub fn hold_unknown_to(&self, scheduler: Scheduler, unit: UnitRef) -> Option<String> {
+        let (held, job) = (self.overlap(unit)?, &self.job);
+        let reason = if !held.is_same_as(unit) {
+            format!("{job} still holds this part of the GPU, from before it was repartitioned")
+        } else if job.scheduler != scheduler || self.taken_back.contains(&unit.unit.name) {
+            format!("the processes of {job} still hold it")
+        } else {
+            return None;
+        };
+        self.is_live().then_some(reason)
     }
 
     pub fn cgroups(&self) -> impl Iterator<Item = &Cgroup> {

@@ -43,7 +43,7 @@ impl Event<'_> {
             "execjob_launch" => self.job(&host)?.launch(self.parent, orders),
             "execjob_attach" => {
                 let owner: String = self.required("job.euser")?;
-                let owner = ffi::user_id(&owner)
+                let (owner, _) = ffi::user_and_group(&owner)
                     .ok_or_else(|| Objection::Refuse(format!("there is no user {owner}")))?;
                 self.job(&host)?.attach(self.required("pid")?, owner, self.parent)
             }

@@ -9,8 +9,8 @@ use super::vnodes::{self, Found, Offer, Server};
 use crate::discover;
 use crate::fence::denial;
 use crate::grant::Grant;
-use crate::inventory::{Inventory, UnitRef};
-use crate::ledger::{self, Entry, Scheduler, admission};
+use crate::inventory::Inventory;
+use crate::ledger::{self, Scheduler, admission};
 use crate::node::Node;
 use crate::tree::Tree;
 
@@ -50,10 +50,10 @@ pub fn refresh(
 
 /// By vnode. A GPU whose units cannot be listed has an offer under its own name, with no type.
 fn offers(host: &str, inventory: &Inventory) -> BTreeMap<String, Offer> {
-    let (mut live, mut damage) = (Vec::new(), None);
+    let (mut jobs, mut damage) = (Vec::new(), None);
     for entry in ledger::entries() {
         match entry {
-            Ok(entry) => live.extend(Some(entry).filter(Entry::is_live)),
+            Ok(entry) => jobs.push(entry),
             Err(error) => damage = Some(error.to_string()),
         }
     }
@@ -67,22 +67,12 @@ fn offers(host: &str, inventory: &Inventory) -> BTreeMap<String, Offer> {
             );
         }
         for unit in gpu.unit_refs() {
-            let obstacle = of_gpu.clone().or_else(|| live.iter().find_map(|entry| unseen_hold(entry, unit)));
+            let obstacle = of_gpu
+                .clone()
+                .or_else(|| jobs.iter().find_map(|entry| entry.hold_unknown_to(Scheduler::Pbs, unit)));
             let offer = Offer { type_name: Some(unit.unit.type_name.clone()), obstacle };
             offers.insert(request::vnode_of(host, &unit.unit.name), offer);
         }
     }
     offers
-}
-
-/// A hold that PBS does not count itself.
-fn unseen_hold(entry: &Entry, unit: UnitRef) -> Option<String> {
-    let held = entry.overlap(unit)?;
-    let job = &entry.job;
-    if !held.is_same_as(unit) {
-        return Some(format!("{job} still holds this part of the GPU, from before it was repartitioned"));
-    }
-    let is_counted =
-        job.scheduler == Scheduler::Pbs && !job.is_forgotten() && !entry.taken_back.contains(&unit.unit.name);
-    (!is_counted).then(|| format!("the processes of {job} still hold it"))
 }

@@ -77,8 +77,10 @@ impl PbsJob<'_> {
     /// `exec_vnode` has lost some vnodes, whose units stay the job's until its processes are gone.
     pub fn resize(&self) -> Result<(), Objection> {
         let Some(node) = host::node()? else { return Ok(()) };
-        let kept: Vec<_> = self.unit_names(&node)?.into_iter().map(str::to_owned).collect();
-        Ok(admission::shrink(&self.ledger_job(), &kept)?)
+        let kept = self.unit_names(&node)?;
+        Ok(admission::amend(&self.ledger_job(), |entry| {
+            entry.taken_back = entry.unit_names().filter(|name| !kept.contains(&name.as_str())).collect();
+        })?)
     }
 
     /// Says whether the job's units are free.
@@ -146,7 +148,7 @@ impl PbsJob<'_> {
         let cgroup_of = |pid| hierarchy.cgroup_of(pid).map_err(Objection::fail);
         let current = cgroup_of(process)?;
         if self.is_own_cgroup(hierarchy, &current) {
-            return Ok(Place::Existing(current));
+            return Ok(Place::Existing { cgroup: current.clone(), process_in: current });
         }
         Ok(Place::Below(denial::outside(cgroup_of(origin)?)))
     }

@@ -5,6 +5,7 @@ mod captures;
 mod fence;
 mod library;
 mod list;
+mod lsf;
 mod pbs;
 mod slurm;
 mod suite;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
     library::register(&mut suite);
     fence::register(&mut suite);
     pbs::register(&mut suite);
+    lsf::register(&mut suite);
     slurm::register(&mut suite);
     suite.run(&arguments)
 }

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use gpufence::inventory::Inventory;
 use gpufence::node::Node;
-use gpufence::pbs;
 use gpufence::slurm::site_config::{SiteConfig, find_stock_plugins};
+use gpufence::{lsf, pbs};
 
 use crate::output;
 use crate::source::Source;
@@ -26,6 +27,8 @@ pub enum Scheduler {
         #[arg(long)]
         remove: bool,
     },
+    /// Stanzas for lsf.shared, lsf.cluster, lsb.resources and the queues
+    Lsf(Source),
 }
 
 #[derive(clap::Args)]
@@ -46,6 +49,7 @@ pub struct SlurmArguments {
 pub fn main(scheduler: &Scheduler, node: &Node) -> Result<ExitCode> {
     match scheduler {
         Scheduler::Slurm(arguments) => return slurm(arguments, node),
+        Scheduler::Lsf(source) => return lsf(source, node),
         Scheduler::Pbs { remove: true } => output::print(&pbs::site_config::removal(&node.config.pbs)),
         Scheduler::Pbs { remove: false } => {
             output::print(&pbs::site_config::set_up(&node.config.pbs, &installed(HOOK_UNDER_PREFIX)?))
@@ -69,12 +73,26 @@ fn slurm(arguments: &SlurmArguments, node: &Node) -> Result<ExitCode> {
     let lines = SiteConfig::new(&inventory, node, &installed(PLUGINS_UNDER_PREFIX)?, &stock);
     if arguments.json { output::print_json(&lines) } else { output::print(&lines.to_string()) }?;
 
+    Ok(report_problems(&inventory))
+}
+
+fn lsf(source: &Source, node: &Node) -> Result<ExitCode> {
+    let inventory = source.whole_machine(node)?;
+    output::print(&lsf::site_config::stanzas(
+        &inventory,
+        &installed("bin/gpufence")?,
+        &installed("lib/gpufence/lsf")?,
+    ))?;
+    Ok(report_problems(&inventory))
+}
+
+fn report_problems(inventory: &Inventory) -> ExitCode {
     inventory.problems().iter().for_each(|problem| output::complain(problem));
     let is_whole = inventory.all_faults().is_empty();
     if !is_whole {
-        output::complain("the Gres= value leaves out what could not be used");
+        output::complain("what could not be used is left out");
     }
-    Ok(output::status(is_whole))
+    output::status(is_whole)
 }
 
 /// Under the prefix that this command is installed in, or where `make install` would put it.

@@ -1,7 +1,9 @@
 //! The `gpufence` command.
 
 mod config;
+mod elim;
 mod list;
+mod lsf;
 #[allow(unsafe_code)]
 mod nvml;
 mod output;
@@ -39,11 +41,18 @@ enum Command {
     Run(run::Arguments),
     /// Inside a job, check that what opens and the variables match the grant
     Verify(verify::Arguments),
+    /// The parts that LSF and systemd start
+    #[command(subcommand)]
+    Lsf(lsf::Part),
     #[command(hide = true, name = gpufence::discover::nvml::SUBCOMMAND)]
     NvmlReport(nvml::Arguments),
 }
 
 fn main() -> ExitCode {
+    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    if program.file_stem().is_some_and(|name| name == "elim") {
+        return elim::main();
+    }
     let arguments = Arguments::parse();
     output::show_logged_errors();
     let node = || {
@@ -56,6 +65,7 @@ fn main() -> ExitCode {
         Command::Config(scheduler) => node().and_then(|node| config::main(scheduler, &node)),
         Command::Run(arguments) => node().and_then(|node| run::main(arguments, &node)),
         Command::Verify(arguments) => node().and_then(|node| verify::main(arguments, &node)),
+        Command::Lsf(part) => lsf::main(part, node),
         Command::NvmlReport(arguments) => nvml::main(arguments),
     };
     outcome.unwrap_or_else(|error| {

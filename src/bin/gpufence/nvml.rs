@@ -1,6 +1,7 @@
 //! The one process that loads NVML. It prints a report and ends.
 
 use std::ffi::c_uint;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
@@ -31,8 +32,9 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     if arguments.detach {
-        let mut worker = Command::new(std::env::current_exe()?);
+        let mut worker = Command::new("/proc/self/exe");
         worker
+            .arg0("gpufence")
             .args([SUBCOMMAND, "--lifetime", &arguments.lifetime.to_string(), "--library"])
             .arg(&arguments.library)
             .spawn()?;

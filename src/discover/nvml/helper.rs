@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -32,6 +33,8 @@ fn read_answer(command: &Path, config: &NvidiaConfig, keep_environment: bool) ->
     let (ours, theirs) = UnixStream::pair()?;
     ours.set_read_timeout(Some(config.timeout()))?;
     let mut starter = Command::new(command);
+    // The command is also the elim, by another name.
+    starter.arg0("gpufence");
     if !keep_environment {
         starter.env_clear();
     }

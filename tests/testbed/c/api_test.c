@@ -42,6 +42,8 @@ int main(void)
 	gpufence_pbs_event event = { "/run/event", "/run", NULL, getpid(), describe, &calls }, empty = { 0 };
 
 	expect(gpufence_inventory_json(), "\"counts\":{\"mi355x_qpx\":32}");
+	expect(gpufence_elim_record("x gres_t4 gres_mi355x_qpx"), "2 gres_mi355x_qpx 32 gres_t4 0\n");
+	assert(!gpufence_elim_record("x"));
 	gpufence_free(NULL);
 	expect(gpufence_pbs_handle(NULL), "fail\ta required argument is null\n");
 	expect(gpufence_pbs_handle(&empty), "fail\ta required argument is null\n");

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: daemon.sh start|stop|check munged|slurmctld|slurmd [ARGUMENT...]
+# Usage: daemon.sh start|stop|check PROGRAM [ARGUMENT...]
 # Inside a sandbox, stands in for the service manager.
 set -euo pipefail
 action=$1 name=$2

@@ -118,7 +118,7 @@ impl Hardware {
             self.file(format!("sys/devices/system/node/node{node}/cpumap"), mask(first, cores));
             self.file(
                 format!("sys/devices/system/node/node{node}/meminfo"),
-                format!("Node {node} MemTotal: 4194304 kB"),
+                format!("Node {node} MemTotal: 4194304 kB\nNode {node} MemFree: 4194304 kB"),
             );
             self.file(
                 format!("sys/devices/system/node/node{node}/cpulist"),

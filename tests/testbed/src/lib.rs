@@ -5,6 +5,7 @@
 
 pub mod cluster;
 pub mod hardware;
+pub mod lsf;
 pub mod machine;
 pub mod nodes;
 pub mod pbs;

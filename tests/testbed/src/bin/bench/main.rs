@@ -2,6 +2,7 @@
 //! Arguments name the parts to run.
 
 mod command;
+mod lsf;
 mod pbs;
 mod slurm;
 mod timing;
@@ -13,7 +14,8 @@ use testbed::machine::{Cgroups, Platform};
 use testbed::supplies::{self, Root};
 
 type Part = (&'static str, fn(&Platform, &Path));
-const PARTS: &[Part] = &[("command", command::run), ("slurm", slurm::run), ("pbs", pbs::run)];
+const PARTS: &[Part] =
+    &[("command", command::run), ("slurm", slurm::run), ("pbs", pbs::run), ("lsf", lsf::run)];
 
 fn main() -> ExitCode {
     let platform = Platform::for_slurm(Root::Benchmark, Cgroups::for_slurm_here());

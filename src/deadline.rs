@@ -1,0 +1,59 @@
+//! Runs a scheduler's command, which may wait for ever for its server.
+
+use std::io::{self, Read};
+use std::process::{Command, Output, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+/// Output past `max_bytes` is an error. This starts threads, so it is not for use inside a scheduler's daemon.
+pub fn output(command: &mut Command, patience: Duration, max_bytes: u64) -> io::Result<Output> {
+    let deadline = Instant::now() + patience;
+    let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let readers = [read_aside(child.stdout.take(), max_bytes), read_aside(child.stderr.take(), max_bytes)];
+    let late = || {
+        io::Error::new(io::ErrorKind::TimedOut, format!("it did not answer within {} s", patience.as_secs()))
+    };
+    let collect = |reader: &mpsc::Receiver<io::Result<Vec<u8>>>| {
+        reader
+            .recv_timeout(deadline.saturating_duration_since(Instant::now()))
+            .unwrap_or_else(|_| Err(late()))
+    };
+    let streams = collect(&readers[0]).and_then(|stdout| Ok((stdout, collect(&readers[1])?)));
+    if streams.is_err() {
+        let _ = child.kill();
+    }
+    let status = child.wait()?;
+    streams.map(|(stdout, stderr)| Output { status, stdout, stderr })
+}
+
+fn read_aside(
+    stream: Option<impl Read + Send + 'static>,
+    max_bytes: u64,
+) -> mpsc::Receiver<io::Result<Vec<u8>>> {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || {
+        let mut bytes = Vec::new();
+        let read = stream.map_or(Ok(0), |stream| stream.take(max_bytes + 1).read_to_end(&mut bytes));
+        let too_much =
+            || io::Error::other(format!("it printed more than the limit of {} MiB", max_bytes >> 20));
+        sender
+            .send(read.and_then(|length| if length as u64 > max_bytes { Err(too_much()) } else { Ok(bytes) }))
+    });
+    receiver
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_that_hangs_or_never_stops_printing_is_ended() {
+        let error = |program, seconds| {
+            output(Command::new(program).arg("1000"), Duration::from_secs(seconds), 1 << 20)
+                .unwrap_err()
+                .to_string()
+        };
+        assert_eq!(error("sleep", 0), "it did not answer within 0 s");
+        assert_eq!(error("yes", 100), "it printed more than the limit of 1 MiB");
+    }
+}

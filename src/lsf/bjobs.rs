@@ -1,0 +1,151 @@
+//! Asks mbatchd, the one authority on what a job reserved.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::fork;
+use super::protocol::JobId;
+use crate::config::LsfConfig;
+use crate::process::Process;
+use crate::{deadline, ffi};
+
+pub const PATIENCE: Duration = Duration::from_secs(20);
+const MAX_OUTPUT_BYTES: u64 = 4 << 20;
+const LOCATIONS: [&str; 4] = ["LSF_ENVDIR", "LSF_SERVERDIR", "LSF_BINDIR", "LSF_LIBDIR"];
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "UPPERCASE")]
+pub struct Record {
+    pub user: String,
+    pub stat: String,
+    exec_host: String,
+    pub effective_resreq: String,
+    error: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+struct Listing {
+    records: Vec<Record>,
+}
+
+impl Record {
+    /// The short names in `4*a.example:b`.
+    pub fn hosts(&self) -> BTreeSet<String> {
+        let names =
+            self.exec_host.split([':', ' ']).filter_map(|entry| entry.rsplit('*').next()?.split('.').next());
+        names.filter(|name| !name.is_empty()).map(str::to_ascii_lowercase).collect()
+    }
+}
+
+#[derive(Clone)]
+pub struct Bjobs {
+    program: PathBuf,
+    locations: BTreeMap<&'static str, PathBuf>,
+    user: Option<(u32, u32)>,
+    is_fork: bool,
+}
+
+impl Bjobs {
+    /// For the service: the installation that `sbatchd` runs from, asked as its administrator. IBM bars
+    /// root, and the job's owner could tamper with a process of theirs.
+    pub fn beside(sbatchd: &Process, config: &LsfConfig) -> Result<Self, String> {
+        let read = |file| fs::read(format!("/proc/{}/{file}", sbatchd.pid)).unwrap_or_default();
+        let (environment, arguments) = (read("environ"), read("cmdline"));
+        let words = |bytes: &[u8]| bytes.split(|&byte| byte == 0).map(<[u8]>::to_vec).collect::<Vec<_>>();
+        let path = |bytes: &[u8]| PathBuf::from(OsStr::from_bytes(bytes));
+        let variable = |name: &str| {
+            words(&environment)
+                .iter()
+                .find_map(|word| word.strip_prefix(format!("{name}=").as_bytes()).map(path))
+        };
+        let mut locations: BTreeMap<_, _> =
+            LOCATIONS.into_iter().filter_map(|name| Some((name, variable(name)?))).collect();
+        locations.extend(
+            words(&arguments)
+                .windows(2)
+                .find(|pair| pair[0] == b"-d")
+                .map(|pair| ("LSF_ENVDIR", path(&pair[1]))),
+        );
+
+        let settings =
+            locations.get("LSF_ENVDIR").map_or(Path::new("/etc"), PathBuf::as_path).join("lsf.conf");
+        let user = match &config.user {
+            Some(name) => {
+                ffi::user_and_group(name).ok_or_else(|| format!("lsf.user names no user: {name}"))?
+            }
+            None => fs::metadata(&settings)
+                .map(|file| (file.uid(), file.gid()))
+                .map_err(|error| format!("cannot read {}: {error}", settings.display()))?,
+        };
+        let beside = || Some(sbatchd.program()?.parent()?.with_file_name("bin"));
+        let folder = locations
+            .get("LSF_BINDIR")
+            .cloned()
+            .or_else(beside)
+            .ok_or("cannot tell where LSF's commands are")?;
+        Self { program: folder.join("bjobs"), locations, user: Some(user), is_fork: false }.identified()
+    }
+
+    /// For a job's own hook, which can fool only itself.
+    pub fn from_environment() -> Result<Self, String> {
+        let found =
+            LOCATIONS.into_iter().filter_map(|name| Some((name, PathBuf::from(std::env::var_os(name)?))));
+        let locations: BTreeMap<_, _> = found.collect();
+        let program = locations.get("LSF_BINDIR").ok_or("LSF_BINDIR is not set")?.join("bjobs");
+        Self { program, locations, user: None, is_fork: false }.identified()
+    }
+
+    fn identified(self) -> Result<Self, String> {
+        let (stdout, stderr) = self.run(&["-V"])?;
+        Ok(Self { is_fork: fork::is_named_in(&(stdout + &stderr)), ..self })
+    }
+
+    /// `None` if LSF does not know the job.
+    pub fn job(&self, id: JobId) -> Result<Option<Record>, String> {
+        let id = id.to_string();
+        if self.is_fork {
+            return fork::job(self, &id);
+        }
+        self.record("user stat exec_host effective_resreq", &id)
+    }
+
+    pub(super) fn record(&self, fields: &str, id: &str) -> Result<Option<Record>, String> {
+        let (stdout, stderr) = self.run(&["-json", "-o", fields, id])?;
+        let is_unknown = |message: &str| message.contains("is not found");
+        match serde_json::from_str(&stdout).map(|listing: Listing| <[Record; 1]>::try_from(listing.records)) {
+            Ok(Ok([record])) if record.error.is_empty() => Ok(Some(record)),
+            Ok(Ok([record])) if is_unknown(&record.error) => Ok(None),
+            Ok(Err(records)) if records.len() > 1 => Err(format!("{id} is an array, not a job")),
+            _ if is_unknown(&stderr) => Ok(None),
+            _ => Err(format!(
+                "bjobs gave no record of job {id}: {}",
+                stderr.lines().next().unwrap_or_default()
+            )),
+        }
+    }
+
+    /// With an empty environment, since most of LSF's settings can be overridden there.
+    pub(super) fn run(&self, arguments: &[&str]) -> Result<(String, String), String> {
+        let mut command = Command::new(&self.program);
+        command.args(arguments).env_clear().envs(&self.locations).current_dir("/");
+        if let Some((user, group)) = self.user {
+            command.uid(user).gid(group);
+        }
+        let output = deadline::output(&mut command, PATIENCE, MAX_OUTPUT_BYTES);
+        let output = output.map_err(|error| format!("cannot ask {}: {error}", self.program.display()))?;
+        Ok((
+            String::from_utf8_lossy(&output.stdout).into_owned(),
+            String::from_utf8_lossy(&output.stderr).into_owned(),
+        ))
+    }
+}

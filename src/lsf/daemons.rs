@@ -1,0 +1,102 @@
+//! LSF's daemons and cgroups, and the denial that keeps GPUs from whatever they start.
+
+use super::protocol::JobId;
+use crate::fence::{Cgroup, Hierarchy, Version, denial};
+use crate::grant::Grant;
+use crate::inventory::Inventory;
+use crate::ledger::admission::{self, AdmissionError};
+use crate::process::Process;
+
+/// The top of the tree into which IBM's LSF moves its jobs: `lsf/CLUSTER/job.ID.N.TIME`.
+const JOB_TREE: &str = "lsf";
+
+fn runs(process: &Process, name: &str) -> bool {
+    process.program().is_some_and(|path| path.ends_with(name))
+}
+
+fn is_roots(process: &Process) -> bool {
+    process.user_ids().is_some_and(|[real, ..]| real == 0)
+}
+
+fn is_of_lsf(process: &Process) -> bool {
+    runs(process, "sbatchd") || runs(process, "res")
+}
+
+/// The daemons that start users' processes, without the children that they fork for it.
+pub fn all() -> impl Iterator<Item = Process> {
+    let is_child = |process: &Process| process.ancestors().next().is_some_and(|parent| is_of_lsf(&parent));
+    Process::all().filter(move |process| is_of_lsf(process) && is_roots(process) && !is_child(process))
+}
+
+pub fn sbatchd() -> Option<Process> {
+    all().find(|daemon| runs(daemon, "sbatchd"))
+}
+
+/// Closes the GPUs to all that LSF starts outside a fence. It lasts whether or not the service runs.
+pub fn deny_all(inventory: &Inventory) -> Result<(), AdmissionError> {
+    if inventory.is_empty() {
+        return Ok(());
+    }
+    let (hierarchy, nothing) = (Hierarchy::find()?, Grant::new(inventory, []));
+    if hierarchy.top().version == Version::V2 {
+        admission::exclusively(|| denial::impose_overridable(&hierarchy.top().child(JOB_TREE), &nothing))?;
+    }
+    // The `res` of an interactive job looks like a daemon once its sbatchd has restarted.
+    let is_in_job =
+        |daemon: &Process| hierarchy.cgroup_of(daemon.pid).is_ok_and(|cgroup| is_fenced(&hierarchy, &cgroup));
+    all()
+        .filter(|daemon| !is_in_job(daemon))
+        .try_for_each(|daemon| admission::prepare_host(daemon.pid, &nothing))
+}
+
+fn is_fenced(hierarchy: &Hierarchy, cgroup: &Cgroup) -> bool {
+    admission::is_a_jobs(cgroup)
+        || (cgroup.version == Version::V2 && hierarchy.relative(cgroup).starts_with(JOB_TREE))
+}
+
+/// A hook's process, as far as it descends from LSF.
+pub struct Lineage {
+    /// LSF's own processes above the hook, the nearest first. The last is the daemon.
+    processes: Vec<Process>,
+}
+
+impl Lineage {
+    /// `None` unless a daemon of LSF has started the caller.
+    pub fn of(caller: &Process) -> Option<Self> {
+        let above = caller.ancestors().skip_while(|process| !is_of_lsf(process));
+        let processes: Vec<_> = above.take_while(is_of_lsf).collect();
+        processes.last().is_some_and(is_roots).then_some(Self { processes })
+    }
+
+    /// The child of sbatchd that is still root's and has yet to become the job, and the daemon.
+    /// A running job has no such ancestor.
+    pub fn starter(&self) -> Option<(&Process, &Process)> {
+        let [starter, .., daemon] = &self.processes[..] else { return None };
+        [starter, daemon]
+            .iter()
+            .all(|process| runs(process, "sbatchd") && is_roots(process))
+            .then_some((starter, daemon))
+    }
+
+    /// For a daemon that somebody has started since the last round.
+    pub fn deny(&self, hierarchy: &Hierarchy, inventory: &Inventory) -> Result<(), AdmissionError> {
+        for process in self.processes.iter().rev() {
+            let cgroup = hierarchy.cgroup_of(process.pid)?;
+            if !denial::is_denied(&cgroup)
+                && !is_fenced(hierarchy, &cgroup)
+                && job_cgroup(hierarchy, &cgroup).is_none()
+            {
+                admission::prepare_host(process.pid, &Grant::new(inventory, []))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// IBM's cgroup for a job, if `cgroup` is it or lies below it.
+pub fn job_cgroup(hierarchy: &Hierarchy, cgroup: &Cgroup) -> Option<(JobId, Cgroup)> {
+    let names: Vec<_> = hierarchy.relative(cgroup).iter().filter_map(|name| name.to_str()).collect();
+    let [JOB_TREE, cluster, job, ..] = names[..] else { return None };
+    let id = job.strip_prefix("job.")?.split('.').next()?.parse().ok()?;
+    Some((id, hierarchy.top().child(JOB_TREE).child(cluster).child(job)))
+}

@@ -1,0 +1,16 @@
+//! The elim part of the C API. `c_headers/gpufence.h` says what callers promise.
+
+use std::ffi::c_char;
+
+use super::elim::Wanted;
+use crate::ffi::api;
+use crate::node::Node;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gpufence_elim_record(lsf_resources: *const c_char) -> *mut c_char {
+    // SAFETY: the header demands null or a C string.
+    let names = unsafe { api::copy_of(lsf_resources) };
+    let Some(wanted) = Wanted::new(names.as_deref()) else { return std::ptr::null_mut() };
+    let (record, _) = api::collecting_log(|| Node::for_scheduler().ok().map(|node| wanted.record(&node)));
+    api::hand_over(record.flatten().unwrap_or_else(|| wanted.blank_record()))
+}

@@ -1,0 +1,79 @@
+//! What runs as the job's owner, in the submitter's environment. None of it is trusted: a job that
+//! tampers with it gets less, never more.
+
+use std::process::Command;
+
+use super::bjobs::{self, Bjobs};
+use super::granting::{self, Outcome};
+use super::protocol::{self, JobId, SOCKET};
+use crate::fence::Hierarchy;
+use crate::fence::verify::{self, DeviceFiles};
+use crate::grant::{Grant, Variable};
+use crate::inventory::Inventory;
+use crate::ledger::{self, Entry};
+use crate::node::Node;
+use crate::tree::Tree;
+use crate::{deadline, discover};
+
+fn job_id() -> Option<JobId> {
+    let variable = |name| std::env::var(name).ok();
+    format!("{}[{}]", variable("LSB_JOBID")?, variable("LSB_JOBINDEX").as_deref().unwrap_or("0")).parse().ok()
+}
+
+/// LSF runs this for every job and `lsrun`, and ignores how it ends.
+pub fn eexec() {
+    if std::env::var("LS_EXEC_T").is_ok_and(|moment| moment == "START") {
+        let _ = protocol::ask(job_id());
+    }
+}
+
+/// An error sends the job back to pending.
+pub fn pre_exec(node: &Node) -> Outcome<()> {
+    let id = job_id().ok_or("LSB_JOBID is not set; this command is for a queue's PRE_EXEC")?;
+    // A site may have made this hook root's, and then the environment must not choose a program.
+    let may_run_commands = !rustix::process::geteuid().is_root();
+    let outcome = match protocol::ask(Some(id)) {
+        Ok(answer) => answer,
+        Err(_) if !discover::may_have_gpus(&Tree::live()) => Ok(()),
+        Err(_) if may_run_commands && needs_no_service(id, node).unwrap_or(false) => Ok(()),
+        Err(error) => Err(format!("the service at {SOCKET} does not answer: {error}")),
+    };
+    if let (Err(reason), Some(folder), true) = (&outcome, std::env::var_os("LSF_BINDIR"), may_run_commands) {
+        // `bjobs -l` shows the message. volclava has no bpost.
+        let mut bpost = Command::new(std::path::Path::new(&folder).join("bpost"));
+        let _ = deadline::output(
+            bpost.args(["-d", &format!("gpufence: {reason}"), &id.to_string()]),
+            bjobs::PATIENCE,
+            1 << 20,
+        );
+    }
+    Ok(outcome?)
+}
+
+/// Whether the job reserved nothing and the denial holds.
+fn needs_no_service(id: JobId, node: &Node) -> Outcome<bool> {
+    let record = Bjobs::from_environment()?.job(id)?.ok_or("LSF does not know it")?;
+    require_fence(&Grant::new(&node.as_granted()?, []))?;
+    Ok(granting::reserved(&record)?.is_empty())
+}
+
+/// For the job starter. An error keeps the job's command from running.
+pub fn variables(node: &Node) -> Outcome<Vec<Variable>> {
+    let inventory = node.as_granted()?;
+    if inventory.is_empty() {
+        return Ok(Vec::new());
+    }
+    let own = Hierarchy::find()?.cgroup_of(std::process::id())?;
+    let gpus = match ledger::entries().flatten().find(|entry| entry.encloses(&own)) {
+        Some(Entry { refusal: Some(refusal), .. }) => return Err(refusal.into()),
+        entry => entry.map(|entry| entry.gpus).unwrap_or_default(),
+    };
+    let as_granted = Inventory { gpus, ..inventory };
+    let grant = Grant::new(&as_granted, as_granted.units());
+    require_fence(&grant)?;
+    Ok(grant.variables(&grant, node.config.nvidia.visible_devices))
+}
+
+fn require_fence(grant: &Grant) -> Outcome<()> {
+    Ok(verify::require_no_breach(grant, &DeviceFiles::find()?.observe_here(grant))?)
+}

@@ -1,0 +1,20 @@
+//! LSF, which counts units and never says which.
+//!
+//! The [`elim`] reports the totals. LSF's daemons live where no GPU opens, and a job's unprivileged
+//! [`hooks`] call a root [`service`], which asks LSF what the job reserved, chooses units and fences it.
+
+mod bjobs;
+mod daemons;
+pub mod elim;
+#[allow(unsafe_code)]
+mod entry;
+mod fork;
+mod granting;
+pub mod hooks;
+mod protocol;
+mod requirement;
+pub mod resources;
+pub mod service;
+pub mod site_config;
+
+pub use daemons::deny_all;

@@ -1,0 +1,35 @@
+//! The names of our LSF resources.
+
+pub const TYPE_PREFIX: &str = "gres_";
+pub const TEMPERATURE: &str = "gpufence_temp";
+pub const UNHEALTHY: &str = "gpufence_unhealthy";
+
+/// IBM allows 39 characters, and volclava one less.
+const MAX_LENGTH: usize = 38;
+
+/// A name that is too long ends in a checksum instead.
+pub fn of_type(type_name: &str) -> String {
+    let name = format!("{TYPE_PREFIX}{}", type_name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
+    if name.len() <= MAX_LENGTH {
+        return name;
+    }
+    let checksum = name.bytes().fold(0u16, |sum, byte| sum.wrapping_mul(31).wrapping_add(byte.into()));
+    format!("{}_{checksum:04x}", &name[..MAX_LENGTH - 5])
+}
+
+pub fn is_ours(name: &str) -> bool {
+    name.starts_with(TYPE_PREFIX) || [TEMPERATURE, UNHEALTHY].contains(&name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::of_type;
+
+    #[test]
+    fn every_type_has_a_name_that_lsf_takes() {
+        assert_eq!(of_type("a100_1g.10gb"), "gres_a100_1g_10gb");
+        let [first, second] =
+            ["1g.24gb", "1g.24gb_me"].map(|end| of_type(&format!("rtx_pro_6000_blackwell_server_{end}")));
+        assert_eq!((first.len(), second.len(), first == second), (38, 38, false));
+    }
+}

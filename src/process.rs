@@ -1,0 +1,53 @@
+//! What the kernel says about a process. The process itself can change none of it.
+
+use std::fs;
+use std::path::PathBuf;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Process {
+    pub pid: u32,
+    pub parent: u32,
+    pub session: u32,
+    /// In clock ticks since boot. With the id, it tells a process from any other.
+    pub started: u64,
+}
+
+impl Process {
+    /// `None` if it has ended.
+    pub fn of(pid: u32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // What comes before is the name, whose bytes the process chooses.
+        let fields = stat.rsplit(|&byte| byte == b')').next()?;
+        let fields: Vec<_> = std::str::from_utf8(fields).ok()?.split_whitespace().collect();
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        Some(Self { pid, parent: field(4)? as u32, session: field(6)? as u32, started: field(22)? })
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
+        names.filter_map(|name| Self::of(name.to_str()?.parse().ok()?))
+    }
+
+    /// The nearest first.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
+        // A parent that is younger than its child is another process with a reused id.
+        let parent_of =
+            |child: &Self| Self::of(child.parent).filter(|parent| parent.started <= child.started);
+        std::iter::successors(parent_of(self), parent_of)
+    }
+
+    /// The real, effective, saved and file system user ids.
+    pub fn user_ids(&self) -> Option<[u32; 4]> {
+        // The kernel escapes line ends in the name.
+        let status = fs::read(format!("/proc/{}/status", self.pid)).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let ids = status.lines().find_map(|line| line.strip_prefix("Uid:"))?.split_whitespace();
+        ids.map(|id| id.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
+    }
+
+    /// The path it was started from, even if an upgrade has replaced the file.
+    pub fn program(&self) -> Option<PathBuf> {
+        let path = fs::read_link(format!("/proc/{}/exe", self.pid)).ok()?;
+        Some(path.to_str()?.trim_end_matches(" (deleted)").into())
+    }
+}

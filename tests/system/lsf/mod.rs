@@ -1,0 +1,33 @@
+//! The elim, the hooks and the service: on a real volclava, and on a stand-in for IBM's LSF.
+
+mod elim;
+mod stand_in;
+mod volclava;
+
+use testbed::lsf;
+use testbed::machine::{Cgroups, Platform};
+use testbed::supplies::Root;
+
+use crate::suite::Suite;
+
+const NOT_INSTALLED: &str = "volclava is not installed: there is no LSF_SERVERDIR or /opt/volclava";
+
+pub fn register(suite: &mut Suite) {
+    for cgroups in [Cgroups::V1, Cgroups::V2] {
+        let platform = Platform { root: Root::Debian13, cgroups, in_guest: !cgroups.is_mounted_here() };
+        suite.in_sandbox("lsf_stand_in", &platform, stand_in::TESTS);
+        if cgroups == Cgroups::V2 {
+            suite.in_sandbox("lsf_stand_in", &platform, stand_in::IN_IBMS_TREE);
+        }
+        if cgroups == Cgroups::for_slurm_here() {
+            suite.in_sandbox("lsf_elim", &platform, elim::TESTS);
+        }
+        let platform = Platform { root: Root::Host, cgroups, in_guest: false };
+        suite.in_sandbox_unless(
+            lsf::installation().is_none().then_some(NOT_INSTALLED),
+            "lsf",
+            &platform,
+            volclava::TESTS,
+        );
+    }
+}

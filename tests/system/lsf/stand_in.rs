@@ -1,0 +1,165 @@
+//! The service and the hooks against real cgroups. A shell named `sbatchd` and a script that prints what
+//! IBM documents for `bjobs -json` stand in for LSF.
+
+use serde_json::json;
+use testbed::lsf::START_SERVICE;
+use testbed::machine::{Machine, Output, as_user};
+use testbed::nodes;
+use testbed::probe::Probe;
+
+use crate::suite::{Named, Site, assert_contains, named};
+
+pub const TESTS: &[Named<fn(&Site)>] = named![
+    jobs_get_close_units_and_the_ledger_outlives_the_service,
+    a_caller_gets_nothing_but_its_own_jobs_reservation,
+    what_cannot_be_granted_is_refused_by_name,
+];
+pub const IN_IBMS_TREE: &[Named<fn(&Site)>] =
+    named![a_grant_overrides_the_trees_denial_and_leaves_the_job_in_place];
+
+/// `sbatchd` forks a child for each line of /run/jobs-to-start, which does what LSF's does for a job.
+const STAND_IN: &str = r#"
+    mkdir -p /run/lsf/{etc,bin,jobs}; cd /run/lsf
+    install -o daemon /dev/null etc/lsf.conf
+    cp /bin/bash etc/sbatchd
+    printf '%s\n' '#!/bin/sh' 'echo "$(id -un) $LSB_JOBID" >>/tmp/askers; [ $1 = -V ] || cat "/run/lsf/jobs/$4"' >bin/bjobs
+    printf '%s\n' '#!/bin/sh' 'echo "$@" >>/tmp/posted' >bin/bpost
+    chmod +x bin/*; install -m 666 /dev/null /tmp/askers
+    cat >start <<'END'
+        as_owner="setpriv --reuid nobody --regid nogroup --clear-groups"
+        . /run/lsf/next
+        LS_EXEC_T=START $as_owner /opt/gpufence/lib/gpufence/lsf/eexec
+        $as_owner sh -c 'gpufence lsf pre-exec && true' || exit 75
+        exec $as_owner sh -c ". /opt/gpufence/lib/gpufence/lsf/starter.sh; $COMMAND"
+END
+    mkfifo /run/jobs-to-start
+    LSF_ENVDIR=$PWD/etc setsid etc/sbatchd -c 'exec 3<>/run/jobs-to-start; while read -ru 3 out; do (export LSF_BINDIR=/run/lsf/bin; ( . /run/lsf/start ) >$out.1 2>$out.2 & wait $!; echo $? >$out) & done' &>/dev/null &
+    until [[ $(readlink /proc/$!/exe) == */sbatchd ]]; do sleep 0.01; done
+"#;
+
+fn host(site: &Site) -> Machine {
+    let machine = site.machine(&nodes::partitioned());
+    machine.ok(STAND_IN);
+    machine.ok(START_SERVICE);
+    machine
+}
+
+fn tell_lsf(machine: &Machine, id: u32, user: &str, hosts: &str, requirement: &str) {
+    let record = json!({"USER": user, "STAT": "RUN", "EXEC_HOST": hosts, "EFFECTIVE_RESREQ": requirement});
+    machine.write(
+        &format!("/run/lsf/jobs/{id}"),
+        json!({"COMMAND": "bjobs", "JOBS": 1, "RECORDS": [record]}).to_string(),
+    );
+}
+
+/// Returns when the job has ended, or has printed something and runs on. `before` runs as root in sbatchd's child.
+fn start(machine: &Machine, id: u32, before: &str, command: &str) -> Output {
+    machine.write("/run/lsf/next", format!("export LSB_JOBID={id}; COMMAND='{command}'; {before}"));
+    machine.run(
+        "out=$(mktemp -u); echo $out >/run/jobs-to-start
+        until [[ -s $out ]] || grep -qs '^running' $out.1; do sleep 0.02; done
+        cat $out.1; cat $out.2 >&2; exit $(cat $out)",
+    )
+}
+
+fn reserve(machine: &Machine, id: u32, count: u32) {
+    tell_lsf(
+        machine,
+        id,
+        "nobody",
+        "2*n1.example",
+        &format!("select[type == local] rusage[gres_mi355x_qpx={count}.00]"),
+    );
+}
+
+const HOLD: &str = "open-probe; echo running; exec sleep 1000";
+
+fn jobs_get_close_units_and_the_ledger_outlives_the_service(site: &Site) {
+    let machine = host(site);
+    for (id, count) in [(1, 3), (2, 2), (3, 1), (4, 27), (5, 0)] {
+        reserve(&machine, id, count);
+    }
+    Probe::one(&start(&machine, 1, "", HOLD).stdout).assert("renderD128 renderD129 renderD130", "ROCR=0,1,2");
+    Probe::one(&start(&machine, 2, "", HOLD).stdout).assert("renderD136 renderD137", "ROCR=0,1");
+
+    machine.ok("pid=$(</run/started-gpufence); kill -9 $pid; while kill -0 $pid; do sleep 0.02; done");
+    assert_eq!(start(&machine, 3, "", "open-probe").status, 75);
+    Probe::one(&start(&machine, 5, "", "open-probe").stdout).assert("", "CUDA= ROCR=");
+    machine.ok(START_SERVICE);
+    Probe::one(&start(&machine, 3, "", HOLD).stdout).assert("renderD131", "ROCR=0");
+
+    assert_eq!(start(&machine, 4, "", "open-probe").status, 75);
+    assert_contains(
+        &machine.ok("cat /tmp/posted"),
+        "gpufence: it reserved 27 of gres_mi355x_qpx, and 26 are free here 4",
+    );
+    // LSF has finished job 3, whatever its processes think.
+    machine.ok("sed -i s/RUN/DONE/ /run/lsf/jobs/3");
+    assert_eq!(Probe::one(&start(&machine, 4, "", "open-probe").stdout).open.len(), 27);
+    assert_eq!(machine.ok("sort -u /tmp/askers"), "daemon \nnobody \n");
+}
+
+fn a_caller_gets_nothing_but_its_own_jobs_reservation(site: &Site) {
+    let machine = host(site);
+    reserve(&machine, 1, 1);
+    reserve(&machine, 2, 0);
+    reserve(&machine, 3, 4);
+    tell_lsf(&machine, 4, "daemon", "n1", "rusage[gres_mi355x_qpx=1]");
+    tell_lsf(&machine, 5, "nobody", "n2", "rusage[gres_mi355x_qpx=1]");
+    start(&machine, 1, "", HOLD);
+    for (id, reason) in [
+        (1, "it has its units already"),
+        (4, "not its owner"),
+        (5, "not have it running on n1"),
+        (6, "no record"),
+    ] {
+        let output = start(&machine, id, "", "open-probe");
+        assert_eq!((output.status, output.stdout.as_str()), (75, ""));
+        assert_contains(&output.stderr, reason);
+    }
+
+    let from_inside = start(&machine, 2, "", "LSB_JOBID=3 gpufence lsf pre-exec; open-probe");
+    assert_eq!(Probe::one(&from_inside.stdout).open.len(), 0);
+    assert_contains(&from_inside.stderr, "the caller belongs to another job");
+    assert_contains(
+        &machine.run(&as_user("LSB_JOBID=3 gpufence lsf pre-exec")).stderr,
+        "only a hook that LSF has started",
+    );
+    assert_contains(&machine.run("gpufence lsf service").stderr, "the service is running already");
+}
+
+fn what_cannot_be_granted_is_refused_by_name(site: &Site) {
+    let machine = host(site);
+    for (id, hosts, requirement, reason) in [
+        (1, "n1", "rusage[gres_mi355x_qpx=0.50]", "gres_mi355x_qpx=0.50 is a fraction"),
+        (2, "n1:n2", "rusage[gres_mi355x_qpx=1.00]", "a job that spans hosts cannot reserve GPUs"),
+    ] {
+        tell_lsf(&machine, id, "nobody", hosts, requirement);
+        let output = start(&machine, id, "", "open-probe");
+        assert_eq!((output.status, output.stdout.as_str()), (1, ""));
+        assert_contains(&output.stderr, reason);
+    }
+    tell_lsf(&machine, 3, "nobody", "n1:n2", "2*{select[a]} + 2*{select[b]}");
+    Probe::one(&start(&machine, 3, "", "open-probe").stdout).assert("", "CUDA= ROCR=");
+}
+
+fn a_grant_overrides_the_trees_denial_and_leaves_the_job_in_place(site: &Site) {
+    let machine = host(site);
+    let enter = |id: u32| {
+        format!(
+            "leaf=/sys/fs/cgroup/lsf/test/job.{id}.77.1700000000/leaf; mkdir -p $leaf; echo 0 >$leaf/cgroup.procs"
+        )
+    };
+    let command = "open-probe; grep ^0: /proc/self/cgroup";
+    for (id, count) in [(1, 2), (2, 0), (3, 1)] {
+        reserve(&machine, id, count);
+    }
+    let output = start(&machine, 1, &enter(1), command).stdout;
+    Probe::one(&output).assert("renderD128 renderD129", "ROCR=0,1");
+    assert_contains(&output, "0::/lsf/test/job.1.77.1700000000/leaf\n");
+    assert_contains(&start(&machine, 3, &enter(4), command).stderr, "the caller belongs to another job");
+
+    machine.ok("gpufence lsf deny; daemon.sh stop gpufence");
+    assert_eq!(Probe::one(&start(&machine, 2, &enter(2), command).stdout).denied.len(), 128);
+    assert_eq!(start(&machine, 3, &enter(3), command).status, 75);
+}

@@ -1,0 +1,78 @@
+#!/bin/bash
+# Usage: lsf.sh PREFIX
+# Inside a sandbox, sets up the volclava in PREFIX as `gpufence config lsf` says, and starts its daemons.
+set -euo pipefail
+prefix=$1 top=/var/spool/lsf
+
+part() {
+	gpufence config lsf | sed -n "/^### $1/,/^\$/p"
+}
+
+sed -i 's|^nobody:.*|nobody:x:65534:65534::/tmp/home:/bin/bash|' /etc/passwd
+echo '127.0.0.1 n1 localhost' >/etc/hosts
+install -d -o nobody /tmp/home
+mkdir -p $top/{etc,log,work/logdir}
+cp -r "$prefix/sbin" $top
+cp "$prefix/etc/lsf.task" $top/etc
+cd $top/etc
+
+printf '%s\n' LSF_{ENV,CONF}DIR=$top/etc LSB_CONFDIR=$top/etc LSF_SERVERDIR=$top/sbin "LSF_BINDIR=$prefix/bin" \
+	LSB_SHAREDIR=$top/work LSF_LOGDIR=$top/log LSF_LIM_PORT=6322 LSF_RES_PORT=6323 LSB_MBD_PORT=6324 \
+	LSB_SBD_PORT=6325 LSF_AUTH=eauth LSB_MAILPROG=/bin/true LSB_MOD_ALL_JOBS=Y >lsf.conf
+cat >lsf.shared <<END
+Begin Cluster
+ClusterName
+test
+End Cluster
+Begin HostType
+TYPENAME
+linux
+End HostType
+Begin HostModel
+MODELNAME CPUFACTOR ARCHITECTURE
+any 100 (x86_64)
+End HostModel
+$(part lsf.shared)
+END
+cat >lsf.cluster.test <<END
+Begin ClusterAdmins
+Administrators = daemon
+End ClusterAdmins
+Begin Host
+HOSTNAME model type server r1m RESOURCES
+n1 any linux 1 () ()
+End Host
+$(part lsf.cluster)
+END
+cat >lsb.queues <<END
+Begin Queue
+QUEUE_NAME = normal
+$(part lsb.queues)
+End Queue
+Begin Queue
+QUEUE_NAME = bare
+End Queue
+END
+printf '%s\n' 'Begin Host' 'HOST_NAME MXJ' 'n1 100' 'End Host' >lsb.hosts
+printf '%s\n' 'Begin Parameters' DEFAULT_QUEUE=normal MBD_SLEEP_TIME=1 SBD_SLEEP_TIME=1 JOB_ACCEPT_INTERVAL=0 \
+	'End Parameters' >lsb.params
+touch lsb.users
+chown -R daemon $top/{etc,log,work}
+
+cat >/etc/sandbox-environment <<END
+export LSF_ENVDIR=$top/etc LSF_SERVERDIR=$top/sbin LSF_BINDIR=$prefix/bin PATH=$prefix/bin:$PATH
+END
+# shellcheck disable=SC1091 # It is written above.
+. /etc/sandbox-environment
+
+# The site has an eexec of its own.
+# shellcheck disable=SC2016 # It is a script.
+printf '%s\n' '#!/bin/sh' 'echo "$LSB_JOBID $LS_EXEC_T" >>/tmp/home/site-eexec' >$top/sbin/eexec
+chmod +x $top/sbin/eexec
+part commands | grep -v systemd | grep -v systemctl | sh -e
+mv $top/sbin/elim.gpufence $top/sbin/elim
+
+for daemon in lim res sbatchd; do
+	$top/sbin/$daemon &>/var/log/$daemon.out
+done
+gpufence lsf deny
