@@ -10,27 +10,24 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::{Cgroup, FenceError, Hierarchy, Version};
 
 impl Hierarchy {
-    /// Runs `work`, after which a process is to be moved. The kernel makes the first move wait about 10 ms
-    /// for an RCU grace period, and those that follow closely not at all. So meanwhile we move ourselves to
-    /// where we are.
-    pub fn expecting_a_move<T>(&self, work: impl FnOnce() -> T) -> T {
+    /// The kernel makes a move between cgroups wait about 10 ms for an RCU grace period, unless another
+    /// came just before. So until the result is dropped, a thread keeps moving us to where we are.
+    pub fn expect_a_move(&self) -> impl Sized + use<> {
         let (done, is_done) = mpsc::channel::<()>();
         if let Ok(own) = self.cgroup_of(std::process::id()) {
             let _ = std::thread::Builder::new().spawn(move || {
                 // Enough for a scheduler that is well; every fork on the machine is a little slower meanwhile.
-                for _ in 0..100 {
+                for _ in 0..50 {
                     let moved = own.take_in(std::process::id());
                     if moved.is_err()
-                        || is_done.recv_timeout(Duration::from_millis(1)) != Err(RecvTimeoutError::Timeout)
+                        || is_done.recv_timeout(Duration::from_millis(2)) != Err(RecvTimeoutError::Timeout)
                     {
                         break;
                     }
                 }
             });
         }
-        let result = work();
-        drop(done);
-        result
+        done
     }
 }
 

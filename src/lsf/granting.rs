@@ -54,7 +54,8 @@ impl Claim<'_> {
         {
             return Err("the caller belongs to another job".into());
         }
-        let record = hierarchy.expecting_a_move(|| bjobs.job(self.id))?.ok_or("LSF does not know it")?;
+        let _expected = of_lsf.is_none().then(|| hierarchy.expect_a_move());
+        let record = bjobs.job(self.id)?.ok_or("LSF does not know it")?;
         self.require_own(&record, is_proven.is_some())?;
         let (reservation, refusal) = match reserved(&record) {
             Ok(reservation) => (reservation, None),
@@ -131,10 +132,11 @@ fn free_units<'a>(
     }
     // Admission kills what a finished job has left on the chosen units.
     let mut holders = ledger::entries().collect::<Result<Vec<_>, _>>()?;
-    holders.retain(|holder| {
-        !holder.gpus.is_empty()
-            && (!holder.job.is_forgotten() || !holder.taken_back.is_empty())
-            && holder.is_live()
+    holders.retain(|holder| match holder.job.scheduler {
+        Scheduler::Lsf if holder.taken_back.is_empty() => {
+            !holder.gpus.is_empty() && !holder.job.is_forgotten()
+        }
+        _ => holder.is_live(),
     });
     if holders.iter().any(|holder| holder.job.has_id_of(job) && !holder.job.is_forgotten()) {
         return Err("it has its units already".into());

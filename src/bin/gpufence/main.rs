@@ -53,6 +53,11 @@ fn main() -> ExitCode {
     if program.file_stem().is_some_and(|name| name == "elim") {
         return elim::main();
     }
+    // Every job waits for this one, so it does without the parser.
+    if std::env::args_os().skip(1).eq(["lsf", "eexec"]) {
+        gpufence::lsf::hooks::eexec();
+        return ExitCode::SUCCESS;
+    }
     let arguments = Arguments::parse();
     output::show_logged_errors();
     let node = || {

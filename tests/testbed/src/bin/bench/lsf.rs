@@ -17,7 +17,7 @@ sleep 0.1
 c=${EPOCHREALTIME/./}; bjobs -UF $LSB_JOBID & bjobs -json -o 'user stat exec_host' $LSB_JOBID; wait; d=${EPOCHREALTIME/./}
 echo $((b - a)) $((d - c)) >>/tmp/home/times
 "#;
-const ELIM_SECONDS: f64 = 120.0;
+const ELIM_SECONDS: f64 = 60.0;
 
 pub fn run(_: &Platform, payload: &Path) {
     println!(
