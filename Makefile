@@ -30,6 +30,7 @@ install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
 	install -m 644 c_headers/gpufence.h "$(TOP)/include"
 	umask 022 && sed 's|@PREFIX@|$(PREFIX)|; s|@VERSION@|$(VERSION)|' packaging/gpufence.pc.in >"$(LIB)/pkgconfig/gpufence.pc"
 	$(call place,644,packaging/pbs_hook.py,$(TOP)/share/gpufence)
+	$(call place,755,packaging/slurm-health,$(LIB)/gpufence)
 	ln -sf ../../../bin/gpufence "$(LIB)/gpufence/lsf/elim.gpufence"
 	$(call place,755,packaging/lsf/eexec,$(LIB)/gpufence/lsf)
 	$(call place,644,packaging/lsf/starter.sh,$(LIB)/gpufence/lsf)
@@ -40,7 +41,7 @@ install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
 uninstall:
 	rm -f "$(TOP)/bin/gpufence" "$(LIB)/libgpufence.so" "$(LIB)/gpufence/slurm/gres_gpu.so"
 	rm -f "$(TOP)/include/gpufence.h" "$(LIB)/pkgconfig/gpufence.pc" "$(TOP)/share/gpufence/pbs_hook.py"
-	rm -rf "$(LIB)/gpufence/lsf" "$(LIB)/systemd/system/gpufence-lsf.service"
+	rm -rf "$(LIB)/gpufence/slurm-health" "$(LIB)/gpufence/lsf" "$(LIB)/systemd/system/gpufence-lsf.service"
 
 demo bench: all
 	@scripts/install-tools.sh sandbox
@@ -64,7 +65,7 @@ $(LINTERS)/ruff: scripts/linters.txt
 lint: $(LINTERS)/ruff
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run packaging/lsf/eexec packaging/lsf/*.sh scripts/*.sh tests/testbed/scripts/*.sh
+	shellcheck .ci/run packaging/slurm-health packaging/lsf/eexec packaging/lsf/*.sh scripts/*.sh tests/testbed/scripts/*.sh
 	$(LINTERS)/ruff format --check
 	$(LINTERS)/ruff check
 	$(LINTERS)/mypy

@@ -6,6 +6,7 @@
 //!
 //! Unsafe code is denied except in the modules that allow it by name.
 
+pub mod capture;
 pub mod config;
 mod deadline;
 pub mod discover;
@@ -23,3 +24,5 @@ mod process;
 pub mod slurm;
 mod stored;
 pub mod tree;
+
+pub use stored::make_run_folder;

@@ -18,9 +18,8 @@ pub struct Listing {
 
 impl Listing {
     pub fn of_this_machine(node: &Node) -> Self {
-        let fenced = node.snapshot_if_fenced();
-        let is_of_job = fenced.is_some();
-        let mut inventory = fenced.map_or_else(|| node.discover(), own_part);
+        let (inventory, is_of_job) = node.for_display();
+        let mut inventory = if is_of_job { own_part(inventory) } else { inventory };
         let entries = ledger::entries()
             .filter_map(|entry| entry.inspect_err(|error| inventory.warnings.push(error.to_string())).ok());
         let live_jobs = entries.filter(|entry| !entry.gpus.is_empty() && entry.is_live()).collect();
@@ -49,7 +48,7 @@ fn own_part(mut inventory: Inventory) -> Inventory {
         // The snapshot's reading is old.
         gpu.temperature_c = None;
     }
-    inventory.gpus.retain(|gpu| gpu.is_offered() && !gpu.units.is_empty());
+    inventory.gpus.retain(|gpu| !gpu.units.is_empty());
     Inventory { gpus: inventory.gpus, ..Inventory::default() }
 }
 
@@ -71,7 +70,9 @@ struct GpuReport<'a> {
     numa_node: Option<u32>,
     health: &'static str,
     reason: Option<&'a str>,
+    offered: bool,
     withheld: bool,
+    tiles: Option<u32>,
     temperature_c: Option<f64>,
     compute_mode: Option<&'a str>,
     memory_mode: Option<&'a str>,
@@ -90,6 +91,7 @@ struct UnitReport<'a> {
     minor: Option<u32>,
     kfd_node: Option<u32>,
     device_files: Vec<String>,
+    shares_memory_with: Vec<&'a str>,
     holder: Option<String>,
 }
 
@@ -105,6 +107,7 @@ impl<'a> Report<'a> {
             minor: unit.files.first().map(|file| file.number().minor),
             kfd_node: unit.kfd_node,
             device_files: unit.all_files().map(DeviceFile::path).collect(),
+            shares_memory_with: held.sharing_memory().map(|other| other.unit.name.as_str()).collect(),
             holder: listing.holder(held),
         };
         let gpu = |gpu: &'a Gpu| GpuReport {
@@ -114,7 +117,9 @@ impl<'a> Report<'a> {
             uuid: gpu.uuid.as_deref(),
             numa_node: gpu.numa_node,
             health: gpu.health(),
-            reason: gpu.fault.as_deref(),
+            reason: gpu.why_not_offered(),
+            offered: gpu.is_offered(),
+            tiles: gpu.tiles,
             withheld: gpu.withheld,
             temperature_c: gpu.temperature_c,
             compute_mode: gpu.compute_mode.as_deref(),

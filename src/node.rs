@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
+use crate::capture::Capture;
 use crate::config::{self, Config, ConfigError};
-use crate::discover::{self, nvml::NvmlSource};
-use crate::fence::verify::try_unit_here;
+use crate::discover::{self, Sources, nvml::NvmlSource};
+use crate::fence::verify::{DeviceFiles, try_unit_here};
 use crate::inventory::Inventory;
 use crate::inventory::layout::LayoutChanged;
 use crate::tree::{ReadError, Tree};
@@ -54,10 +55,32 @@ impl Node {
         self.configured(self.as_found())
     }
 
+    /// No fence can be made from the result. Inside a job it is the snapshot, since the drivers would show only
+    /// part of the node; the second value says so.
+    pub fn for_display(&self) -> (Inventory, bool) {
+        let (found, is_inside) = match snapshot().ok().flatten() {
+            Some(saved) if is_fenced(&saved) => (saved, true),
+            saved => {
+                let found = self.found_by(discover::for_display, saved);
+                let is_inside = !found.all_faults().is_empty() && is_any_file_denied();
+                (found, is_inside)
+            }
+        };
+        (self.configured(found), is_inside)
+    }
+
+    pub fn capture(&self) -> Capture {
+        Capture::take(
+            Path::new("/"),
+            &self.nvml(),
+            snapshot().ok().flatten().map(|saved| saved.gpus).unwrap_or_default(),
+        )
+    }
+
     /// Discovers, and replaces the snapshot unless a fence hides part of the node.
     pub fn renew_snapshot(&self) -> Inventory {
         let found = self.as_found();
-        let is_worth_saving = (!found.is_empty() || Path::new(SNAPSHOT).exists()) && !is_fenced(&found);
+        let is_worth_saving = (!found.is_empty() || Path::new(SNAPSHOT).exists()) && !is_any_file_denied();
         // Jobs can be fenced without it.
         if let Some(Err(error)) = is_worth_saving.then(|| stored::save(SNAPSHOT.as_ref(), &found)) {
             log::error!("{error}");
@@ -74,11 +97,6 @@ impl Node {
             checked if is_fenced(&saved) => checked.map(|()| self.configured(saved)),
             _ => Ok(self.renew_snapshot()),
         }
-    }
-
-    /// The snapshot, if this process is inside a fence. The drivers would show it only part of the node.
-    pub fn snapshot_if_fenced(&self) -> Option<Inventory> {
-        snapshot().ok().flatten().filter(is_fenced).map(|inventory| self.configured(inventory))
     }
 
     /// The snapshot while it is young and true, and otherwise what can be discovered. Nothing is saved.
@@ -102,10 +120,17 @@ impl Node {
     }
 
     fn as_found(&self) -> Inventory {
+        self.found_by(discover::discover, snapshot().ok().flatten())
+    }
+
+    fn found_by(&self, discover: fn(&Sources) -> Inventory, saved: Option<Inventory>) -> Inventory {
+        let (tree, earlier) = (Tree::live(), saved.map(|saved| saved.gpus).unwrap_or_default());
+        discover(&Sources { tree: &tree, nvml: &|only| self.nvml().report(&tree, only), earlier: &earlier })
+    }
+
+    fn nvml(&self) -> NvmlSource<'_> {
         let keep_environment = self.caller == Caller::Person;
-        let nvml =
-            NvmlSource::Helper { command: self.command(), config: &self.config.nvidia, keep_environment };
-        discover::discover(&Tree::live(), &nvml)
+        NvmlSource::Helper { command: self.command(), config: &self.config.nvidia, keep_environment }
     }
 
     fn command(&self) -> Result<PathBuf, String> {
@@ -120,8 +145,13 @@ impl Node {
     }
 }
 
-fn snapshot() -> Result<Option<Inventory>, ReadError> {
+pub fn snapshot() -> Result<Option<Inventory>, ReadError> {
     stored::load(SNAPSHOT.as_ref())
+}
+
+/// Whether this process is inside a fence, by `/dev` alone.
+pub fn is_any_file_denied() -> bool {
+    DeviceFiles::find().is_ok_and(|files| files.is_any_denied())
 }
 
 fn is_fenced(inventory: &Inventory) -> bool {

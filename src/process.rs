@@ -1,6 +1,8 @@
-//! What the kernel says about a process. The process itself can change none of it.
+//! What the kernel says about a process.
 
+use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +45,23 @@ impl Process {
         let status = String::from_utf8_lossy(&status);
         let ids = status.lines().find_map(|line| line.strip_prefix("Uid:"))?.split_whitespace();
         ids.map(|id| id.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
+    }
+
+    /// A process can rewrite this and its arguments, so believe only root's.
+    pub fn variable(&self, name: &str) -> Option<OsString> {
+        let prefix = format!("{name}=");
+        self.words("environ").iter().find_map(|word| {
+            Some(OsStr::from_bytes(word.as_bytes().strip_prefix(prefix.as_bytes())?).to_owned())
+        })
+    }
+
+    pub fn argument_after(&self, option: &str) -> Option<OsString> {
+        self.words("cmdline").into_iter().skip_while(|word| word != option).nth(1)
+    }
+
+    fn words(&self, file: &str) -> Vec<OsString> {
+        let bytes = fs::read(format!("/proc/{}/{file}", self.pid)).unwrap_or_default();
+        bytes.split(|&byte| byte == 0).map(|word| OsStr::from_bytes(word).to_owned()).collect()
     }
 
     /// The path it was started from, even if an upgrade has replaced the file.

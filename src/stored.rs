@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::tree::{self, ReadError};
 
-pub const RUN_FOLDER: &str = "/run/gpufence";
+const RUN_FOLDER: &str = "/run/gpufence";
 const FORMAT: u32 = 1;
 
 #[derive(Debug, thiserror::Error)]
@@ -72,8 +72,12 @@ pub fn save<T: Serialize>(path: &Path, content: &T) -> Result<(), WriteError> {
     })
 }
 
+pub fn make_run_folder() -> io::Result<()> {
+    make_folder(RUN_FOLDER.as_ref())
+}
+
 /// With its missing parents. Those that exist keep their permissions.
-pub fn make_folder(folder: &Path) -> io::Result<()> {
+fn make_folder(folder: &Path) -> io::Result<()> {
     if folder.is_dir() {
         return Ok(());
     }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::kfd::{Node, Topology};
-use super::{Fault, drm, pci};
+use super::pci::{Bus, Device};
+use super::{Fault, drm, health};
 use crate::inventory::layout::Witness;
-use crate::inventory::types::{self, AmdModel};
+use crate::inventory::types::{self, Model};
 use crate::inventory::{DeviceFile, Gpu, Inventory, PciAddress, Unit, UnitKind, Vendor};
 use crate::tree::Tree;
 
@@ -17,7 +18,7 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub fn read(tree: &'a Tree, on_bus: &BTreeMap<PciAddress, Vendor>, inventory: &mut Inventory) -> Self {
+    pub fn read(tree: &'a Tree, on_bus: &Bus, inventory: &mut Inventory) -> Self {
         let mut topology = Topology::read(tree, inventory);
         let mut nodes_by_gpu = BTreeMap::<_, Vec<_>>::new();
         let (mut locations, mut minors) = (BTreeSet::new(), BTreeSet::new());
@@ -44,24 +45,36 @@ impl<'a> Driver<'a> {
         self.nodes_by_gpu.keys().copied()
     }
 
-    pub fn describe(&self, gpu: &mut Gpu, inventory: &mut Inventory) -> Result<(), Fault> {
+    pub fn is_integrated(&self, address: PciAddress) -> bool {
+        let first = self.nodes_by_gpu.get(&address).map(|nodes| &nodes[0]);
+        first.is_some_and(|node| node.is_integrated)
+    }
+
+    pub fn describe(
+        &self,
+        device: &Device,
+        before: Option<&Gpu>,
+        gpu: &mut Gpu,
+        inventory: &mut Inventory,
+    ) -> Result<(), Fault> {
+        gpu.sickness = health::from_sysfs(self.tree, device, gpu);
         let Some(nodes) = self.nodes_by_gpu.get(&gpu.pci) else {
-            let elsewhere = pci::held_elsewhere(self.tree, gpu.pci, "amdgpu");
-            return Err(elsewhere
-                .as_deref()
-                .unwrap_or("the amdgpu driver lists no compute (KFD) node for it")
-                .into());
+            // One that was seen before gets its earlier units instead.
+            gpu.units.extend(before.is_none().then(|| self.unit_without_kfd(device, gpu)).flatten());
+            return Err("the amdgpu driver lists no compute (KFD) node for it".into());
         };
         let first = &nodes[0];
-        let model = types::amd_model(first.device_id);
+        let model = self.model(device, first.device_id, first.memory_bytes.filter(|_| nodes.len() == 1));
         gpu.uuid = first.unique_id.map(|id| format!("GPU-{id:016x}"));
         gpu.numa_node = gpu.numa_node.or_else(|| self.topology.near_cpu_node(self.tree, first));
-        gpu.temperature_c = temperature_c(self.tree, gpu.pci);
         gpu.links = self.hive_peers(gpu.pci, first);
-        gpu.memory_mode = self.mode(gpu.pci, "current_memory_partition", inventory)?;
-        gpu.compute_mode = self
-            .mode(gpu.pci, "current_compute_partition", inventory)?
+        let mut mode = |file, earlier: fn(&Gpu) -> &Option<String>| {
+            self.mode(device, file, before.map(earlier), inventory)
+        };
+        gpu.memory_mode = mode("current_memory_partition", |gpu| &gpu.memory_mode)?;
+        gpu.compute_mode = mode("current_compute_partition", |gpu| &gpu.compute_mode)?
             .or_else(|| mode_from_dies(&model, nodes));
+        inventory.warnings.extend(shortage(gpu, &model, nodes));
 
         let is_whole = matches!(gpu.compute_mode.as_deref(), None | Some("SPX"));
         if is_whole && (nodes.len() > 1 || first.location != gpu.pci) {
@@ -83,7 +96,7 @@ impl<'a> Driver<'a> {
                 display_files: Vec::new(),
             };
             if is_whole {
-                let mut display_files = drm::files_of(self.tree, gpu.pci)?;
+                let mut display_files = drm::files_of(self.tree, device)?;
                 display_files.retain(|file| matches!(file, DeviceFile::Card(_)));
                 unit = Unit {
                     name: gpu.name.clone(),
@@ -103,16 +116,47 @@ impl<'a> Driver<'a> {
         }
     }
 
+    fn model(&self, device: &Device, id: u16, memory_bytes: Option<u64>) -> Model {
+        let of_board = || self.tree.value(&format!("{}/product_name", device.folder));
+        types::amd_model(id, memory_bytes, || self.tree.pci_name(Vendor::Amd.pci_id(), id).or_else(of_board))
+    }
+
+    /// Only so that its type is shown.
+    fn unit_without_kfd(&self, device: &Device, gpu: &Gpu) -> Option<Unit> {
+        let memory_bytes = self.tree.value(&format!("{}/mem_info_vram_total", device.folder));
+        let type_name = self.model(device, device.device_id(self.tree).ok()?, memory_bytes).name;
+        let (files, display_files) = Default::default();
+        Some(Unit {
+            name: gpu.name.clone(),
+            type_name,
+            kind: UnitKind::Whole,
+            memory_bytes,
+            uuid: None,
+            kfd_node: None,
+            files,
+            display_files,
+        })
+    }
+
     /// A mode is part of the type, so one that cannot be read is a fault, not an unknown.
     fn mode(
         &self,
-        address: PciAddress,
+        device: &Device,
         file: &str,
+        earlier: Option<&Option<String>>,
         inventory: &mut Inventory,
     ) -> Result<Option<String>, Fault> {
-        let path = format!("{}/{file}", address.sysfs());
-        let Some(mode) = inventory.layout.watch(self.tree, Witness::Text(path.clone()))? else {
-            return Ok(None);
+        let path = format!("{}/{file}", device.folder);
+        let mode = match (inventory.layout.watch(self.tree, Witness::Text(path.clone())), earlier) {
+            (Ok(Some(mode)), _) => mode,
+            (Ok(None), _) => return Ok(None),
+            // It is asleep, or in a reset that an application may have caused. Neither changes the mode.
+            (Err(error), Some(earlier))
+                if matches!(error.cause.raw_os_error(), Some(libc::EPERM | libc::EBUSY)) =>
+            {
+                return Ok(earlier.clone());
+            }
+            (Err(error), _) => return Err(error.into()),
         };
         match mode.to_ascii_uppercase() {
             // What virtual functions and some firmware report.
@@ -133,7 +177,7 @@ impl<'a> Driver<'a> {
 
 /// For trees without the PCI side. The dies per partition name the mode; the number of partitions
 /// does not, since four are QPX on one model and CPX on another, and some may be missing.
-fn mode_from_dies(model: &AmdModel, nodes: &[Node]) -> Option<String> {
+fn mode_from_dies(model: &Model, nodes: &[Node]) -> Option<String> {
     let dies = nodes[0].dies?;
     let mode = match model.dies.map(|total| total / dies) {
         None if dies == 1 && nodes.len() > 1 => "CPX",
@@ -147,19 +191,24 @@ fn mode_from_dies(model: &AmdModel, nodes: &[Node]) -> Option<String> {
     Some(mode.to_owned())
 }
 
-/// The junction temperature, or the edge where there is none. MI300 and later have no edge sensor.
-fn temperature_c(tree: &Tree, address: PciAddress) -> Option<f64> {
-    let device = address.sysfs();
-    // On older kernels, reading a sensor wakes a sleeping GPU.
-    if tree.value::<String>(&format!("{device}/power/runtime_status")).as_deref() == Some("suspended") {
-        return None;
-    }
-    let hwmon = format!("{device}/hwmon/{}", tree.names(&format!("{device}/hwmon")).ok()?.first()?);
-    let sensor = |wanted| {
-        let label = |number| tree.value::<String>(&format!("{hwmon}/temp{number}_label"));
-        let number = [2, 1, 3].into_iter().find(|&number| label(number).as_deref() == Some(wanted))?;
-        tree.value::<i32>(&format!("{hwmon}/temp{number}_input"))
+/// The driver skips a partition when DRM minors run out.
+fn shortage(gpu: &Gpu, model: &Model, nodes: &[Node]) -> Option<String> {
+    let mode = gpu.compute_mode.as_deref()?;
+    let expected = match mode {
+        "DPX" => 2,
+        "TPX" => 3,
+        "QPX" => 4,
+        "CPX" => model.dies?,
+        _ => return None,
     };
-    let celsius = f64::from(sensor("junction").or_else(|| sensor("edge"))?) / 1000.0;
-    (-50.0..200.0).contains(&celsius).then_some(celsius)
+    let has = |number: &u32| nodes.iter().any(|node| u32::from(node.location.function()) == *number);
+    let missing: Vec<_> =
+        (0..expected).filter(|number| !has(number)).map(|number| format!("{}p{number}", gpu.name)).collect();
+    (!missing.is_empty()).then(|| {
+        format!(
+            "{} is short of a partition: {mode} has {expected}, and KFD does not list {}",
+            gpu.name,
+            missing.join(", ")
+        )
+    })
 }

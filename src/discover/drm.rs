@@ -14,9 +14,12 @@ const LAST_CLASSIC_MINOR: u32 = 255;
 const ROOM_FOR_NEW_FILES: u32 = 64;
 
 /// The nodes of the PCI device itself. Partitions after the first have theirs elsewhere.
-pub fn files_of(tree: &Tree, address: PciAddress) -> Result<Vec<DeviceFile>, ReadError> {
-    let names = tree.names(&format!("{}/drm", address.sysfs()))?;
-    Ok(names.iter().filter_map(|name| DeviceFile::from_drm_name(name)).collect())
+pub fn files_of(tree: &Tree, device: &pci::Device) -> Result<Vec<DeviceFile>, ReadError> {
+    Ok(files_among(&tree.names(&format!("{}/drm", device.folder))?).collect())
+}
+
+pub fn files_among(names: &[String]) -> impl Iterator<Item = DeviceFile> {
+    names.iter().filter_map(|name| DeviceFile::from_drm_name(name))
 }
 
 pub fn guarded_major(tree: &Tree, inventory: &mut Inventory) -> GuardedMajor {
@@ -47,11 +50,8 @@ pub fn guarded_major(tree: &Tree, inventory: &mut Inventory) -> GuardedMajor {
 /// `target` ends in `OWNER/drm/cardN`. True for a BMC's display chip or a virtual device.
 fn is_known_not_to_be_a_gpu(tree: &Tree, target: &Path) -> bool {
     let Some(owner) = target.iter().rev().nth(2).and_then(|owner| owner.to_str()) else { return false };
-    match owner.parse() {
-        Ok(address) => match pci::id(tree, address, "vendor") {
-            Ok(Some(vendor)) => ![pci::AMD, pci::NVIDIA, pci::INTEL].contains(&vendor),
-            _ => false,
-        },
+    match owner.parse::<PciAddress>() {
+        Ok(address) => pci::is_known_not_to_be_a_gpu(tree, &address.sysfs()),
         Err(_) => !owner.starts_with("amdgpu_xcp"),
     }
 }

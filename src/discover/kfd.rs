@@ -6,6 +6,9 @@ use crate::inventory::{Inventory, PciAddress};
 use crate::tree::{ReadError, Tree};
 
 const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
+/// The graphics of Ryzen and Athlon processors. MI300A shares a package with processors too, but is the node's GPU.
+const INTEGRATED_TARGETS: [u64; 13] =
+    [80001, 90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110501, 110502, 110503];
 
 #[derive(Default)]
 pub struct Topology {
@@ -23,6 +26,7 @@ pub struct Node {
     pub unique_id: Option<u64>,
     pub hive_id: Option<u64>,
     pub dies: Option<u32>,
+    pub is_integrated: bool,
     pub memory_bytes: Option<u64>,
 }
 
@@ -81,6 +85,8 @@ impl Node {
             unique_id: known("unique_id"),
             hive_id: known("hive_id"),
             dies: properties.get("num_xcc").filter(|&dies| dies != 0),
+            is_integrated: known("gfx_target_version")
+                .is_some_and(|version| INTEGRATED_TARGETS.contains(&version)),
             memory_bytes: bank.and_then(|bank| bank.get("size_in_bytes")).or_else(|| known("local_mem_size")),
         }))
     }

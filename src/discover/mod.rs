@@ -2,6 +2,8 @@
 
 mod amd;
 mod drm;
+mod health;
+mod intel;
 mod kfd;
 mod nvidia;
 pub mod nvml;
@@ -9,38 +11,119 @@ mod pci;
 
 use std::collections::BTreeMap;
 
-use crate::inventory::{Gpu, Inventory, PciAddress, Vendor};
+use crate::inventory::{Gpu, GuardedMajor, Inventory, PciAddress, Vendor};
 use crate::tree::Tree;
-use nvml::NvmlSource;
+pub use health::{NEEDS_RESET, OFF_THE_BUS};
 
-pub fn discover(tree: &Tree, nvml: &NvmlSource) -> Inventory {
-    let mut inventory = Inventory::default();
-    let on_bus = pci::gpus(tree, &mut inventory.faults);
-    let amd = amd::Driver::read(tree, &on_bus, &mut inventory);
-    let nvidia = nvidia::Driver::read(tree, nvml, &on_bus, &mut inventory);
+pub struct Sources<'a> {
+    pub tree: &'a Tree,
+    /// Asks about all GPUs, or only about those given, so that the others sleep on.
+    pub nvml: &'a dyn Fn(Option<&[PciAddress]>) -> nvml::Report,
+    /// As found last time since boot. A GPU that is lost keeps its number and its units by this.
+    pub earlier: &'a [Gpu],
+}
 
-    // The bus also counts, so that a GPU which its driver has lost keeps its number.
-    let mut all: BTreeMap<PciAddress, Vendor> = on_bus;
-    all.extend(amd.addresses().map(|address| (address, Vendor::Amd)));
-    all.extend(nvidia.addresses().map(|address| (address, Vendor::Nvidia)));
-
-    for (number, (&address, &vendor)) in all.iter().enumerate() {
-        let mut gpu = Gpu::new(format!("gpu{number}"), vendor, address);
-        gpu.numa_node = tree.value(&format!("{}/numa_node", address.sysfs()));
-        let described = match vendor {
-            Vendor::Amd => amd.describe(&mut gpu, &mut inventory),
-            Vendor::Nvidia => nvidia.describe(&mut gpu, &mut inventory),
-        };
-        gpu.fault = described.err().map(|fault| fault.0);
-        inventory.gpus.push(gpu);
-    }
-
+pub fn discover(sources: &Sources) -> Inventory {
+    let (mut inventory, of_nvidia) = find(sources);
     if !inventory.is_empty() {
-        let drm = drm::guarded_major(tree, &mut inventory);
+        let drm = drm::guarded_major(sources.tree, &mut inventory);
         inventory.guarded.push(drm);
-        inventory.guarded.extend(nvidia.guarded_majors());
+        inventory.guarded.extend(of_nvidia);
     }
     inventory
+}
+
+/// Quicker, but no fence can be made from the result.
+pub fn for_display(sources: &Sources) -> Inventory {
+    find(sources).0
+}
+
+fn find(sources: &Sources) -> (Inventory, Vec<GuardedMajor>) {
+    let Sources { tree, earlier, .. } = *sources;
+    let mut inventory = Inventory::default();
+    let bus = pci::gpus(tree, &mut inventory.faults);
+    let amd = amd::Driver::read(tree, &bus, &mut inventory);
+    let nvidia = nvidia::Driver::read(sources, &bus, &mut inventory);
+
+    // The bus also counts, so that a GPU which its driver has lost keeps its number. Only AMD's driver
+    // takes a virtual function for a GPU of its own.
+    let on_bus = bus.iter().filter(|(_, device)| device.parent.is_none() || device.vendor == Vendor::Amd);
+    let mut present: BTreeMap<_, _> = on_bus.map(|(&address, device)| (address, device.vendor)).collect();
+    present.extend(amd.addresses().map(|address| (address, Vendor::Amd)));
+    present.extend(nvidia.addresses().map(|address| (address, Vendor::Nvidia)));
+    let mut all: BTreeMap<_, _> = earlier.iter().map(|gpu| (gpu.pci, gpu.vendor)).collect();
+    all.extend(&present);
+
+    let mut integrated = Vec::new();
+    for (number, (&address, &vendor)) in all.iter().enumerate() {
+        let before = earlier.iter().find(|gpu| gpu.pci == address);
+        let unlisted = || pci::Device { vendor, folder: address.sysfs(), parent: None };
+        let device = bus.get(&address).cloned().unwrap_or_else(unlisted);
+        let mut gpu = Gpu::new(format!("gpu{number}"), vendor, address);
+        gpu.numa_node = tree.value(&format!("{}/numa_node", device.folder));
+        let described = match vendor {
+            _ if !present.contains_key(&address) => Err(OFF_THE_BUS.into()),
+            Vendor::Amd => amd.describe(&device, before, &mut gpu, &mut inventory),
+            Vendor::Nvidia => nvidia.describe(&device, &mut gpu, &mut inventory),
+            Vendor::Intel => intel::describe(tree, &bus, &device, &mut gpu, &mut inventory),
+        };
+        if let Err(Fault(fault)) = described {
+            explain(tree, bus.get(&address), fault, before, &mut gpu);
+        }
+        if vendor == Vendor::Amd && bus.values().any(|function| function.parent == Some(address)) {
+            gpu.set_aside = Some("its SR-IOV functions are offered instead".to_owned());
+        }
+        integrated.push(if vendor == Vendor::Intel {
+            intel::is_integrated(address)
+        } else {
+            amd.is_integrated(address)
+        });
+        inventory.gpus.push(gpu);
+    }
+    if integrated.contains(&false) {
+        for (gpu, _) in inventory.gpus.iter_mut().zip(integrated).filter(|(_, is_integrated)| *is_integrated)
+        {
+            gpu.set_aside = Some("it is an integrated GPU beside discrete ones".to_owned());
+        }
+    }
+    refuse_shared_files(&mut inventory);
+    (inventory, nvidia.guarded_majors().collect())
+}
+
+/// For a GPU that its driver does not describe, the bus may know better why.
+fn explain(tree: &Tree, device: Option<&pci::Device>, fault: String, before: Option<&Gpu>, gpu: &mut Gpu) {
+    let expected: &[&str] = match gpu.vendor {
+        Vendor::Amd => &["amdgpu"],
+        Vendor::Nvidia => &["nvidia"],
+        Vendor::Intel => &["i915", "xe"],
+    };
+    let reason = match device.map(|device| (device, device.driver(tree))) {
+        Some((_, Some(driver))) if pci::is_for_virtual_machines(&driver) => {
+            gpu.units.clear();
+            gpu.set_aside = Some(format!("it is bound to {driver}, for virtual machines"));
+            return;
+        }
+        Some((device, _)) if !device.is_asleep(tree) && device.is_off_the_bus(tree) => OFF_THE_BUS.to_owned(),
+        Some((_, Some(driver))) if !expected.contains(&driver.as_str()) => {
+            format!("it is bound to {driver}, not to {}", expected.join(" or "))
+        }
+        Some((_, None)) => format!("no driver is bound to it: {fault}"),
+        _ => fault,
+    };
+    gpu.fault = Some(reason);
+    if let Some(before) = before.filter(|before| gpu.units.is_empty() && before.name == gpu.name) {
+        *gpu = Gpu { fault: gpu.fault.take(), sickness: None, temperature_c: None, ..before.clone() };
+    }
+}
+
+/// Two GPUs behind one file could not be kept apart.
+fn refuse_shared_files(inventory: &mut Inventory) {
+    let mut owners = BTreeMap::new();
+    for gpu in inventory.gpus.iter_mut().filter(|gpu| gpu.fault.is_none()) {
+        let mut files = gpu.units.iter().flat_map(|unit| unit.all_files());
+        let taken = files.find(|file| *owners.entry(file.number()).or_insert(gpu.pci) != gpu.pci);
+        gpu.fault = taken.map(|file| format!("{} is said to be another GPU's too", file.path()));
+    }
 }
 
 /// Whether the node has or may have a GPU, without asking a driver's library.

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::nvml::{DeviceReport, MigReport, NvmlSource, Report};
-use super::{Fault, drm, pci};
+use super::nvml::{DeviceReport, HealthReport, MigReport, Report};
+use super::pci::{Bus, Device};
+use super::{Fault, Sources, drm, health};
 use crate::inventory::layout::Witness;
 use crate::inventory::{
     DeviceFile, DeviceNumber, Gpu, GuardedMajor, Inventory, NVIDIA_MAJOR, PciAddress, Unit, UnitKind, Vendor,
@@ -26,27 +27,34 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub fn read(
-        tree: &'a Tree,
-        nvml: &NvmlSource,
-        on_bus: &BTreeMap<PciAddress, Vendor>,
-        inventory: &mut Inventory,
-    ) -> Self {
+    pub fn read(sources: &Sources<'a>, bus: &Bus, inventory: &mut Inventory) -> Self {
+        let tree = sources.tree;
+        let on_bus =
+            || bus.iter().filter(|(_, device)| device.vendor == Vendor::Nvidia && device.parent.is_none());
         let mut driver = Self {
             tree,
-            addresses: on_bus
-                .iter()
-                .filter(|&(_, &vendor)| vendor == Vendor::Nvidia)
-                .map(|(&address, _)| address)
-                .collect(),
+            addresses: on_bus().map(|(&address, _)| address).collect(),
             report: Report::default(),
             capability_major: None,
             capability_minors: BTreeMap::new(),
         };
-        // Asked first, because NVML loads the driver if need be.
-        if !driver.addresses.is_empty() || tree.path("proc/driver/nvidia").exists() {
-            driver.report = nvml.report(tree);
+        let asleep = on_bus().filter(|(_, device)| device.is_asleep(tree));
+        let mut asleep: Vec<_> = asleep
+            .filter_map(|(&address, device)| from_proc(tree, address, device.device_id(tree).ok()?))
+            .collect();
+        let is_awake = |address: &PciAddress| asleep.iter().all(|device| device.pci != *address);
+        let awake: Vec<_> = driver.addresses.iter().copied().filter(is_awake).collect();
+        // Asked before /proc is read, because NVML loads the driver if need be.
+        if !awake.is_empty()
+            || (asleep.is_empty() && tree.names("proc/driver/nvidia").is_ok_and(|names| !names.is_empty()))
+        {
+            driver.report = (sources.nvml)(Some(&awake[..]).filter(|_| !asleep.is_empty()));
             driver.addresses.extend(driver.report.devices.iter().map(|device| device.pci));
+        }
+        driver.report.devices.retain(|device| is_awake(&device.pci));
+        driver.report.devices.append(&mut asleep);
+        for device in driver.report.devices.iter_mut().filter(|device| device.minor.is_none()) {
+            device.minor = from_proc(tree, device.pci, device.device_id).and_then(|known| known.minor);
         }
         if let Err(fault) = driver.read_proc(inventory) {
             inventory.faults.push(fault.0);
@@ -80,23 +88,26 @@ impl<'a> Driver<'a> {
         self.addresses.iter().copied()
     }
 
-    pub fn describe(&self, gpu: &mut Gpu, inventory: &mut Inventory) -> Result<(), Fault> {
+    pub fn describe(&self, on_bus: &Device, gpu: &mut Gpu, inventory: &mut Inventory) -> Result<(), Fault> {
         let Some(device) = self.report.devices.iter().find(|device| device.pci == gpu.pci) else {
-            return Err(match pci::held_elsewhere(self.tree, gpu.pci, "nvidia") {
-                Some(elsewhere) => elsewhere.into(),
-                None if self.report.errors.is_empty() => "NVML does not list it".into(),
-                None => self.report.errors.join("; ").into(),
+            let errors = &self.report.errors;
+            return Err(if errors.is_empty() {
+                "NVML does not list it".into()
+            } else {
+                errors.join("; ").into()
             });
         };
-        gpu.uuid = Some(device.uuid.clone());
-        gpu.temperature_c = device.temperature_c.filter(|&celsius| celsius < 200).map(f64::from);
+        gpu.uuid.clone_from(&device.uuid);
+        gpu.temperature_c = device.temperature_c.and_then(|celsius| health::plausible(celsius.into()));
+        gpu.sickness = health::from_nvml(&device.health, gpu.temperature_c);
         gpu.links = device.links.iter().filter(|peer| self.addresses.contains(peer)).copied().collect();
+        let minor = device.minor.ok_or("its driver names no device minor, so it cannot be fenced")?;
         let is_shared =
             self.report.devices.iter().any(|other| other.minor == device.minor && other.pci != device.pci);
-        if is_shared || device.minor >= MODESET_MINOR {
-            return Err(format!("NVML gives it minor {}, which is not its own", device.minor).into());
+        if is_shared || minor >= MODESET_MINOR {
+            return Err(format!("NVML gives it minor {minor}, which is not its own").into());
         }
-        self.watch_instances(device, inventory)?;
+        self.watch_instances(minor, inventory)?;
 
         let Some(instances) = &device.mig else {
             gpu.units.push(Unit {
@@ -106,8 +117,8 @@ impl<'a> Driver<'a> {
                 memory_bytes: device.memory_bytes,
                 uuid: gpu.uuid.clone(),
                 kfd_node: None,
-                files: vec![DeviceFile::Nvidia(device.minor)],
-                display_files: drm::files_of(self.tree, gpu.pci)?,
+                files: vec![DeviceFile::Nvidia(minor)],
+                display_files: drm::files_of(self.tree, on_bus)?,
             });
             return Ok(());
         };
@@ -120,20 +131,37 @@ impl<'a> Driver<'a> {
         let instances: BTreeMap<_, _> =
             instances.iter().map(|mig| ((mig.gpu_instance, mig.compute_instance), mig)).collect();
         for (number, instance) in instances.into_values().enumerate() {
-            gpu.units.push(self.mig_unit(format!("{}m{number}", gpu.name), device, instance)?);
+            gpu.units.push(self.mig_unit(format!("{}m{number}", gpu.name), device, minor, instance)?);
+        }
+        let sharing: Vec<_> = gpu
+            .unit_refs()
+            .filter(|held| held.sharing_memory().next().is_some())
+            .map(|held| held.unit.name.as_str())
+            .collect();
+        if !sharing.is_empty() {
+            inventory.warnings.push(format!(
+                "{} share memory with other compute instances, and no fence divides it",
+                sharing.join(", ")
+            ));
         }
         Ok(())
     }
 
-    fn watch_instances(&self, device: &DeviceReport, inventory: &mut Inventory) -> Result<(), Fault> {
-        let folder = format!("proc/driver/nvidia/capabilities/gpu{}/mig", device.minor);
+    fn watch_instances(&self, minor: u32, inventory: &mut Inventory) -> Result<(), Fault> {
+        let folder = format!("proc/driver/nvidia/capabilities/gpu{minor}/mig");
         for instance in inventory.layout.watch_folder(self.tree, &folder)? {
             inventory.layout.watch_folder(self.tree, &format!("{folder}/{instance}"))?;
         }
         Ok(())
     }
 
-    fn mig_unit(&self, name: String, device: &DeviceReport, instance: &MigReport) -> Result<Unit, Fault> {
+    fn mig_unit(
+        &self,
+        name: String,
+        device: &DeviceReport,
+        minor: u32,
+        instance: &MigReport,
+    ) -> Result<Unit, Fault> {
         let major = self
             .capability_major
             .ok_or_else(|| self.tree.malformed("proc/devices", "it does not list nvidia-caps"))?;
@@ -141,7 +169,7 @@ impl<'a> Driver<'a> {
             Some(&minor) => Ok(DeviceFile::Capability(DeviceNumber { major, minor })),
             None => Err(self.tree.malformed(MIG_MINORS, format!("it does not list {key}"))),
         };
-        let gpu_instance = format!("gpu{}/gi{}", device.minor, instance.gpu_instance);
+        let gpu_instance = format!("gpu{minor}/gi{}", instance.gpu_instance);
         Ok(Unit {
             type_name: types::mig_type(&device.name, device.device_id, &instance.name, instance.memory_bytes)
                 .ok_or_else(|| format!("NVML gives neither a profile nor a size for {name}"))?,
@@ -151,7 +179,7 @@ impl<'a> Driver<'a> {
             uuid: Some(instance.uuid.clone()),
             kfd_node: None,
             files: vec![
-                DeviceFile::Nvidia(device.minor),
+                DeviceFile::Nvidia(minor),
                 capability(format!("{gpu_instance}/access"))?,
                 capability(format!("{gpu_instance}/ci{}/access", instance.compute_instance))?,
             ],
@@ -173,10 +201,28 @@ impl<'a> Driver<'a> {
 
     /// The table lists every instance that 32 GPUs could have; only this node's GPUs matter.
     fn last_capability(&self) -> u32 {
-        let answered = self.report.devices.iter().map(|device| device.minor as usize);
+        let answered = self.report.devices.iter().filter_map(|device| Some(device.minor? as usize));
         let last_gpu = answered.chain(self.addresses.len().checked_sub(1)).max();
         let gpu_of = |name: &str| name.strip_prefix("gpu")?.split('/').next()?.parse::<usize>().ok();
         let of_this_node = self.capability_minors.iter().filter(|(name, _)| gpu_of(name) <= last_gpu);
         of_this_node.map(|(_, &minor)| minor).max().unwrap_or_default()
     }
+}
+
+/// What the driver says about a GPU without waking it. It knows the UUID only once the GPU has been used.
+fn from_proc(tree: &Tree, pci: PciAddress, device_id: u16) -> Option<DeviceReport> {
+    let information = tree.text(&format!("{GPUS}/{pci}/information")).ok()??;
+    let value = |key| information.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()));
+    Some(DeviceReport {
+        pci,
+        device_id,
+        name: value("Model:").filter(|model| model != "Unknown")?,
+        uuid: value("GPU UUID:").filter(|uuid| !uuid.contains('?')),
+        minor: Some(value("Device Minor:")?.parse().ok()?),
+        memory_bytes: None,
+        temperature_c: None,
+        links: Vec::new(),
+        mig: None,
+        health: HealthReport::default(),
+    })
 }

@@ -116,7 +116,7 @@ impl Cgroup {
         rmdir() || (self.children().iter().all(Self::remove) && rmdir())
     }
 
-    pub(super) fn children(&self) -> Vec<Self> {
+    pub fn children(&self) -> Vec<Self> {
         let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
         let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
         folders.map(|entry| Self { version: self.version, path: entry.path() }).collect()

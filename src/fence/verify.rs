@@ -43,6 +43,10 @@ impl DeviceFiles {
         Ok(Self(files))
     }
 
+    pub fn is_any_denied(&self) -> bool {
+        self.0.iter().any(|(path, _)| probe::ask_here(&(path, Access::READ_OK)) == Err(Errno::PERM))
+    }
+
     /// What the calling process can open.
     pub fn observe_here(&self, grant: &Grant) -> Vec<Observation> {
         let (questions, observations) = self.questions(grant);

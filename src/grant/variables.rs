@@ -1,4 +1,4 @@
-//! The variables that tell CUDA and ROCm which of the devices they can open to use.
+//! The variables that tell CUDA, ROCm and Level Zero which of the devices they can open to use.
 
 use super::Grant;
 use crate::config::NvidiaNaming;
@@ -29,6 +29,10 @@ impl Grant<'_> {
         // HIP filters what ROCr leaves, by CUDA's mask unless it has its own.
         let hip = (!nvidia.is_empty() && !amd.is_empty())
             .then(|| (0..amd.len()).map(|index| index.to_string()).collect::<Vec<_>>().join(","));
+        // Level Zero numbers what it can open, and an empty mask hides nothing. What a number means depends
+        // on the hierarchy, so both are set, and only where a task must be pointed at some of its units.
+        let intel = self.mask(Vendor::Intel, bound, |index, _| index.to_string());
+        let intel = (!intel.is_empty() && bound.units != self.units).then(|| intel.join(","));
         let if_held = |mask: &[String]| (!mask.is_empty() || bound.units.is_empty()).then(|| mask.join(","));
 
         let mut variables = vec![
@@ -36,10 +40,11 @@ impl Grant<'_> {
             ("ROCR_VISIBLE_DEVICES", if_held(&amd)),
             ("HIP_VISIBLE_DEVICES", hip),
             ("GPU_DEVICE_ORDINAL", None),
-            ("ZE_AFFINITY_MASK", None),
+            ("ZE_AFFINITY_MASK", intel.clone()),
             (UNITS_VARIABLE, Some(self.names())),
             (BOUND_UNITS_VARIABLE, (bound.units != self.units).then(|| bound.names())),
         ];
+        variables.extend(intel.map(|_| ("ZE_FLAT_DEVICE_HIERARCHY", Some("COMPOSITE".to_owned()))));
         if !nvidia.is_empty() && !by_uuid {
             // CUDA's default is fastest first.
             variables.push(("CUDA_DEVICE_ORDER", Some("PCI_BUS_ID".to_owned())));
@@ -81,6 +86,22 @@ mod tests {
         ] {
             assert_eq!(masks(units, units, NvidiaNaming::Index), expected);
         }
+    }
+
+    #[test]
+    fn intel_needs_a_mask_only_for_a_part_of_what_opens() {
+        let mut node = mixed_node();
+        node.gpus[3].vendor = Vendor::Intel;
+        let grant = |names| Grant::from_names(&node, names).unwrap();
+        let of_intel = |bound| {
+            let variables = grant("gpu3p0,gpu3p1").variables(&grant(bound), NvidiaNaming::Index).into_iter();
+            variables
+                .filter(|(name, _)| name.starts_with("ZE_"))
+                .filter_map(|(_, value)| value)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(of_intel("gpu3p1"), ["1", "COMPOSITE"]);
+        assert_eq!(of_intel("gpu3p0,gpu3p1").len(), 0);
     }
 
     #[test]

@@ -31,6 +31,21 @@ pub struct Inventory {
 pub enum Vendor {
     Nvidia,
     Amd,
+    Intel,
+}
+
+impl Vendor {
+    pub fn pci_id(self) -> u16 {
+        match self {
+            Self::Nvidia => 0x10de,
+            Self::Amd => 0x1002,
+            Self::Intel => 0x8086,
+        }
+    }
+
+    pub fn of_pci_id(id: u32) -> Option<Self> {
+        [Self::Nvidia, Self::Amd, Self::Intel].into_iter().find(|vendor| u32::from(vendor.pci_id()) == id)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,13 +56,19 @@ pub struct Gpu {
     pub uuid: Option<String>,
     pub numa_node: Option<u32>,
     pub temperature_c: Option<f64>,
-    /// AMD's modes, in the driver's spelling: `QPX`, `NPS1`.
+    /// AMD's modes, in the driver's spelling: `QPX`, `NPS1`. For Intel, `VF` and the number of functions.
     pub compute_mode: Option<String>,
     pub memory_mode: Option<String>,
     /// The GPU at the other end of each direct link (NVLink or XGMI), once per link.
     pub links: Vec<PciAddress>,
-    /// Why none of its units can be offered.
+    /// An Intel GPU's. They are no units, since one render node serves them all.
+    pub tiles: Option<u32>,
+    /// Why its driver does not describe it. Its units, if any, may be as they were last seen.
     pub fault: Option<String>,
+    /// Why it is unhealthy, although its driver describes it.
+    pub sickness: Option<String>,
+    /// Why it is not for jobs, although nothing is wrong.
+    pub set_aside: Option<String>,
     pub withheld: bool,
     pub units: Vec<Unit>,
 }
@@ -87,7 +108,14 @@ impl PartialEq for UnitRef<'_> {
     }
 }
 
-impl UnitRef<'_> {
+impl<'a> UnitRef<'a> {
+    /// The other compute instances of its MIG GPU instance, whose file is the second.
+    pub fn sharing_memory(self) -> impl Iterator<Item = UnitRef<'a>> {
+        let siblings =
+            self.gpu.unit_refs().filter(move |other| self.unit.kind == UnitKind::Mig && *other != self);
+        siblings.filter(move |other| other.unit.files.get(1) == self.unit.files.get(1))
+    }
+
     /// Sorts units as their runtime numbers them: CUDA by PCI address, ROCm by KFD node.
     pub fn runtime_order(&self) -> impl Ord + use<> {
         (self.gpu.vendor, self.unit.kfd_node, self.gpu.pci, self.unit.own_file())
@@ -151,11 +179,11 @@ impl Inventory {
         self.all_faults().into_iter().chain(self.warnings.iter().cloned()).collect()
     }
 
-    /// Every fault, of the node and of each GPU that the site has not withheld.
+    /// Every fault, of the node and of each GPU that is meant for jobs.
     pub fn all_faults(&self) -> Vec<String> {
         let mut gpus_by_fault = BTreeMap::<_, Vec<_>>::new();
-        for gpu in self.gpus.iter().filter(|gpu| !gpu.withheld) {
-            if let Some(fault) = &gpu.fault {
+        for gpu in &self.gpus {
+            if let Some(fault) = gpu.trouble() {
                 gpus_by_fault.entry(fault).or_default().push(gpu.name.as_str());
             }
         }
@@ -176,7 +204,10 @@ impl Gpu {
             compute_mode: None,
             memory_mode: None,
             links: Vec::new(),
+            tiles: None,
             fault: None,
+            sickness: None,
+            set_aside: None,
             withheld: false,
             units: Vec::new(),
         }
@@ -191,11 +222,30 @@ impl Gpu {
     }
 
     pub fn why_not_offered(&self) -> Option<&str> {
-        self.fault.as_deref().or(self.withheld.then_some("the configuration withholds it"))
+        let withheld = self.withheld.then_some("the configuration withholds it");
+        self.set_aside.as_deref().or(self.fault.as_deref()).or(self.sickness.as_deref()).or(withheld)
+    }
+
+    /// What is wrong with it, if it is meant for jobs.
+    pub fn trouble(&self) -> Option<&str> {
+        self.why_not_offered().filter(|_| !self.withheld && self.set_aside.is_none())
     }
 
     pub fn health(&self) -> &'static str {
-        if self.fault.is_some() { "unusable" } else { "ok" }
+        match self {
+            Self { fault: Some(_), .. } => "unusable",
+            Self { sickness: Some(_), .. } => "unhealthy",
+            // A virtual machine has it.
+            Self { set_aside: Some(_), units, .. } if units.is_empty() => "unknown",
+            _ => "ok",
+        }
+    }
+
+    /// For a job that has its units already, or a scheduler that cannot do without them.
+    pub fn overlook_trouble(&mut self) {
+        if self.units.iter().all(|unit| unit.own_file().is_some()) && !self.units.is_empty() {
+            (self.fault, self.sickness) = (None, None);
+        }
     }
 }
 

@@ -1,15 +1,25 @@
 //! Type names. A type depends on the unit alone, so that it is the same on every node.
 
+/// Longer names are cut, as a driver or a file can say anything.
+const MAX_WORDS: usize = 8;
+const MAX_WORD_LENGTH: usize = 16;
+
 #[derive(Debug)]
-pub struct AmdModel {
+pub struct Model {
     pub name: String,
-    /// Compute dies (XCCs), for models that can be partitioned.
+    /// Compute dies, for models that have several: AMD's XCCs, Intel's tiles.
     pub dies: Option<u32>,
 }
 
-/// Named by PCI device id, since one model goes by several product names.
-pub fn amd_model(device_id: u16) -> AmdModel {
+/// Named by PCI device id, since one model goes by several product names. `other_name` is asked only
+/// for an id that the table lacks, and gives the PCI id database's or the driver's.
+pub fn amd_model(
+    device_id: u16,
+    memory_bytes: Option<u64>,
+    other_name: impl FnOnce() -> Option<String>,
+) -> Model {
     let (name, dies) = match device_id {
+        0x6860 => ("mi25", None),
         0x738c | 0x738e => ("mi100", None),
         0x740f => ("mi210", None),
         0x740c => ("mi250", None),
@@ -21,13 +31,62 @@ pub fn amd_model(device_id: u16) -> AmdModel {
         0x75a8 => ("mi350p", None),
         0x75a0 | 0x75b0 => ("mi350x", Some(8)),
         0x75a3 | 0x75b3 => ("mi355x", Some(8)),
-        _ => return AmdModel { name: format!("amd_{device_id:04x}"), dies: None },
+        0x73a1 => ("pro_v620", None),
+        0x15bf => ("phoenix", None),
+        0x163f => ("vangogh", None),
+        0x687f => return family("vega_10", memory_bytes),
+        0x66a1 => return family("vega_20", memory_bytes),
+        0x73bf => return family("navi_21", memory_bytes),
+        0x744c => return family("navi_31", memory_bytes),
+        _ => return unlisted("amd", device_id, memory_bytes, other_name()),
     };
-    AmdModel { name: name.to_owned(), dies }
+    Model { name: name.to_owned(), dies }
+}
+
+pub fn intel_model(device_id: u16, other_name: impl FnOnce() -> Option<String>) -> Model {
+    let (name, tiles) = match device_id {
+        0x0bd5 | 0x0bd6 => ("max_1550", 2),
+        0x0bd7 | 0x0bd8 => ("max_1350", 2),
+        0x0bd9..=0x0bdb => ("max_1100", 1),
+        0x56c0 => ("flex_170", 1),
+        0x56c1 => ("flex_140", 1),
+        0x56a0 => ("arc_a770", 1),
+        0x56a1 => ("arc_a750", 1),
+        0x56a2 => ("arc_a580", 1),
+        0x56a5 => ("arc_a380", 1),
+        0x56a6 => ("arc_a310", 1),
+        0xe20b => ("arc_b580", 1),
+        _ => return unlisted("intel", device_id, None, other_name()),
+    };
+    Model { name: name.to_owned(), dies: Some(tiles) }
+}
+
+/// For an id that several products share. A job can tell them apart by their memory.
+fn family(chip: &str, memory_bytes: Option<u64>) -> Model {
+    let size = memory_bytes.map(|bytes| format!("_{}gb", bytes.saturating_add(1 << 29) >> 30));
+    Model { name: format!("{chip}{}", size.unwrap_or_default()), dies: None }
+}
+
+/// The database has names such as `Navi 31 [Radeon Pro W7900]` and `Navi 21 [Radeon RX 6800/6900 XT]`.
+fn unlisted(vendor: &str, device_id: u16, memory_bytes: Option<u64>, name: Option<String>) -> Model {
+    let name = name.unwrap_or_default();
+    let (chip, products) = name.split_once('[').unwrap_or((&name, &name));
+    let is_shared = products.contains('/');
+    let mut name = words(if is_shared { chip } else { products }, |_| false);
+    name.retain(|word| {
+        !["amd", "intel", "radeon", "instinct", "data", "center", "gpu", "graphics", "oam"]
+            .contains(&word.as_str())
+    });
+    match name.join("_") {
+        name if !name.contains(char::is_alphabetic) => {
+            Model { name: format!("{vendor}_{device_id:04x}"), dies: None }
+        }
+        name => family(&name, memory_bytes.filter(|_| is_shared)),
+    }
 }
 
 /// The modes in which a GPU is one undivided device add nothing to the name.
-pub fn amd_type(model: &AmdModel, compute_mode: Option<&str>, memory_mode: Option<&str>) -> String {
+pub fn amd_type(model: &Model, compute_mode: Option<&str>, memory_mode: Option<&str>) -> String {
     let modes =
         [compute_mode, memory_mode].into_iter().flatten().filter(|mode| !["SPX", "NPS1"].contains(mode));
     modes.fold(model.name.clone(), |name, mode| format!("{name}_{}", mode.to_ascii_lowercase()))
@@ -48,6 +107,9 @@ pub fn mig_type(product: &str, device_id: u16, instance: &str, memory_bytes: Opt
     let mut name = nvidia_words(product, device_id);
     name.retain(|word| !is_memory_size(word));
     name.push(profile);
+    if !name.concat().contains(char::is_alphabetic) {
+        name.insert(0, "mig".to_owned());
+    }
     Some(name.join("_"))
 }
 
@@ -62,8 +124,12 @@ fn nvidia_words(product: &str, device_id: u16) -> Vec<String> {
         Some("p100" | "v100" | "v100s" | "a100" | "a800") => "pcie",
         Some("h100") => "80gb",
         // Drivers older than the card call it "Graphics Device".
-        None | Some("graphics") => return vec!["nvidia".to_owned(), format!("{device_id:04x}")],
-        Some(_) => return name,
+        _ if name.first().is_none_or(|word| word == "graphics")
+            || !name.concat().contains(char::is_alphabetic) =>
+        {
+            return vec!["nvidia".to_owned(), format!("{device_id:04x}")];
+        }
+        _ => return name,
     };
     name.retain(|word| word != implied);
     name
@@ -72,7 +138,8 @@ fn nvidia_words(product: &str, device_id: u16) -> Vec<String> {
 fn words(text: &str, is_kept: fn(char) -> bool) -> Vec<String> {
     text.split(|c: char| !c.is_ascii_alphanumeric() && !is_kept(c))
         .filter(|word| !word.is_empty())
-        .map(str::to_ascii_lowercase)
+        .map(|word| word[..word.len().min(MAX_WORD_LENGTH)].to_ascii_lowercase())
+        .take(MAX_WORDS)
         .collect()
 }
 
@@ -82,6 +149,9 @@ fn is_memory_size(word: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -99,6 +169,7 @@ mod tests {
             ("NVIDIA H100 NVL", "h100_nvl"),
             ("NVIDIA H200", "h200"),
             ("NVIDIA B200", "b200"),
+            ("NVIDIA GB300", "gb300"),
             ("NVIDIA RTX 6000 Ada Generation", "rtx_6000_ada"),
             ("Quadro RTX 6000", "quadro_rtx_6000"),
             ("NVIDIA Graphics Device", "nvidia_2184"),
@@ -124,10 +195,39 @@ mod tests {
 
     #[test]
     fn amd_modes_are_named_unless_they_divide_nothing() {
-        let name = |id, compute, memory| amd_type(&amd_model(id), compute, memory);
+        let name = |id, compute, memory| amd_type(&amd_model(id, None, || None), compute, memory);
         assert_eq!(name(0x75a3, Some("SPX"), Some("NPS1")), "mi355x");
         assert_eq!(name(0x75a3, Some("QPX"), Some("NPS1")), "mi355x_qpx");
         assert_eq!(name(0x74a1, Some("CPX"), Some("NPS4")), "mi300x_cpx_nps4");
-        assert_eq!(name(0x6860, None, None), "amd_6860");
+    }
+
+    #[test]
+    fn a_model_that_no_table_knows_is_named_after_the_database_or_its_driver() {
+        for (name, expected) in [
+            (Some("Navi 31 [Radeon Pro W7900]"), "pro_w7900"),
+            (Some("Navi 48 [Radeon RX 9070/9070 XT]"), "navi_48_16gb"),
+            (Some("AMD Instinct MI455X OAM"), "mi455x"),
+            (Some("AMD Radeon Graphics"), "amd_0001"),
+            (None, "amd_0001"),
+        ] {
+            assert_eq!(
+                amd_model(1, Some((16 << 30) - (80 << 20)), || name.map(str::to_owned)).name,
+                expected
+            );
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_name_gives_a_type_that_schedulers_take(name in "(NVIDIA|MIG |[0-9]+GB|[\\[/ .+-]|\\PC|[a-zA-Z0-9]{1,30})*", id: u16, bytes: u64) {
+            let other_name = || Some(name.clone());
+            let mig = mig_type(&name, id, &name, Some(bytes)).unwrap();
+            for found in [nvidia_type(&name, id), mig, amd_model(id, Some(bytes), other_name).name, intel_model(id, other_name).name] {
+                prop_assert!(found.contains(|c: char| c.is_ascii_lowercase()) && found.len() < 300, "{found}");
+                prop_assert!(found.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '_' | '.')), "{found}");
+            }
+        }
     }
 }

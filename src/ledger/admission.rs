@@ -39,6 +39,7 @@ pub fn admit<T>(
     job: &Job,
     grant: &Grant,
     place: Place,
+    files: &DeviceFiles,
     enter: impl FnOnce(&Cgroup) -> Result<T, FenceError>,
 ) -> Result<T, AdmissionError> {
     let (cgroup, process_in, is_ours) = match place {
@@ -48,7 +49,6 @@ pub fn admit<T>(
         }
         Place::Existing { cgroup, process_in } => (cgroup, process_in, false),
     };
-    let files = DeviceFiles::find()?;
     let _lock = Lock::take()?;
     require_free(job, grant, &cgroup)?;
 
@@ -58,9 +58,11 @@ pub fn admit<T>(
             if is_ours {
                 cgroup.create()?;
             }
-            fence::apply(&cgroup, &grant.rules())?;
+            // Recorded first, since this fence can open units to a process that is there already. If we die
+            // before it is whole, the next try fails its check.
             entry.add_seat(Seat::new(cgroup.clone(), is_ours));
             super::record(&entry)?;
+            fence::apply(&cgroup, &grant.rules())?;
         }
         verify::require_no_breach(grant, &files.observe_inside(&process_in, grant)?)?;
         Ok(enter(&process_in)?)
@@ -93,8 +95,13 @@ pub fn prepare_host(daemon: u32, nothing: &Grant) -> Result<(), AdmissionError> 
         run: std::process::id().into(),
         witness: None,
     };
-    let outcome =
-        admit(&trial, nothing, Place::Below(denial::outside(hierarchy.cgroup_of(daemon)?)), |_| Ok(()));
+    let outcome = admit(
+        &trial,
+        nothing,
+        Place::Below(denial::outside(hierarchy.cgroup_of(daemon)?)),
+        &DeviceFiles::find()?,
+        |_| Ok(()),
+    );
     sweep()?;
     outcome
 }
@@ -112,9 +119,7 @@ fn require_free(job: &Job, grant: &Grant, cgroup: &Cgroup) -> Result<(), Admissi
             continue;
         }
         for holder in holders {
-            let is_superseded =
-                job.witness.is_some() && holder.job.has_id_of(job) && holder.job.run < job.run;
-            if is_superseded || holder.job.is_forgotten() {
+            if holder.job.is_forgotten() {
                 evict(holder);
             }
             if !holder.vacate() {
@@ -136,9 +141,10 @@ fn evict(entry: &Entry) {
     }
 }
 
-/// Ends every run of a job, and says whether its units are free.
-pub fn dismiss(job: &Job) -> Result<bool, AdmissionError> {
-    let mut runs = super::entries().flatten().filter(|entry| entry.job.has_id_of(job));
+/// Ends the runs of a job up to `last_run`, and says whether their units are free.
+pub fn dismiss(job: &Job, last_run: u64) -> Result<bool, AdmissionError> {
+    let mut runs =
+        super::entries().flatten().filter(|entry| entry.job.has_id_of(job) && entry.job.run <= last_run);
     runs.try_fold(true, |are_free, entry| Ok(dismiss_run(&entry)? && are_free))
 }
 
@@ -173,7 +179,7 @@ pub fn sweep() -> Result<(), AdmissionError> {
     for entry in super::entries().flatten() {
         if entry.job.is_forgotten() {
             dismiss_run(&entry)?;
-        } else if entry.job.witness.is_none() && !entry.is_live() {
+        } else if (entry.job.witness.is_none() || entry.job.has_lost_its_witness()) && !entry.is_live() {
             forget_if_vacant(&entry.job)?;
         }
     }

@@ -28,7 +28,7 @@ pub struct Job {
     pub id: String,
     /// Tells apart what runs under one id: requeued runs, or Slurm's steps.
     pub run: u64,
-    /// A file that the scheduler keeps for as long as it knows the job.
+    /// A file that exists for as long as the job runs: PBS's job file, or LSF's first process under `/proc`.
     pub witness: Option<PathBuf>,
 }
 
@@ -75,8 +75,13 @@ impl Job {
         (self.scheduler, &self.id) == (other.scheduler, &other.id)
     }
 
-    /// Whether it is certain that the scheduler is done with it.
+    /// Whether it is certain that the scheduler is done with it. LSF can let a job outlive its first
+    /// process, so it must be asked.
     pub fn is_forgotten(&self) -> bool {
+        self.scheduler != Scheduler::Lsf && self.has_lost_its_witness()
+    }
+
+    pub fn has_lost_its_witness(&self) -> bool {
         self.witness.as_ref().is_some_and(|file| {
             file.try_exists().is_ok_and(|exists| !exists)
                 && file.parent().is_some_and(|folder| folder.is_dir())

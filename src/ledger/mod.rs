@@ -58,7 +58,7 @@ struct Lock {
 impl Lock {
     fn take() -> Result<Self, WriteError> {
         let take = || {
-            stored::make_folder(stored::RUN_FOLDER.as_ref())?;
+            stored::make_run_folder()?;
             // Whoever can open it can hold it.
             let file = File::options().append(true).create(true).mode(0o600).open(LOCK)?;
             let deadline = Instant::now() + LOCK_PATIENCE;
@@ -68,7 +68,10 @@ impl Lock {
                         std::thread::sleep(Duration::from_millis(1))
                     }
                     Err(Errno::WOULDBLOCK) => {
-                        return Err(io::Error::other("another process keeps it locked"));
+                        return Err(io::Error::new(
+                            io::ErrorKind::TimedOut,
+                            "another process keeps it locked",
+                        ));
                     }
                     locked => return Ok(locked.map(|()| Self { _file: file })?),
                 }

@@ -1,9 +1,8 @@
 //! Asks mbatchd, the one authority on what a job reserved.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
+use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
+use std::net::UdpSocket;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -27,7 +26,7 @@ const LOCATIONS: [&str; 4] = ["LSF_ENVDIR", "LSF_SERVERDIR", "LSF_BINDIR", "LSF_
 pub struct Record {
     pub user: String,
     pub stat: String,
-    exec_host: String,
+    pub exec_host: String,
     pub effective_resreq: String,
     error: String,
 }
@@ -39,11 +38,22 @@ struct Listing {
 }
 
 impl Record {
-    /// The short names in `4*a.example:b`.
-    pub fn hosts(&self) -> BTreeSet<String> {
-        let names =
-            self.exec_host.split([':', ' ']).filter_map(|entry| entry.rsplit('*').next()?.split('.').next());
-        names.filter(|name| !name.is_empty()).map(str::to_ascii_lowercase).collect()
+    /// From `4*a.example:b`.
+    fn hosts(&self) -> impl Iterator<Item = &str> {
+        self.exec_host.split([':', ' ']).filter_map(|entry| entry.rsplit('*').next())
+    }
+
+    pub fn spans_hosts(&self) -> bool {
+        self.hosts().any(|host| Some(host) != self.hosts().next())
+    }
+
+    /// Whether this is its first host, under the kernel's name or that of one of our addresses.
+    pub fn is_here(&self) -> bool {
+        let short = |name: &str| name.split('.').next().unwrap_or_default().to_ascii_lowercase();
+        let own = short(&rustix::system::uname().nodename().to_string_lossy());
+        self.hosts().next().is_some_and(|host| {
+            short(host) == own || (!host.is_empty() && UdpSocket::bind((host, 0)).is_ok())
+        })
     }
 }
 
@@ -59,23 +69,9 @@ impl Bjobs {
     /// For the service: the installation that `sbatchd` runs from, asked as its administrator. IBM bars
     /// root, and the job's owner could tamper with a process of theirs.
     pub fn beside(sbatchd: &Process, config: &LsfConfig) -> Result<Self, String> {
-        let read = |file| fs::read(format!("/proc/{}/{file}", sbatchd.pid)).unwrap_or_default();
-        let (environment, arguments) = (read("environ"), read("cmdline"));
-        let words = |bytes: &[u8]| bytes.split(|&byte| byte == 0).map(<[u8]>::to_vec).collect::<Vec<_>>();
-        let path = |bytes: &[u8]| PathBuf::from(OsStr::from_bytes(bytes));
-        let variable = |name: &str| {
-            words(&environment)
-                .iter()
-                .find_map(|word| word.strip_prefix(format!("{name}=").as_bytes()).map(path))
-        };
-        let mut locations: BTreeMap<_, _> =
-            LOCATIONS.into_iter().filter_map(|name| Some((name, variable(name)?))).collect();
-        locations.extend(
-            words(&arguments)
-                .windows(2)
-                .find(|pair| pair[0] == b"-d")
-                .map(|pair| ("LSF_ENVDIR", path(&pair[1]))),
-        );
+        let mut locations: BTreeMap<_, PathBuf> =
+            LOCATIONS.into_iter().filter_map(|name| Some((name, sbatchd.variable(name)?.into()))).collect();
+        locations.extend(sbatchd.argument_after("-d").map(|folder| ("LSF_ENVDIR", folder.into())));
 
         let settings =
             locations.get("LSF_ENVDIR").map_or(Path::new("/etc"), PathBuf::as_path).join("lsf.conf");

@@ -57,7 +57,7 @@ fn values(inventory: &Inventory, jobs: &[Entry]) -> BTreeMap<String, i64> {
     let hottest = inventory.gpus.iter().filter_map(|gpu| gpu.temperature_c).reduce(f64::max);
     values.insert(TEMPERATURE.to_owned(), hottest.map_or(UNKNOWN, |celsius| celsius.round() as i64));
     // A GPU that does not answer counts as one unit.
-    let unhealthy = inventory.gpus.iter().filter(|gpu| gpu.fault.is_some() && !gpu.withheld);
+    let unhealthy = inventory.gpus.iter().filter(|gpu| gpu.trouble().is_some());
     values.insert(UNHEALTHY.to_owned(), unhealthy.map(|gpu| gpu.units.len().max(1) as i64).sum());
     values
 }

@@ -1,4 +1,5 @@
-//! All that the code knows of volclava, an open descendant of LSF: its `bjobs -o` has no requirement.
+//! All that the code knows of volclava, an open descendant of LSF: its `bjobs -o` has no requirement,
+//! and only the first of a job's hosts.
 
 use super::bjobs::{Bjobs, Record};
 
@@ -18,7 +19,15 @@ pub fn job(bjobs: &Bjobs, id: &str) -> Result<Option<Record>, String> {
     record.effective_resreq = requirement(&long)
         .ok_or("its resource requirement is missing from bjobs -UF, or imitated there")?
         .to_owned();
+    record.exec_host.extend(hosts(&long).map(|host| format!(":{host}")));
     Ok(Some(record))
+}
+
+/// From `Started on 2 Hosts/Processors <a> <b>;`. A job that imitates this can only have itself refused.
+fn hosts(long_form: &str) -> impl Iterator<Item = &str> {
+    let lists =
+        long_form.split(" Hosts/Processors ").skip(1).filter_map(|rest| rest.split([';', ',', '\n']).next());
+    lists.flat_map(|list| list.split_whitespace().map_while(|host| host.strip_prefix('<')?.strip_suffix('>')))
 }
 
 /// The job's name and command are printed too, with any line ends. They can repeat the heading but not remove it.
@@ -31,6 +40,13 @@ fn requirement(long_form: &str) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn all_of_a_jobs_hosts_are_found() {
+        let started =
+            "Fri Jan  1 03:05:51: Started on 3 Hosts/Processors <a> <a> <b>, Execution Home </h>;\n";
+        assert_eq!(hosts(started).collect::<Vec<_>>(), ["a", "a", "b"]);
+    }
 
     #[test]
     fn a_name_that_imitates_the_details_is_not_believed() {

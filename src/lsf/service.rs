@@ -38,7 +38,7 @@ impl Service {
     /// Returns once the denial is in place and calls can be made.
     pub fn start() -> Outcome<Self> {
         denial::step_outside()?;
-        stored::make_folder(stored::RUN_FOLDER.as_ref())?;
+        stored::make_run_folder()?;
         let lock = File::options().append(true).create(true).mode(0o600).open(LOCK)?;
         flock(&lock, FlockOperation::NonBlockingLockExclusive)
             .map_err(|_| "the service is running already")?;
@@ -128,13 +128,15 @@ impl Service {
         let inventory = if turn == 0 { node.for_launch()? } else { node.renew_snapshot() };
         daemons::deny_all(&inventory)?;
         admission::sweep()?;
-        // One job a round, to spare mbatchd.
+        // To spare mbatchd: the jobs that seem to be over, and one other in turn.
         let holders: Vec<_> = ledger::entries().flatten().filter(|entry| !entry.gpus.is_empty()).collect();
         if let Some(sbatchd) = daemons::sbatchd() {
             let bjobs = self.bjobs(&sbatchd, &node)?;
-            turn.checked_rem(holders.len())
-                .into_iter()
-                .for_each(|index| granting::audit(&holders[index], &bjobs));
+            for (index, holder) in holders.iter().enumerate() {
+                if holder.job.has_lost_its_witness() || index == turn % holders.len() {
+                    granting::audit(holder, &bjobs);
+                }
+            }
         }
         Ok(inventory.problems())
     }

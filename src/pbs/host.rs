@@ -7,18 +7,27 @@ use super::orders::{Objection, Orders};
 use super::request;
 use super::vnodes::{self, Found, Offer, Server};
 use crate::discover;
-use crate::fence::denial;
+use crate::fence::{Cgroup, Hierarchy, Version, denial};
 use crate::grant::Grant;
 use crate::inventory::Inventory;
 use crate::ledger::{self, Scheduler, admission};
 use crate::node::Node;
 use crate::tree::Tree;
 
+/// Of the top-level cgroup in which PBS's own hooks keep jobs.
+pub const JOB_TREE_PREFIX: &str = "pbs_jobs";
+/// Both are well within the hook's deadlines, so that a slow driver costs its GPUs and not the host.
+pub const NVML_SECONDS_WHILE_MOM_WAITS: u64 = 10;
+const NVML_SECONDS_IN_A_ROUND: u64 = 90;
+
 /// `None` if the configuration is malformed on a host without GPUs, where we stay out of the way.
-pub fn node() -> Result<Option<Node>, Objection> {
+pub fn node(nvml_seconds: u64) -> Result<Option<Node>, Objection> {
     denial::step_outside().map_err(Objection::fail)?;
     match Node::for_scheduler() {
-        Ok(node) => Ok(Some(node)),
+        Ok(mut node) => {
+            node.config.nvidia.shorten_timeout(nvml_seconds);
+            Ok(Some(node))
+        }
         Err(error) if discover::may_have_gpus(&Tree::live()) => Err(Objection::fail(error)),
         Err(_) => Ok(None),
     }
@@ -38,10 +47,22 @@ pub fn refresh(
     server: Option<Server>,
     orders: &mut Orders,
 ) -> Result<(), Objection> {
-    let Some(node) = node()? else { return Ok(()) };
+    let Some(node) =
+        node(if server.is_some() { NVML_SECONDS_IN_A_ROUND } else { NVML_SECONDS_WHILE_MOM_WAITS })?
+    else {
+        return Ok(());
+    };
     let inventory = node.renew_snapshot();
     if !inventory.is_empty() {
-        admission::prepare_host(mom, &Grant::new(&inventory, []))?;
+        let nothing = Grant::new(&inventory, []);
+        admission::prepare_host(mom, &nothing)?;
+        // On cgroup v2, a hook that runs before ours takes a task out from under MoM's denial.
+        let top = Hierarchy::find().map_err(Objection::fail)?.top();
+        let is_job_tree =
+            |tree: &Cgroup| tree.version == Version::V2 && tree.name().starts_with(JOB_TREE_PREFIX);
+        for tree in top.children().into_iter().filter(is_job_tree) {
+            admission::exclusively(|| denial::impose_overridable(&tree, &nothing))?;
+        }
     }
     let found = Found { offers: offers(&host.name, &inventory), listed, problems: inventory.problems() };
     vnodes::publish(host, &node.config.pbs, found, server, orders);

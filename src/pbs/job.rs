@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::host::{self, Host};
 use super::orders::{Objection, Orders};
 use super::{UNITS_RESOURCE, request, session};
+use crate::fence::verify::DeviceFiles;
 use crate::fence::{Cgroup, Hierarchy, denial};
 use crate::grant::Grant;
 use crate::inventory::Inventory;
@@ -29,7 +30,9 @@ impl PbsJob<'_> {
         self.with_grant(|node, grant| {
             let hierarchy = Hierarchy::find().map_err(Objection::fail)?;
             let place = self.place(&hierarchy, task, task)?;
-            admission::admit(&self.ledger_job(), grant, place, |cgroup| cgroup.take_in(task))?;
+            admission::admit(&self.ledger_job(), grant, place, &device_files()?, |cgroup| {
+                cgroup.take_in(task)
+            })?;
             log::info!("job {} holds {grant}", self.id);
             grant
                 .variables(grant, node.config.nvidia.visible_devices)
@@ -61,14 +64,20 @@ impl PbsJob<'_> {
                 {
                     return Err(Objection::Refuse(format!("process {pid} belongs to {}", other.job)));
                 }
-                admission::admit(&job, grant, self.place(&hierarchy, pid, mom)?, |cgroup| {
-                    let has_ended = |member| hierarchy.cgroup_of(member).is_err();
-                    members.iter().try_for_each(|&member| {
-                        cgroup
-                            .take_in(member)
-                            .or_else(|error| if has_ended(member) { Ok(()) } else { Err(error) })
-                    })
-                })?;
+                admission::admit(
+                    &job,
+                    grant,
+                    self.place(&hierarchy, pid, mom)?,
+                    &device_files()?,
+                    |cgroup| {
+                        let has_ended = |member| hierarchy.cgroup_of(member).is_err();
+                        members.iter().try_for_each(|&member| {
+                            cgroup
+                                .take_in(member)
+                                .or_else(|error| if has_ended(member) { Ok(()) } else { Err(error) })
+                        })
+                    },
+                )?;
             }
             Err(Objection::Refuse(format!("the session of process {pid} forks too fast to be fenced")))
         })
@@ -76,7 +85,7 @@ impl PbsJob<'_> {
 
     /// `exec_vnode` has lost some vnodes, whose units stay the job's until its processes are gone.
     pub fn resize(&self) -> Result<(), Objection> {
-        let Some(node) = host::node()? else { return Ok(()) };
+        let Some(node) = host::node(host::NVML_SECONDS_WHILE_MOM_WAITS)? else { return Ok(()) };
         let kept = self.unit_names(&node)?;
         Ok(admission::amend(&self.ledger_job(), |entry| {
             entry.taken_back = entry.unit_names().filter(|name| !kept.contains(&name.as_str())).collect();
@@ -85,12 +94,12 @@ impl PbsJob<'_> {
 
     /// Says whether the job's units are free.
     pub fn end(&self) -> Result<bool, Objection> {
-        Ok(admission::dismiss(&self.ledger_job())?)
+        Ok(admission::dismiss(&self.ledger_job(), self.run)?)
     }
 
     /// Does nothing on a host without GPUs.
     fn with_grant(&self, act: impl FnOnce(&Node, &Grant) -> Result<(), Objection>) -> Result<(), Objection> {
-        let Some(node) = host::node()? else { return Ok(()) };
+        let Some(node) = host::node(host::NVML_SECONDS_WHILE_MOM_WAITS)? else { return Ok(()) };
         let inventory = node.for_launch().map_err(|changed| Objection::Refuse(changed.to_string()))?;
         if inventory.is_empty() {
             let vnodes = request::gpu_vnodes(&self.exec_vnode, &node.config.pbs);
@@ -105,6 +114,10 @@ impl PbsJob<'_> {
         if let Some(entry) = ledger::find(&self.ledger_job()).map_err(Objection::fail)? {
             let as_granted = Inventory { gpus: entry.gpus, ..inventory };
             return act(&node, &Grant::new(&as_granted, as_granted.units()));
+        }
+        if self.run > 1 {
+            // An earlier run may have missed its end.
+            admission::dismiss(&self.ledger_job(), self.run - 1)?;
         }
         let grant = Grant::from_names(&inventory, &self.unit_names(&node)?.join(","))?;
         // The scheduler may have chosen before it heard of a repartition.
@@ -157,7 +170,11 @@ impl PbsJob<'_> {
     fn is_own_cgroup(&self, hierarchy: &Hierarchy, cgroup: &Cgroup) -> bool {
         let number = |text: &str| text.split(|c: char| !c.is_ascii_digit()).next().map(str::to_owned);
         let mut names = hierarchy.relative(cgroup).iter().map(|name| name.to_string_lossy());
-        names.next().is_some_and(|top| top.starts_with("pbs"))
+        names.next().is_some_and(|top| top.starts_with(host::JOB_TREE_PREFIX))
             && names.any(|name| number(&name) == number(&self.id))
     }
+}
+
+fn device_files() -> Result<DeviceFiles, Objection> {
+    DeviceFiles::find().map_err(Objection::fail)
 }

@@ -27,7 +27,13 @@ impl From<GrantError> for Objection {
 
 impl From<AdmissionError> for Objection {
     fn from(error: AdmissionError) -> Self {
-        match error {
+        match &error {
+            // The lock is busy, which passes.
+            AdmissionError::Unwritable(unwritten)
+                if unwritten.cause.kind() == std::io::ErrorKind::TimedOut =>
+            {
+                Self::Refuse(error.to_string())
+            }
             AdmissionError::Held { .. } => Self::Refuse(error.to_string()),
             _ => Self::fail(error),
         }

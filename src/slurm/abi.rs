@@ -34,6 +34,7 @@ pub const HAS_FILE: u32 = 0x2;
 pub const HAS_TYPE: u32 = 0x4;
 pub const SETS_CUDA_MASK: u32 = 0x20;
 pub const SETS_ROCR_MASK: u32 = 0x40;
+pub const SETS_ZE_MASK: u32 = 0x800;
 
 /// The part of `gres_device_t` that all series share. There is one for each file of each record.
 #[repr(C)]

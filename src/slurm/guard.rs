@@ -193,6 +193,7 @@ fn fence_step(context: &Context, plan: &Plan, grant: &Grant, gpu_count: u64) -> 
         return Err(changed.into());
     }
     fence::apply(&cgroup, &grant.rules())?;
+    require_healthy(context, grant)?;
     if (grant.units().len() as u64) < gpu_count {
         let reason = plan.withdrawn.as_deref().unwrap_or("Slurm's devices are not the node's units");
         return Err(Refusal::Other(format!(
@@ -206,6 +207,22 @@ fn fence_step(context: &Context, plan: &Plan, grant: &Grant, gpu_count: u64) -> 
         ledger::record(&entry).unwrap_or_else(|error| log::warn!("{error}"));
     }
     Ok(Fenced { hierarchy, files: DeviceFiles::find()? })
+}
+
+/// By the last health check. A job that is running already goes on with what it has.
+fn require_healthy(context: &Context, grant: &Grant) -> Result<(), Refusal> {
+    let latest = (!grant.units().is_empty())
+        .then(crate::node::snapshot)
+        .and_then(|saved| saved.ok()?)
+        .unwrap_or_default();
+    let mut held = latest.gpus.iter().filter(|gpu| grant.units().iter().any(|held| held.gpu.pci == gpu.pci));
+    let is_running = || {
+        ledger::entries().flatten().any(|entry| entry.job.has_id_of(&ledger_job(context)) && entry.is_live())
+    };
+    match held.find_map(|gpu| Some(format!("{}: {}", gpu.name, gpu.trouble()?))) {
+        Some(trouble) if !is_running() => Err(Refusal::Other(trouble)),
+        _ => Ok(()),
+    }
 }
 
 /// slurmstepd sits in `step_N` on cgroup v1 and in `step_N/slurm` on v2. Any other cgroup is not ours to change.

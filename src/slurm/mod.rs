@@ -10,6 +10,7 @@ mod affinity;
 #[allow(unsafe_code)]
 mod gres_entry;
 mod guard;
+pub mod health;
 #[allow(unsafe_code)]
 mod host;
 mod node;

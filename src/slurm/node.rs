@@ -12,8 +12,8 @@ use super::records::{self, Agreement, Configured};
 use super::slurm_data::{RecordList, SlurmdProcessors};
 use super::{affinity, host};
 use crate::config::{self, Config};
-use crate::inventory::Inventory;
-use crate::ledger::admission;
+use crate::inventory::{Gpu, Inventory};
+use crate::ledger::{self, Scheduler, admission};
 use crate::node::{Caller, Node};
 use crate::tree::Tree;
 
@@ -29,11 +29,15 @@ pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl FnOnc
         Err(error) => (Config::default(), Some(error.to_string())),
     };
     let node = Node::new(config, Caller::Scheduler);
-    let inventory = node.renew_snapshot();
+    let mut inventory = node.renew_snapshot();
     inventory.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     inventory.all_faults().iter().for_each(|fault| log::error!("{fault}"));
     if let Err(error) = admission::sweep() {
         log::error!("{error}");
+    }
+    // Running jobs need Slurm's numbering to stay. The guard keeps new ones from an unhealthy GPU.
+    if ledger::entries().flatten().any(|entry| entry.job.scheduler == Scheduler::Slurm && entry.is_live()) {
+        inventory.gpus.iter_mut().for_each(Gpu::overlook_trouble);
     }
     let mut withdrawn = config_error.or_else(|| objection(slurm, &configured, &inventory));
 
@@ -82,7 +86,7 @@ fn objection(slurm: &Internals, configured: &[Configured], inventory: &Inventory
             return Some(format!("slurm.conf has Gres={wanted}, but {}", faults.join("; ")));
         }
         Agreement::Differs(wanted) if found.is_empty() => {
-            return Some(format!("slurm.conf has Gres={wanted}, but no AMD or NVIDIA GPU is on offer here"));
+            return Some(format!("slurm.conf has Gres={wanted}, but no GPU is on offer here"));
         }
         Agreement::Differs(wanted) => {
             return Some(format!("slurm.conf has Gres={wanted}, but the hardware needs Gres={found}"));

@@ -13,6 +13,7 @@ pub struct SiteConfig {
     /// The value of `Gres=`. Empty on a node that offers nothing.
     pub gres: String,
     pub slurm_conf: Vec<String>,
+    pub health_check: Vec<String>,
     pub static_node: Vec<String>,
     pub dynamic_node: Vec<String>,
     pub slurmd_arguments: Vec<String>,
@@ -35,6 +36,10 @@ impl SiteConfig {
                 "ProctrackType=proctrack/cgroup".to_owned(),
                 "TaskPlugin=task/cgroup".to_owned(),
                 "PrologFlags=Contain".to_owned(),
+            ],
+            health_check: vec![
+                format!("HealthCheckProgram={}", our_plugins.with_file_name("slurm-health").display()),
+                "HealthCheckInterval=60".to_owned(),
             ],
             static_node: gres_setting.iter().map(|gres| format!("NodeName={node} {gres}")).collect(),
             dynamic_node: vec!["MaxNodeCount=1024".to_owned()],
@@ -62,6 +67,11 @@ impl fmt::Display for SiteConfig {
             "# Merge these with the lines you have. Both folders must exist on every host that reads the file."
         )?;
         writeln!(f, "{}", lines("", &self.slurm_conf))?;
+        writeln!(
+            f,
+            "# This drains a node whose GPU is unhealthy. If you have such a program, call ours from it."
+        )?;
+        writeln!(f, "{}", lines("", &self.health_check))?;
         if self.gres.is_empty() {
             writeln!(f, "# This node offers no GPUs, so its NodeName line needs no Gres=.\n")?;
         } else {

@@ -144,7 +144,11 @@ impl RecordList {
 
     pub fn append(&self, record: &Record) {
         let slurm = self.slurm;
-        let mask = if record.vendor == Vendor::Nvidia { abi::SETS_CUDA_MASK } else { abi::SETS_ROCR_MASK };
+        let mask = match record.vendor {
+            Vendor::Nvidia => abi::SETS_CUDA_MASK,
+            Vendor::Amd => abi::SETS_ROCR_MASK,
+            Vendor::Intel => abi::SETS_ZE_MASK,
+        };
         let several = if record.files.len() > 1 { abi::SEVERAL_FILES } else { 0 };
         // SAFETY: the new bit string has a bit for every CPU, and Slurm checks the list against that.
         let cpu_bits = record.socket.as_ref().map_or(null_mut(), |socket| unsafe {

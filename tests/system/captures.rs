@@ -26,6 +26,8 @@ pub fn register(suite: &mut Suite) {
         whole_nvidia_nodes_have_their_types_and_counts,
         a100_capabilities_follow_the_minor_and_not_the_index,
         nvswitches_are_not_gpus,
+        consumer_nvidia_cards_have_their_types,
+        desktop_trees_are_one_gpu_each,
     ]);
 }
 
@@ -183,7 +185,10 @@ fn h200_is_five_instances_with_mig_and_one_gpu_without(captures: &Path) {
         ["h200_1g.18gb", 16384, [0, 84, 85]],
         ["h200_1g.18gb", 16384, [0, 93, 94]],
     ]);
-    assert_eq!(summary(&replay([capture("h200-mig")])), expected);
+    let report = replay([capture("h200-mig")]);
+    assert_eq!(summary(&report), expected);
+    let sharing: Value = units(&report).iter().map(|(_, unit)| unit["shares_memory_with"].clone()).collect();
+    assert_eq!(sharing, json!([["gpu0m1"], ["gpu0m0"], [], [], []]));
 }
 
 /// From the output of `nvidia-smi -q -x`, which names no MIG profile or UUID. Those are made up.
@@ -207,13 +212,18 @@ fn from_xml(path: &Path) -> Vec<NvidiaGpu> {
     };
     let gpu = |node: Node| NvidiaGpu {
         pci: node.attribute("id").unwrap()[4..].to_lowercase(),
-        minor: value(node, "minor_number").parse().unwrap(),
+        // The stand-in's mark for a minor that NVML does not give.
+        minor: value(node, "minor_number").parse().unwrap_or(999),
+        device_id: u32::from_str_radix(&value(node, "pci/pci_device_id")[..4], 16).unwrap(),
         uuid: value(node, "uuid"),
         name: value(node, "product_name"),
         memory_mib: mib(&value(node, "fb_memory_usage/total")),
-        mig: (value(node, "mig_mode/current_mig") == "Enabled").then(|| {
-            node.descendants().filter(|node| node.has_tag_name("mig_device")).map(instance).collect()
-        }),
+        mig: node
+            .descendants()
+            .any(|mode| mode.has_tag_name("current_mig") && mode.text() == Some("Enabled"))
+            .then(|| {
+                node.descendants().filter(|node| node.has_tag_name("mig_device")).map(instance).collect()
+            }),
         ..NvidiaGpu::default()
     };
     document.root_element().children().filter(|node| node.has_tag_name("gpu")).map(gpu).collect()
@@ -266,4 +276,57 @@ fn nvswitches_are_not_gpus(captures: &Path) {
         node.add_nvidia(&NvidiaGpu { pci, ..nodes::nvidia("NVIDIA A100-SXM4-80GB", minor, minor, 0) });
     }
     assert_eq!(Folder::of(&node).list(0)["counts"], json!({"a100_80gb": 8}));
+}
+
+fn consumer_nvidia_cards_have_their_types(captures: &Path) {
+    let capture = |name| from_xml(&captures.join(format!("nvidia-smi-xml-telegraf/{name}.xml"))).remove(0);
+    for (file, type_name) in [
+        ("quadro-p400", "quadro_p400"),
+        ("rtx-4000-sff-ada-v13", "rtx_4000_sff_ada"),
+        ("gtx-1660-ti", "nvidia_2184"),
+    ] {
+        assert_eq!(replay([capture(file)])["counts"], json!({type_name: 1}));
+    }
+    let mut node = Hardware::new(2);
+    node.add_nvidia(&capture("rtx-3080-v12"));
+    node.remove("/information");
+    assert_contains(&Folder::of(&node).list(1)["warnings"].to_string(), "names no device minor");
+}
+
+/// They have no render nodes, so only the two with a KFD tree have a unit that could be fenced.
+fn desktop_trees_are_one_gpu_each(captures: &Path) {
+    let unpacked = Folder::empty();
+    supplies::run(
+        Command::new("tar")
+            .arg("-xf")
+            .arg(captures.join("lact-sysfs/snapshots.tar.gz"))
+            .arg("-C")
+            .arg(unpacked.0.path()),
+    );
+    for (machine, expected) in [
+        ("intel/a380-i915", json!(["intel", "0000:0b:00.0", 55.0, "arc_a380", false])),
+        ("intel/b580", json!(["intel", "0000:09:00.0", 54.0, "arc_b580", false])),
+        ("intel/tigerlake", json!(["intel", "0000:00:02.0", null, "intel_9a49", false])),
+        ("amd/rx6900xt", json!(["amd", "0000:0c:00.0", 59.0, "navi_21_16gb", false])),
+        ("amd/rx7900xtx", json!(["amd", "0000:03:00.0", 61.0, "navi_31", false])),
+        ("amd/vega56", json!(["amd", "0000:0b:00.0", 38.0, "vega_10_8gb", false])),
+        ("amd/phoenix", json!(["amd", "0000:64:00.0", 25.0, "phoenix", true])),
+        ("amd/vangogh", json!(["amd", "0000:04:00.0", 47.0, "vangogh", true])),
+    ] {
+        let folder = Folder::empty();
+        fs::create_dir_all(folder.join("sys/class/kfd")).unwrap();
+        // An empty database, so that this machine's has no say.
+        fs::create_dir_all(folder.join("usr/share/misc")).unwrap();
+        fs::write(folder.join("usr/share/misc/pci.ids"), "").unwrap();
+        std::os::unix::fs::symlink(unpacked.join(machine), folder.join("sys/class/drm")).unwrap();
+        std::os::unix::fs::symlink(unpacked.join(machine).join("kfd"), folder.join("sys/class/kfd/kfd"))
+            .unwrap();
+        let report = folder.list((expected[4] == false).into());
+        let [(gpu, unit)] = units(&report)[..] else { panic!("{report}") };
+        assert_eq!(
+            json!([gpu["vendor"], gpu["pci"], gpu["temperature_c"], unit["type"], gpu["offered"]]),
+            expected
+        );
+        assert_eq!((&unit["kind"], &unit["uuid"]), (&json!("whole"), &Value::Null));
+    }
 }

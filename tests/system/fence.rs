@@ -19,6 +19,7 @@ pub fn register(suite: &mut Suite) {
             named![
                 partitions_open_their_render_nodes_and_nothing_else,
                 whole_gpus_and_instances_open_their_own_files,
+                an_intel_function_opens_neither_its_parent_nor_the_integrated_gpu,
                 shared_control_files_stay_open,
                 files_that_appear_later_are_closed,
                 a_fence_inside_a_fence_gains_nothing,
@@ -64,6 +65,12 @@ fn whole_gpus_and_instances_open_their_own_files(site: &Site) {
     probe(&machine, "", "").assert("card0", "CUDA= ROCR=");
     machine.write("/etc/gpufence/config.toml", "[nvidia]\nvisible_devices = 'uuid'");
     assert_eq!(probe(&machine, "gpu2,gpu0", "").masks(), "CUDA=GPU-at-17,GPU-at-9a");
+}
+
+fn an_intel_function_opens_neither_its_parent_nor_the_integrated_gpu(site: &Site) {
+    let machine = site.machine(&nodes::intel());
+    probe(&machine, "gpu2p1", "").assert("card4 renderD132", "");
+    probe(&machine, "gpu1", "").assert("card1 renderD129", "");
 }
 
 fn shared_control_files_stay_open(site: &Site) {
@@ -198,12 +205,12 @@ fn nvml_that_is_missing_hangs_or_crashes_hides_no_amd_gpu(site: &Site) {
         assert_contains(&output.stdout, "Usable: 2 x mi210\n");
         assert_contains(&output.stderr, message);
     }
-    machine.wait_until("! grep -qsx gpufence /proc/[0-9]*/comm");
+    machine.wait_until("! grep -qsa 'nvml-repor[t]' /proc/[0-9]*/cmdline");
     probe(&machine, "gpu0", "").assert("renderD129 card1", "ROCR=0");
 }
 
 fn a_node_without_gpus_is_left_alone(site: &Site) {
     let machine = site.machine(&nodes::without_gpus());
     probe(&machine, "", "").assert("card0", "");
-    assert_eq!(machine.ok("gpufence list; gpufence verify >/dev/null"), "No AMD or NVIDIA GPU was found.\n");
+    assert_eq!(machine.ok("gpufence list; gpufence verify >/dev/null"), "No GPU was found.\n");
 }

@@ -90,7 +90,7 @@ fn sixty_four_units_fit_in_eight_narrow_rows() {
     let table = folder.run(&["list"]).stdout;
     let rows: Vec<_> =
         table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
-    assert_eq!(rows[8], "gpu7p0-7 8 x mi355x_cpx_nps2 36.0 GiB 0000:f5:00.0 1 54 C ok renderD184-191");
+    assert_eq!(rows[8], "gpu7p0-7 8 x mi355x_cpx_nps2 36.0 GiB 0000:f5:00.0 1 54 C ok - renderD184-191");
     assert_eq!(rows[9..], ["", "Usable: 64 x mi355x_cpx_nps2"]);
     assert!(table.lines().all(|row| row.len() <= 100), "{table}");
     assert_eq!(folder.run(&["list", "--long"]).stdout.matches("/dev/dri/renderD").count(), 64);
@@ -100,7 +100,12 @@ fn a_missing_partition_renames_no_other() {
     let mut node = nodes::partitioned();
     node.remove("topology/nodes/3/");
     let folder = Folder::of(&node);
-    assert_eq!(folder.list(0)["counts"], json!({"mi355x_qpx": 31}));
+    let report = folder.list(0);
+    assert_eq!(report["counts"], json!({"mi355x_qpx": 31}));
+    assert_eq!(
+        report["warnings"],
+        json!(["gpu0 is short of a partition: QPX has 4, and KFD does not list gpu0p1"])
+    );
     assert_contains(&folder.run(&["list"]).stdout, "gpu0p0,2-3  3 x mi355x_qpx");
 }
 
@@ -136,7 +141,7 @@ fn a_lost_gpu_keeps_its_number_and_hides_no_other() {
     node.nvml_answer("lost");
     let report = Folder::of(&node).list(1);
     assert_eq!(report["gpus"][0]["health"], "unusable");
-    assert_contains(report["gpus"][0]["reason"].as_str().unwrap(), "fell off the bus");
+    assert_contains(report["gpus"][0]["reason"].as_str().unwrap(), "fallen off the bus");
     assert_eq!(
         (&report["gpus"][2]["units"][0]["name"], &report["counts"]["h100"]),
         (&json!("gpu2"), &json!(1))

@@ -3,6 +3,8 @@
 
 mod captures;
 mod fence;
+mod hardware;
+mod health;
 mod library;
 mod list;
 mod lsf;
@@ -27,6 +29,8 @@ fn main() -> ExitCode {
     }
     let mut suite = suite::Suite::new();
     list::register(&mut suite);
+    hardware::register(&mut suite);
+    health::register(&mut suite);
     captures::register(&mut suite);
     library::register(&mut suite);
     fence::register(&mut suite);

@@ -127,11 +127,15 @@ impl Folder {
 
     /// NVML's report is made by the real `nvml-wrapper`, from the stand-in library.
     pub fn of(hardware: &Hardware) -> Self {
+        Self::with_nvml_built(hardware, &[])
+    }
+
+    pub fn with_nvml_built(hardware: &Hardware, flags: &[&str]) -> Self {
         let folder = Self::empty();
         hardware.unpack(folder.0.path());
         if folder.join("run/nvml").exists() {
-            let library = supplies::compile_nvml_stand_in(&folder.join("run/nvml"));
-            let report = gpufence(&["nvml-report", "--library", library.to_str().unwrap()]);
+            let library = supplies::compile_nvml_stand_in(&folder.join("run/nvml"), flags);
+            let report = gpufence(&["nvml-report", "--timeout", "3", "--library", library.to_str().unwrap()]);
             std::fs::write(folder.join("nvml.json"), report.stdout).unwrap();
         }
         folder
@@ -145,10 +149,15 @@ impl Folder {
         gpufence(&[arguments, &["--root", self.0.path().to_str().unwrap()]].concat())
     }
 
+    /// Every tree that a test lists must also survive a capture and its replay.
     #[track_caller]
     pub fn list(&self, expected_status: i32) -> Value {
         let output = self.run(&["list", "--json"]);
         assert_eq!(output.status, expected_status, "{output:?}");
+        let capture = self.join("capture").to_str().unwrap().to_owned();
+        assert_eq!(self.run(&["capture", &capture]).status, 0);
+        let replayed = gpufence(&["list", "--json", "--root", &capture]);
+        assert_eq!(replayed.stdout.replace("/capture/", "/"), output.stdout);
         serde_json::from_str(&output.stdout).unwrap()
     }
 }

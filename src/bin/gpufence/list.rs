@@ -32,7 +32,7 @@ pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     } else {
         output::print(&match (inventory.gpus.is_empty(), listing.is_of_job) {
             (true, true) => "This job holds no GPU.\n".to_owned(),
-            (true, false) => "No AMD or NVIDIA GPU was found.\n".to_owned(),
+            (true, false) => "No GPU was found.\n".to_owned(),
             (false, _) => table::render(&listing, arguments.long)?,
         })?;
         inventory.problems().iter().for_each(|problem| output::complain(problem));

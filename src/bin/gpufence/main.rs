@@ -15,6 +15,7 @@ mod verify;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{Parser, Subcommand};
 use gpufence::config::Config;
 use gpufence::node::{Caller, Node};
@@ -41,6 +42,14 @@ enum Command {
     Run(run::Arguments),
     /// Inside a job, check that what opens and the variables match the grant
     Verify(verify::Arguments),
+    /// Save what discovery reads, for a bug report or for --root on another machine
+    Capture {
+        file: PathBuf,
+        #[command(flatten)]
+        source: source::Source,
+    },
+    /// For Slurm's HealthCheckProgram: drain this node if a GPU is unhealthy
+    SlurmHealth,
     /// The parts that LSF and systemd start
     #[command(subcommand)]
     Lsf(lsf::Part),
@@ -70,6 +79,14 @@ fn main() -> ExitCode {
         Command::Config(scheduler) => node().and_then(|node| config::main(scheduler, &node)),
         Command::Run(arguments) => node().and_then(|node| run::main(arguments, &node)),
         Command::Verify(arguments) => node().and_then(|node| verify::main(arguments, &node)),
+        Command::Capture { file, source } => node().and_then(|node| {
+            source.capture(&node)?.save(file).with_context(|| format!("cannot write {}", file.display()))?;
+            Ok(ExitCode::SUCCESS)
+        }),
+        Command::SlurmHealth => node().and_then(|node| {
+            gpufence::slurm::health::drain_if_unhealthy(&node).map_err(anyhow::Error::msg)?;
+            Ok(ExitCode::SUCCESS)
+        }),
         Command::Lsf(part) => lsf::main(part, node),
         Command::NvmlReport(arguments) => nvml::main(arguments),
     };

@@ -1,135 +1,153 @@
 //! The one process that loads NVML. It prints a report and ends.
 
-use std::ffi::c_uint;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
-use std::time::Duration;
+mod device;
 
-use anyhow::{Result, anyhow};
-use gpufence::discover::nvml::{DeviceReport, MigReport, Report, SUBCOMMAND};
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use gpufence::discover::nvml::{Report, SUBCOMMAND};
+use gpufence::discover::{NEEDS_RESET, OFF_THE_BUS};
 use gpufence::inventory::PciAddress;
-use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
-use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
-use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
+use rustix::fs::{FlockOperation, flock};
 
 use crate::output;
 
-const MAX_NVLINKS: u32 = 36;
-const MIG_ENABLED: u32 = 1;
+/// Locked by a process that could not end because a thread of it is stuck in the driver.
+const STUCK: &str = "/run/gpufence/nvml-stuck.lock";
+/// The caller needs the report by its deadline.
+const TIME_TO_REPORT: Duration = Duration::from_millis(400);
+const MAX_GPUS: u32 = 256;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[arg(long, default_value = "libnvidia-ml.so.1")]
     library: PathBuf,
-    /// Seconds after which the process ends, whatever NVML is doing
+    /// Seconds within which the report is printed, whatever NVML is doing
     #[arg(long, default_value_t = 10)]
-    lifetime: u64,
+    timeout: u64,
+    /// Ask only about the GPU at this address
+    #[arg(long)]
+    only: Vec<PciAddress>,
+    /// Ask nothing while an earlier query is stuck in the driver
+    #[arg(long)]
+    unless_stuck: bool,
     /// Leave the work to a new process that nobody has to wait for
     #[arg(long)]
     detach: bool,
 }
 
+enum Finding {
+    /// So many further findings will follow.
+    Started(usize),
+    Gpu(Box<gpufence::discover::nvml::DeviceReport>),
+    Failure(String),
+}
+
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     if arguments.detach {
-        let mut worker = Command::new("/proc/self/exe");
-        worker
-            .arg0("gpufence")
-            .args([SUBCOMMAND, "--lifetime", &arguments.lifetime.to_string(), "--library"])
-            .arg(&arguments.library)
-            .spawn()?;
+        let passed_on = std::env::args_os().skip(2).filter(|argument| argument != "--detach");
+        Command::new("/proc/self/exe").arg0("gpufence").arg(SUBCOMMAND).args(passed_on).spawn()?;
         return Ok(ExitCode::SUCCESS);
     }
-    let lifetime = Duration::from_secs(arguments.lifetime);
-    std::thread::spawn(move || {
-        std::thread::sleep(lifetime);
-        // Not `exit`, which would run the hung library's destructors.
-        signal_hook::low_level::exit(2);
-    });
-    let report = report(&arguments.library)
-        .unwrap_or_else(|error| Report { devices: Vec::new(), errors: vec![error.to_string()] });
-    output::print(&(serde_json::to_string(&report)? + "\n"))?;
-    Ok(ExitCode::SUCCESS)
-}
-
-fn report(library: &Path) -> Result<Report> {
-    let nvml = Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {
-        NvmlError::LibloadingError(cause) => {
-            anyhow!("cannot load the NVML library ({cause}); install it, or set nvidia.library")
-        }
-        error => anyhow!("NVML does not start: {error}"),
-    })?;
-    // Shutting down can take as long as starting, and the end of the process does it as well.
-    let nvml = std::mem::ManuallyDrop::new(nvml);
-    let mut report = Report::default();
-    for index in 0..nvml.device_count().map_err(|error| anyhow!("NVML cannot count the GPUs: {error}"))? {
-        match nvml.device_by_index(index).map_err(Into::into).and_then(|device| describe(&device)) {
-            Ok(device) => report.devices.push(device),
-            Err(error) => report.errors.push(format!("NVML cannot describe its GPU {index}: {error}")),
-        }
-    }
-    Ok(report)
-}
-
-fn describe(device: &Device) -> Result<DeviceReport> {
-    let pci = device.pci_info()?;
-    let has_mig = match device.mig_mode() {
-        Ok(mode) => mode.current == MIG_ENABLED,
-        Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => false,
-        Err(error) => return Err(error.into()),
+    // Only root can open it, so no user can keep the node's GPUs from being seen.
+    let open = || {
+        gpufence::make_run_folder()
+            .and_then(|()| File::options().append(true).create(true).mode(0o600).open(STUCK))
     };
-    Ok(DeviceReport {
-        pci: pci.bus_id.parse().map_err(anyhow::Error::msg)?,
-        device_id: (pci.pci_device_id >> 16) as u16,
-        name: device.name()?,
-        uuid: device.uuid()?,
-        minor: device.minor_number()?,
-        memory_bytes: memory_bytes(device),
-        temperature_c: device.temperature(TemperatureSensor::Gpu).ok(),
-        links: (0..MAX_NVLINKS).filter_map(|link| far_end(device, link)).collect(),
-        mig: has_mig.then(|| instances(device)).transpose()?,
+    let stuck = arguments.unless_stuck.then(open).and_then(Result::ok);
+    let (report, is_complete) = if stuck.as_ref().is_some_and(is_locked) {
+        (
+            Report::failure("the driver does not answer: an earlier query is still stuck in it".to_owned()),
+            true,
+        )
+    } else {
+        gather(arguments)
+    };
+    if let Some(stuck) = stuck.as_ref().filter(|_| !is_complete) {
+        let _ = flock(stuck, FlockOperation::LockShared);
+    }
+    output::print(&(serde_json::to_string(&report)? + "\n"))?;
+    // Not `exit`, which would run the library's destructors. Shutting NVML down can take as long as starting it.
+    signal_hook::low_level::exit(0)
+}
+
+/// A process that merely timed out holds the lock only for the moment that it takes to end.
+fn is_locked(file: &File) -> bool {
+    (0..20).all(|_| {
+        let is_held = flock(file, FlockOperation::NonBlockingLockExclusive)
+            .and_then(|()| flock(file, FlockOperation::Unlock))
+            .is_err();
+        is_held.then(|| std::thread::sleep(Duration::from_millis(10))).is_some()
     })
 }
 
-fn memory_bytes(device: &Device) -> Option<u64> {
-    device.memory_info().ok().map(|memory| memory.total)
-}
+/// Also says whether every call has returned.
+fn gather(arguments: &Arguments) -> (Report, bool) {
+    let deadline = Instant::now() + Duration::from_secs(arguments.timeout).saturating_sub(TIME_TO_REPORT);
+    let (sender, findings) = mpsc::channel();
+    let (library, only) = (arguments.library.clone(), arguments.only.clone());
+    std::thread::spawn(move || {
+        start(library, only, &sender).unwrap_or_else(|error| _ = sender.send(Finding::Failure(error)))
+    });
 
-fn far_end(device: &Device, link: u32) -> Option<PciAddress> {
-    let link = device.link_wrapper_for(link);
-    link.is_active().ok().filter(|&active| active)?;
-    link.remote_pci_info().ok()?.bus_id.parse().ok()
-}
-
-fn instances(parent: &Device) -> Result<Vec<MigReport>, NvmlError> {
-    let library = parent.nvml().lib();
-    let mut instances = Vec::new();
-    // This count is how many there could be, and those that exist need not be the first.
-    for index in 0..parent.mig_device_count()? {
-        let instance = match parent.mig_device_by_index(index) {
-            Err(NvmlError::NotFound) => continue,
-            found => found?,
-        };
-        let (mut gpu_instance, mut compute_instance): (c_uint, c_uint) = (0, 0);
-        // SAFETY: nvml-wrapper does not wrap these two. Each takes a live MIG handle and writes one number.
-        unsafe {
-            nvml_try(nvml_sym(library.nvmlDeviceGetGpuInstanceId.as_ref())?(
-                instance.handle(),
-                &mut gpu_instance,
-            ))?;
-            nvml_try(nvml_sym(library.nvmlDeviceGetComputeInstanceId.as_ref())?(
-                instance.handle(),
-                &mut compute_instance,
-            ))?;
+    let (mut report, mut awaited) = (Report::default(), 1);
+    while awaited > 0 {
+        match findings.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(Finding::Started(count)) => awaited += count,
+            Ok(Finding::Gpu(device)) => report.devices.push(*device),
+            Ok(Finding::Failure(error)) => report.errors.push(error),
+            Err(_) => {
+                report.errors.push(gpufence::discover::nvml::no_answer_within(arguments.timeout));
+                break;
+            }
         }
-        let (name, uuid) = (instance.name()?, instance.uuid()?);
-        instances.push(MigReport {
-            name,
-            uuid,
-            gpu_instance,
-            compute_instance,
-            memory_bytes: memory_bytes(&instance),
+        awaited -= 1;
+    }
+    report.devices.sort_by_key(|device| device.pci);
+    report.errors.sort_unstable();
+    report.errors.dedup();
+    (report, awaited == 0)
+}
+
+/// Each GPU gets a thread, so that one which blocks a call does not hide the others.
+fn start(library: PathBuf, only: Vec<PciAddress>, sender: &mpsc::Sender<Finding>) -> Result<(), String> {
+    let nvml = Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {
+        NvmlError::LibloadingError(cause) => {
+            format!("cannot load the NVML library ({cause}); install it, or set nvidia.library")
+        }
+        error => format!("NVML does not start: {error}"),
+    })?;
+    let nvml = Arc::new(std::mem::ManuallyDrop::new(nvml));
+    let count = match only.len() {
+        0 => {
+            nvml.device_count().map_err(|error| format!("NVML cannot count the GPUs: {error}"))?.min(MAX_GPUS)
+                as usize
+        }
+        count => count,
+    };
+    let _ = sender.send(Finding::Started(count));
+    for index in 0..count {
+        let (nvml, sender, address) = (nvml.clone(), sender.clone(), only.get(index).copied());
+        std::thread::spawn(move || {
+            let handle = match address {
+                Some(address) => nvml.device_by_pci_bus_id(address.to_string()),
+                None => nvml.device_by_index(index as u32),
+            };
+            sender.send(match handle.and_then(|handle| device::describe(&handle)) {
+                Ok(device) => Finding::Gpu(Box::new(device)),
+                Err(NvmlError::GpuLost) => Finding::Failure(OFF_THE_BUS.to_owned()),
+                Err(NvmlError::ResetRequired) => Finding::Failure(NEEDS_RESET.to_owned()),
+                Err(error) => Finding::Failure(format!("NVML cannot describe it: {error}")),
+            })
         });
     }
-    Ok(instances)
+    Ok(())
 }

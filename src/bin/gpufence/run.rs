@@ -6,6 +6,7 @@ use std::process::{Command, ExitCode, ExitStatus};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use gpufence::fence::verify::DeviceFiles;
 use gpufence::fence::{Hierarchy, denial};
 use gpufence::grant::Grant;
 use gpufence::ledger::admission::{self, Place};
@@ -52,7 +53,9 @@ pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     let run = SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64;
     let job = Job { scheduler: Scheduler::Run, id: std::process::id().to_string(), run, witness: None };
     let status = (|| {
-        admission::admit(&job, &grant, Place::Below(home.clone()), |fenced| fenced.enter())?;
+        admission::admit(&job, &grant, Place::Below(home.clone()), &DeviceFiles::find()?, |fenced| {
+            fenced.enter()
+        })?;
         let child = command.spawn();
         home.enter()?;
         wait(child.with_context(cannot_run)?, signals)

@@ -32,6 +32,11 @@ pub fn render(listing: &Listing, long: bool) -> Result<String> {
             let memory = or_unknown(
                 unit.memory_bytes.map(|bytes| format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))),
             );
+            let tiles = gpu
+                .tiles
+                .filter(|&tiles| tiles > 1)
+                .map(|tiles| format!(" ({tiles} tiles)"))
+                .unwrap_or_default();
             let holder = or_unknown(listing.holder(like[0]));
             let last_columns = if long {
                 let files: Vec<_> = unit.all_files().map(|file| file.path()).collect();
@@ -41,7 +46,7 @@ pub fn render(listing: &Listing, long: bool) -> Result<String> {
             };
             writeln!(
                 table,
-                "{names}\t{count}{}\t{memory}\t{of_gpu}\t{holder}\t{last_columns}",
+                "{names}\t{count}{}{tiles}\t{memory}\t{of_gpu}\t{holder}\t{last_columns}",
                 unit.type_name
             )?;
         }
@@ -49,13 +54,22 @@ pub fn render(listing: &Listing, long: bool) -> Result<String> {
     let counts: Vec<_> =
         listing.inventory.counts().iter().map(|(name, count)| format!("{count} x {name}")).collect();
     writeln!(table, "\nUsable: {}", if counts.is_empty() { "none".to_owned() } else { counts.join(", ") })?;
+    for gpu in &listing.inventory.gpus {
+        if let Some(reason) = &gpu.set_aside {
+            writeln!(table, "{} is not offered: {}", gpu.name, printable(reason))?;
+        }
+    }
     Ok(String::from_utf8(table.into_inner()?)?)
 }
 
 fn gpu_columns(gpu: &Gpu) -> String {
     let numa = or_unknown(gpu.numa_node.map(|node| node.to_string()));
     let temperature = or_unknown(gpu.temperature_c.map(|celsius| format!("{celsius:.0} C")));
-    let health = if gpu.withheld { "withheld" } else { gpu.health() };
+    let health = match gpu {
+        Gpu { withheld: true, .. } => "withheld",
+        Gpu { set_aside: Some(_), .. } => "set aside",
+        _ => gpu.health(),
+    };
     format!("{}\t{numa}\t{temperature}\t{health}", gpu.pci)
 }
 

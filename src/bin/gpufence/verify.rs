@@ -33,7 +33,8 @@ struct Report {
 }
 
 pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
-    let inventory = node.as_granted()?;
+    let mut inventory = node.as_granted()?;
+    inventory.gpus.iter_mut().for_each(|gpu| gpu.overlook_trouble());
     let names = variable(UNITS_VARIABLE);
     let grant = Grant::from_names(&inventory, names.as_deref().unwrap_or_default())?;
     let observations = DeviceFiles::find()?.observe_here(&grant);

@@ -9,27 +9,42 @@ use std::process::{Command, Stdio};
 
 use super::Report;
 use crate::config::NvidiaConfig;
+use crate::inventory::PciAddress;
 
 pub const SUBCOMMAND: &str = "nvml-report";
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
 
-pub fn ask(command: &Path, config: &NvidiaConfig, keep_environment: bool) -> Result<Report, String> {
+pub fn no_answer_within(seconds: u64) -> String {
+    format!(
+        "NVML did not answer within {seconds} s; if it is only slow, enable persistence mode or raise nvidia.timeout_seconds"
+    )
+}
+
+pub fn ask(
+    command: &Path,
+    config: &NvidiaConfig,
+    keep_environment: bool,
+    only: &[PciAddress],
+) -> Result<Report, String> {
     let seconds = config.timeout().as_secs();
-    match read_answer(command, config, keep_environment) {
+    match read_answer(command, config, keep_environment, only) {
         Ok(answer) if answer.is_empty() => {
             Err("the process that asks NVML ended without an answer".to_owned())
         }
         Ok(answer) => {
             serde_json::from_str(&answer).map_err(|error| format!("NVML's report is garbled: {error}"))
         }
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(format!(
-            "NVML did not answer within {seconds} s; if it is only slow, enable persistence mode or raise nvidia.timeout_seconds"
-        )),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(no_answer_within(seconds)),
         Err(error) => Err(format!("cannot run {}: {error}", command.display())),
     }
 }
 
-fn read_answer(command: &Path, config: &NvidiaConfig, keep_environment: bool) -> io::Result<String> {
+fn read_answer(
+    command: &Path,
+    config: &NvidiaConfig,
+    keep_environment: bool,
+    only: &[PciAddress],
+) -> io::Result<String> {
     let (ours, theirs) = UnixStream::pair()?;
     ours.set_read_timeout(Some(config.timeout()))?;
     let mut starter = Command::new(command);
@@ -38,9 +53,11 @@ fn read_answer(command: &Path, config: &NvidiaConfig, keep_environment: bool) ->
     if !keep_environment {
         starter.env_clear();
     }
-    // It outlasts our own deadline by a second, so that a hang is not mistaken for a crash.
-    let lifetime = (config.timeout().as_secs() + 1).to_string();
-    starter.args([SUBCOMMAND, "--detach", "--lifetime", &lifetime, "--library"]).arg(config.library());
+    let timeout = config.timeout().as_secs().to_string();
+    starter
+        .args([SUBCOMMAND, "--detach", "--unless-stuck", "--timeout", &timeout, "--library"])
+        .arg(config.library());
+    starter.args(only.iter().map(|address| format!("--only={address}")));
     starter.stdin(Stdio::null()).stdout(OwnedFd::from(theirs)).stderr(Stdio::null());
     // This process only starts the real one and ends, which leaves to init a process that may be
     // stuck in the driver. The wait fails if the host's own SIGCHLD handling was quicker.

@@ -12,34 +12,55 @@ use serde::{Deserialize, Serialize};
 use crate::config::NvidiaConfig;
 use crate::inventory::PciAddress;
 use crate::tree::Tree;
-pub use helper::SUBCOMMAND;
+pub use helper::{SUBCOMMAND, no_answer_within};
 
 /// Where a folder that stands for `/` keeps its report.
 const SAVED_REPORT: &str = "nvml.json";
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     pub devices: Vec<DeviceReport>,
     /// Why some GPUs, or all, are not among the devices.
     pub errors: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DeviceReport {
     pub pci: PciAddress,
     pub device_id: u16,
     pub name: String,
-    pub uuid: String,
-    pub minor: u32,
+    pub uuid: Option<String>,
+    pub minor: Option<u32>,
     pub memory_bytes: Option<u64>,
     pub temperature_c: Option<u32>,
     /// The far end of each active NVLink, which may be a switch.
     pub links: Vec<PciAddress>,
     /// `None` unless MIG is enabled.
     pub mig: Option<Vec<MigReport>>,
+    #[serde(default)]
+    pub health: HealthReport,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HealthReport {
+    /// Since the driver was loaded or the GPU reset.
+    pub uncorrected_errors: Option<u64>,
+    /// A row remapping or a page retirement that waits for a reset.
+    pub repair_pending: bool,
+    pub remap_failed: bool,
+    /// The driver's own advice.
+    pub recovery_action: Option<u64>,
+    pub slowdown_c: Option<u32>,
+}
+
+impl Report {
+    pub fn failure(error: String) -> Self {
+        Self { devices: Vec::new(), errors: vec![error] }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MigReport {
     pub name: String,
     pub uuid: String,
@@ -61,14 +82,14 @@ pub enum NvmlSource<'a> {
 }
 
 impl NvmlSource<'_> {
-    pub(super) fn report(&self, tree: &Tree) -> Report {
+    pub fn report(&self, tree: &Tree, only: Option<&[PciAddress]>) -> Report {
         let report = match self {
-            Self::Helper { command, config, keep_environment } => {
-                command.clone().and_then(|command| helper::ask(&command, config, *keep_environment))
-            }
+            Self::Helper { command, config, keep_environment } => command.clone().and_then(|command| {
+                helper::ask(&command, config, *keep_environment, only.unwrap_or_default())
+            }),
             Self::Saved => saved_report(tree).map_err(|error| error.to_string()),
         };
-        report.unwrap_or_else(|error| Report { devices: Vec::new(), errors: vec![error] })
+        report.unwrap_or_else(Report::failure)
     }
 }
 

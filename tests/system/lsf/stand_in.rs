@@ -96,6 +96,11 @@ fn jobs_get_close_units_and_the_ledger_outlives_the_service(site: &Site) {
     // LSF has finished job 3, whatever its processes think.
     machine.ok("sed -i s/RUN/DONE/ /run/lsf/jobs/3");
     assert_eq!(Probe::one(&start(&machine, 4, "", "open-probe").stdout).open.len(), 27);
+    // LSF lets a job run on after its first process.
+    reserve(&machine, 6, 27);
+    let worker = start(&machine, 6, "", "sleep 1000 >/dev/null & echo $!").stdout;
+    assert_eq!(start(&machine, 4, "", "open-probe").status, 75);
+    machine.ok(&format!("kill -0 {worker}"));
     assert_eq!(machine.ok("sort -u /tmp/askers"), "daemon \nnobody \n");
 }
 
@@ -108,15 +113,21 @@ fn a_caller_gets_nothing_but_its_own_jobs_reservation(site: &Site) {
     tell_lsf(&machine, 5, "nobody", "n2", "rusage[gres_mi355x_qpx=1]");
     start(&machine, 1, "", HOLD);
     for (id, reason) in [
-        (1, "it has its units already"),
+        (1, "it has started already"),
         (4, "not its owner"),
-        (5, "not have it running on n1"),
+        (5, "not have it running on this host"),
         (6, "no record"),
     ] {
         let output = start(&machine, id, "", "open-probe");
         assert_eq!((output.status, output.stdout.as_str()), (75, ""));
         assert_contains(&output.stderr, reason);
     }
+
+    // A job that started with nothing, and whose reservation has been raised since.
+    reserve(&machine, 7, 0);
+    start(&machine, 7, "", HOLD);
+    reserve(&machine, 7, 4);
+    assert_contains(&start(&machine, 7, "", "open-probe").stderr, "it has started already");
 
     let from_inside = start(&machine, 2, "", "LSB_JOBID=3 gpufence lsf pre-exec; open-probe");
     assert_eq!(Probe::one(&from_inside.stdout).open.len(), 0);
@@ -139,7 +150,8 @@ fn what_cannot_be_granted_is_refused_by_name(site: &Site) {
         assert_eq!((output.status, output.stdout.as_str()), (1, ""));
         assert_contains(&output.stderr, reason);
     }
-    tell_lsf(&machine, 3, "nobody", "n1:n2", "2*{select[a]} + 2*{select[b]}");
+    // Under the name of another of its addresses.
+    tell_lsf(&machine, 3, "nobody", "localhost:n2", "2*{select[a]} + 2*{select[b]}");
     Probe::one(&start(&machine, 3, "", "open-probe").stdout).assert("", "CUDA= ROCR=");
 }
 
@@ -158,6 +170,11 @@ fn a_grant_overrides_the_trees_denial_and_leaves_the_job_in_place(site: &Site) {
     Probe::one(&output).assert("renderD128 renderD129", "ROCR=0,1");
     assert_contains(&output, "0::/lsf/test/job.1.77.1700000000/leaf\n");
     assert_contains(&start(&machine, 3, &enter(4), command).stderr, "the caller belongs to another job");
+
+    // LSF may make the job's cgroup between the two hooks.
+    reserve(&machine, 5, 1);
+    let late = format!("LS_EXEC_T=START gpufence lsf eexec; {}", enter(5));
+    Probe::one(&start(&machine, 5, &late, command).stdout).assert("renderD128", "ROCR=0");
 
     machine.ok("gpufence lsf deny; daemon.sh stop gpufence");
     assert_eq!(Probe::one(&start(&machine, 2, &enter(2), command).stdout).denied.len(), 128);

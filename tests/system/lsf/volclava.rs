@@ -29,7 +29,8 @@ fn cluster(site: &Site) -> Lsf {
 fn jobs_share_32_units_and_one_more_waits(site: &Site) {
     let lsf = cluster(site);
     lsf.wait_for_index("gpufence_temp", "62.0");
-    let pair = lsf.hold("-R 'select[gpufence_temp<70 && gpufence_unhealthy==0] rusage[gres_mi355x_qpx=2]'");
+    let pair =
+        lsf.hold("-n 2 -R 'select[gpufence_temp<70 && gpufence_unhealthy==0] rusage[gres_mi355x_qpx=2]'");
     let probe = Probe::one(&lsf.output(&pair));
     probe.assert("renderD128 renderD129", "ROCR=0,1");
     assert_eq!((probe.uid, probe.denied.len()), (65534, 126));

@@ -1,7 +1,7 @@
 //! The shipped hook and library against real cgroups, with `python/pbs.py` standing in for PBS.
 
 use serde_json::{Value, json};
-use testbed::machine::{Machine, as_user};
+use testbed::machine::{Cgroups, Machine, as_user};
 use testbed::nodes;
 use testbed::probe::Probe;
 
@@ -84,8 +84,11 @@ fn a_unit_is_free_again_when_its_jobs_processes_are_gone(site: &Site) {
     );
     assert_contains(&machine.ok(&as_user("gpufence list --json")), r#""holder": "pbs:1.n1""#);
 
-    let second = in_mom(&machine, &leave_a_process("1.n1 2"));
-    assert!(!is_alive(&first) && is_alive(&second));
+    // The next run has another unit, and the first one's end comes late.
+    let second = in_mom(&machine, &leave_a_process("1.n1 2").replace("gpu0p1", "gpu0p2"));
+    assert!(!is_alive(&first));
+    in_mom(&machine, "event execjob_end 1.n1 1 gpu0p1");
+    assert!(is_alive(&second));
     in_mom(&machine, "event execjob_end 1.n1 2 gpu0p1");
     assert!(!is_alive(&second));
 
@@ -139,6 +142,14 @@ fn an_earlier_hooks_cgroup_is_fenced_where_it_is(site: &Site) {
     let output = in_mom(&machine, script);
     Probe::one(&output).assert("renderD136", "");
     assert_contains(&output, ":/pbs_jobs.service/jobs/12.0/1\n");
+
+    if machine.platform.cgroups == Cgroups::V2 {
+        let without_hook = "mkdir /sys/fs/cgroup/pbs_jobs.service/jobs/13.0; echo $$ >/sys/fs/cgroup/pbs_jobs.service/jobs/13.0/cgroup.procs";
+        let output = in_mom(&machine, &format!("{without_hook}; {}", as_user("open-probe")));
+        assert_eq!(Probe::one(&output).denied.len(), 128);
+        Probe::one(&in_mom(&machine, &script.replace("12.", "14.").replace("gpu1p0", "gpu2p0")))
+            .assert("renderD144", "");
+    }
 }
 
 fn a_c_program_gets_the_inventory_and_a_fence(site: &Site) {

@@ -88,10 +88,15 @@ fn a_lost_gpu_is_withdrawn_and_returns_but_an_offline_mark_stays(site: &Site) {
     let pbs = complex(site, &nodes::four_k80());
     pbs.qmgr("set node n1[gpu1] state=offline, comment=\"noisy fan\"");
     pbs.ok(r"cp /run/nvml/answers /run/healthy; sed -i '/GPU-at-1[12]/a lost' /run/nvml/answers");
-    pbs.wait_for_vnode("n1[gpu2]", "comment = gpufence: .*fell off the bus");
+    pbs.wait_for_vnode("n1[gpu2]", "comment = gpufence: .*fallen off the bus");
     assert_eq!(offered(&pbs, "k80"), 2);
     let open = Probe::one(&pbs.run_job("-l select=1:ngpus=2", "open-probe")).open;
     assert!(open.contains("nvidia0") && open.contains("nvidia3"), "{open:?}");
+
+    pbs.write("/etc/gpufence/config.toml", "[nvidia]\ntimeout_seconds = 1");
+    pbs.ok("echo hang >/run/nvml/answers; pbs.sh stop-mom INT; pbs.sh start-mom");
+    pbs.wait_for_vnode("n1[gpu0]", "comment = gpufence: NVML did not answer");
+    Probe::one(&pbs.run_job("", "open-probe")).assert("", "CUDA= ROCR=");
 
     pbs.ok("cp /run/healthy /run/nvml/answers");
     pbs.wait_for_vnode("n1[gpu2]", "available.ngpus = 1");
@@ -122,7 +127,7 @@ fn a_repartition_is_followed_around_a_running_job(site: &Site) {
 
     // Before the next round, the server still takes the units for QPX.
     pbs.qmgr("set hook gpufence event -= exechost_periodic");
-    pbs.wait_until("! grep -q periodic /var/spool/pbs/mom_priv/hooks/gpufence.HK; sleep 3");
+    pbs.wait_until("! grep -q periodic /var/spool/pbs/mom_priv/hooks/gpufence.HK && sleep 3");
     pbs.plug(&nodes::mi355x("CPX", "NPS1", 8));
     let job = pbs.submit("-l select=1:ngpus=1:gpu_model=mi355x_qpx", "open-probe");
     pbs.wait_for_vnode("n1[gpu7p7]", "gpu_model = mi355x_cpx");

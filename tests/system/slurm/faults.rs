@@ -3,7 +3,7 @@
 use testbed::cluster::{Cluster, Configuration};
 use testbed::hardware::Hardware;
 use testbed::nodes;
-use testbed::probe::names;
+use testbed::probe::{Probe, names};
 
 use crate::suite::{Named, Site, assert_contains, named};
 
@@ -12,6 +12,8 @@ pub const AT_START: &[Named<fn(&Site)>] = named![
     an_unreadable_sysfs_file_drains_the_node,
     a_malformed_configuration_drains_the_node,
     a_missing_device_file_drains_the_node,
+    an_unhealthy_gpu_drains_the_node_and_running_jobs_go_on,
+    a_hung_nvml_drains_the_node_with_the_reason,
     half_an_installation_is_named,
     slurms_own_detection_is_not_mixed_with_ours,
 ];
@@ -86,6 +88,43 @@ fn slurms_own_detection_is_not_mixed_with_ours(site: &Site) {
     let cluster = Cluster::start(machine);
     cluster.wait_until_drained();
     assert_contains(&cluster.slurmd_log(), "remove AutoDetect from gres.conf");
+}
+
+fn check_health_often(files: &mut Configuration) {
+    files.replace_line("HealthCheckInterval=", "HealthCheckInterval=2");
+}
+
+fn an_unhealthy_gpu_drains_the_node_and_running_jobs_go_on(site: &Site) {
+    let cluster = Cluster::start_with(site.machine(&nodes::four_k80()), check_health_often);
+    let script = "touch /tmp/up; until [ -e /tmp/on ]; do sleep 0.1; done; srun open-probe";
+    cluster.user(&format!("sbatch --gpus=3 --output=/tmp/job.out --wrap='{script}'"));
+    cluster.wait_until("[[ -e /tmp/up ]]");
+    cluster.ok("sed -i -e '/GPU-at-11/a health 3 3 0 0 0 40' -e '/GPU-at-13/a lost' /run/nvml/answers");
+    cluster.wait_until("scontrol show node n1 | grep -q 'Reason=gpufence: gpu3: it has fallen off the bus; gpu1: it has had uncorrectable'");
+    cluster.wait_until_drained();
+
+    // Even a restart leaves the job's GPUs and their numbers as they are.
+    cluster.ok("daemon.sh stop slurmd; rm /var/log/slurmd.log; daemon.sh start slurmd -D");
+    cluster.wait_until("grep -qs 'this node offers Gres=gpu:k80:4' /var/log/slurmd.log && sleep 1");
+    cluster.ok("touch /tmp/on");
+    cluster.wait_for_empty_queue();
+    assert_eq!(Probe::one(&cluster.ok("cat /tmp/job.out")).masks(), "CUDA=0,1,2");
+
+    // An administrator's reason stays, and a node that is resumed too early gives no job the GPU.
+    cluster.ok("scontrol update nodename=n1 state=drain reason=mine; sleep 5; scontrol show node n1 | grep -q Reason=mine");
+    cluster.ok("mount --bind /bin/true /opt/gpufence/lib/gpufence/slurm-health; sleep 1; scontrol update nodename=n1 state=resume");
+    expect_refusal(&cluster, "--gpus=4");
+    assert_contains(&cluster.slurmd_log(), "is refused: gpu1: it has had uncorrectable");
+}
+
+fn a_hung_nvml_drains_the_node_with_the_reason(site: &Site) {
+    let machine = site.machine(&nodes::both_vendors());
+    let mut files = Configuration::as_printed(&machine);
+    check_health_often(&mut files);
+    machine.write("/etc/gpufence/config.toml", "[nvidia]\ntimeout_seconds = 1");
+    machine.ok("echo hang >/run/nvml/answers");
+    let cluster = Cluster::start_from(machine, &files);
+    cluster.wait_until("daemon.sh check slurmd || exit; scontrol show node n1 | grep -q 'Reason=gpufence: gpu1, gpu3: NVML did not answer'");
 }
 
 /// Returns what srun printed.

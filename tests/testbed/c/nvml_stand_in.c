@@ -6,8 +6,13 @@
  *   mig SLOT GI CI UUID MIB NAME      an instance of the last GPU
  *   link PCI                          an active NVLink of the last GPU
  *   lost                              the last GPU has fallen off the bus
+ *   blocks                            a call about the last GPU never returns
+ *   health ECC LIFETIME_ECC PENDING FAILED ACTION CELSIUS    the last GPU's; its limit is 90 C
+ *   stuck                             as hang, and a process that no signal of ours ends keeps our files
  *   hang                              nvmlInit never returns
  *   crash                             nvmlInit aborts
+ *
+ * With OLD_DRIVER defined, it has only the calls of a driver for the K80.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -18,11 +23,12 @@
 #include <unistd.h>
 
 enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
-enum { MAX_GPUS = 32, MIG_SLOTS = 7, MAX_LINKS = 18 };
+enum { MAX_GPUS = 32, MIG_SLOTS = 7, MAX_LINKS = 18, NO_MINOR = 999 };
 
 struct device {
 	char pci[32], uuid[96], name[96], links[MAX_LINKS][32];
-	unsigned device_id, minor, celsius, mig_mode, gi, ci, link_count, lost;
+	unsigned device_id, minor, celsius, mig_mode, gi, ci, link_count, lost, blocks;
+	unsigned ecc, lifetime_ecc, pending, failed, action;
 	unsigned long long mib;
 	struct device *instances[MIG_SLOTS];
 };
@@ -55,7 +61,12 @@ static void take_line(const char *line)
 		strcpy(last->links[last->link_count++], new.pci);
 	else if (!strcmp(line, "lost\n"))
 		last->lost = 1;
-	else if (!strcmp(line, "hang\n"))
+	else if (!strcmp(line, "blocks\n"))
+		last->blocks = 1;
+	else if (sscanf(line, "health %u %u %u %u %u %u", &last->ecc, &last->lifetime_ecc, &last->pending, &last->failed,
+			&last->action, &last->celsius) == 6)
+		return;
+	else if (!strcmp(line, "hang\n") || (!strcmp(line, "stuck\n") && fork() >= 0))
 		for (;;)
 			pause();
 	else
@@ -80,7 +91,23 @@ int nvmlInit_v2(void)
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct device **device)
 {
 	*device = &gpus[index];
+	while (gpus[index].blocks)
+		pause();
 	return gpus[index].lost ? GPU_IS_LOST : OK;
+}
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char *pci, struct device **device)
+{
+	for (unsigned index = 0; index < gpu_count; index++)
+		if (!strcasecmp(gpus[index].pci + 4, pci))
+			return nvmlDeviceGetHandleByIndex_v2(index, device);
+	return NOT_FOUND;
+}
+
+int nvmlDeviceGetMinorNumber(struct device *gpu, unsigned *minor)
+{
+	*minor = gpu->minor;
+	return gpu->minor == NO_MINOR ? NOT_SUPPORTED : OK;
 }
 
 int nvmlDeviceGetMigDeviceHandleByIndex(struct device *gpu, unsigned slot, struct device **instance)
@@ -94,12 +121,6 @@ int nvmlDeviceGetPciInfo_v3(struct device *gpu, struct pci_info *info)
 	strcpy(info->id, gpu->pci);
 	info->ids = gpu->device_id << 16 | 0x10de;
 	return OK;
-}
-
-int nvmlDeviceGetMigMode(struct device *gpu, unsigned *current, unsigned *pending)
-{
-	*current = *pending = gpu->mig_mode;
-	return strstr(gpu->name, "T4") ? NOT_SUPPORTED : OK;
 }
 
 int nvmlDeviceGetNvLinkState(struct device *gpu, unsigned link, unsigned *active)
@@ -120,9 +141,32 @@ ANSWER(nvmlShutdown, (void), gpu_count = 0)
 ANSWER(nvmlDeviceGetCount_v2, (unsigned *count), *count = gpu_count)
 ANSWER(nvmlDeviceGetName, (struct device *d, char *text, unsigned size), snprintf(text, size, "%s", d->name))
 ANSWER(nvmlDeviceGetUUID, (struct device *d, char *text, unsigned size), snprintf(text, size, "%s", d->uuid))
-ANSWER(nvmlDeviceGetMinorNumber, (struct device *d, unsigned *minor), *minor = d->minor)
-ANSWER(nvmlDeviceGetMemoryInfo_v2, (struct device *d, struct memory *memory), memory->total = d->mib << 20)
+ANSWER(nvmlDeviceGetMemoryInfo, (struct device *d, unsigned long long *memory), memory[0] = d->mib << 20)
+ANSWER(nvmlDeviceGetTemperatureThreshold, (struct device *d, unsigned kind, unsigned *celsius), *celsius = 90)
+ANSWER(nvmlDeviceGetTotalEccErrors, (struct device *d, unsigned uncorrected, unsigned lifetime, unsigned long long *count),
+       *count = !uncorrected ? 5000 : lifetime ? d->lifetime_ecc : d->ecc)
 ANSWER(nvmlDeviceGetTemperature, (struct device *d, unsigned sensor, unsigned *celsius), *celsius = d->celsius)
+
+#ifndef OLD_DRIVER
+struct field {
+	unsigned id, scope;
+	long long time, latency;
+	unsigned type, status;
+	unsigned long long value;
+};
+
+int nvmlDeviceGetMigMode(struct device *gpu, unsigned *current, unsigned *pending)
+{
+	*current = *pending = gpu->mig_mode;
+	return strstr(gpu->name, "T4") ? NOT_SUPPORTED : OK;
+}
+
+ANSWER(nvmlDeviceGetFieldValues, (struct device *d, int count, struct field *field),
+       field->type = 1; field->status = field->id == 230 ? OK : NOT_SUPPORTED; field->value = d->action)
+ANSWER(nvmlDeviceGetRemappedRows, (struct device *d, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed),
+       *corrected = 3; *uncorrected = d->lifetime_ecc; *pending = d->pending; *failed = d->failed)
+ANSWER(nvmlDeviceGetMemoryInfo_v2, (struct device *d, struct memory *memory), memory->total = d->mib << 20)
 ANSWER(nvmlDeviceGetMaxMigDeviceCount, (struct device *d, unsigned *count), *count = MIG_SLOTS)
 ANSWER(nvmlDeviceGetGpuInstanceId, (struct device *d, unsigned *id), *id = d->gi)
 ANSWER(nvmlDeviceGetComputeInstanceId, (struct device *d, unsigned *id), *id = d->ci)
+#endif

@@ -22,6 +22,7 @@ const UVM: u32 = 122;
 #[derive(Clone)]
 enum Entry {
     File(String),
+    Bytes(Vec<u8>),
     Link(String),
     Device(u32, u32),
 }
@@ -129,13 +130,41 @@ impl Hardware {
 
     /// Returns the device's folder.
     pub fn add_pci(&mut self, address: &str, vendor: u32, device: u32, class: u32, numa_node: u32) -> String {
-        let folder = format!("sys/devices/pci{}/{address}", &address[..7]);
+        let folder = pci_folder(address);
         self.link(format!("sys/bus/pci/devices/{address}"), &folder);
         self.file(format!("{folder}/vendor"), format!("{vendor:#06x}"));
         self.file(format!("{folder}/device"), format!("{device:#06x}"));
         self.file(format!("{folder}/class"), format!("{class:#08x}"));
         self.file(format!("{folder}/numa_node"), numa_node);
         folder
+    }
+
+    pub fn bind(&mut self, address: &str, driver: &str) {
+        self.link(format!("{}/driver", pci_folder(address)), &format!("sys/bus/pci/drivers/{driver}"));
+    }
+
+    /// Its configuration space then reads as all ones.
+    pub fn drop_off_the_bus(&mut self, address: &str) {
+        self.entries.insert(format!("{}/config", pci_folder(address)), Entry::Bytes(vec![0xff; 64]));
+    }
+
+    /// A function of `parent` through SR-IOV, with no driver.
+    pub fn add_function(&mut self, address: &str, parent: &str, vendor: u32, device: u32) {
+        let folder = self.add_pci(address, vendor, device, 0x038000, 0);
+        self.link(format!("{folder}/physfn"), &pci_folder(parent));
+    }
+
+    /// With `functions` SR-IOV functions, at the following function numbers.
+    pub fn add_intel(&mut self, address: &str, device_id: u32, driver: &str, functions: u32) {
+        let folder = self.add_pci(address, 0x8086, device_id, 0x038000, 0);
+        self.bind(address, driver);
+        self.add_drm(&folder);
+        self.file(format!("{folder}/sriov_numvfs"), functions);
+        for number in 1..=functions {
+            let function = format!("{}{number}", &address[..address.len() - 1]);
+            self.add_function(&function, address, 0x8086, device_id);
+            self.add_drm(&pci_folder(&function));
+        }
     }
 
     /// A server's management controller, which has a card node but is no GPU.
@@ -175,6 +204,7 @@ impl Hardware {
             0x120000,
             gpu.numa_node,
         );
+        self.bind(&format!("0000:{:02x}:00.0", gpu.bus), "amdgpu");
         let unique_id = 0x5e00_0000_0000_0000 + u64::from(gpu.bus);
         self.file(format!("{folder}/unique_id"), format!("{unique_id:x}"));
         self.file(format!("{folder}/hwmon/hwmon0/name"), "amdgpu");
@@ -254,6 +284,7 @@ impl Hardware {
         let NvidiaGpu { pci, device_id, minor, uuid, name, memory_mib, .. } = gpu;
         self.add_nvidia_driver();
         let folder = self.add_pci(pci, 0x10de, *device_id, 0x030200, gpu.numa_node);
+        self.bind(pci, "nvidia");
         self.add_drm(&folder);
         self.device(&format!("nvidia{minor}"), NVIDIA, *minor);
         self.file(
@@ -323,6 +354,15 @@ impl Hardware {
         self.entries.insert(format!("dev/{name}"), Entry::Device(major, minor));
     }
 
+    /// Replaces text in every file whose path contains `part`.
+    pub fn edit(&mut self, part: &str, old: &str, new: &str) {
+        for (_, entry) in self.entries.iter_mut().filter(|(path, _)| path.contains(part)) {
+            if let Entry::File(text) = entry {
+                *text = text.replace(old, new);
+            }
+        }
+    }
+
     /// Takes away every entry whose path contains `part`.
     pub fn remove(&mut self, part: &str) {
         self.entries.retain(|path, _| !path.contains(part));
@@ -341,6 +381,10 @@ impl Hardware {
                 Entry::File(text) => {
                     header.set_size(text.len() as u64);
                     archive.append_data(&mut header, path, text.as_bytes())
+                }
+                Entry::Bytes(bytes) => {
+                    header.set_size(bytes.len() as u64);
+                    archive.append_data(&mut header, path, &bytes[..])
                 }
                 Entry::Link(target) => {
                     header.set_entry_type(EntryType::Symlink);
@@ -362,6 +406,10 @@ impl Hardware {
     pub fn unpack(&self, folder: &Path) {
         tar::Archive::new(flate2::read::GzDecoder::new(&self.archive()[..])).unpack(folder).unwrap();
     }
+}
+
+pub fn pci_folder(address: &str) -> String {
+    format!("sys/devices/pci{}/{address}", &address[..7])
 }
 
 fn capability_minor(gpu_minor: u32, gpu_instance: u32) -> u32 {

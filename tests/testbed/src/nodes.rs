@@ -103,3 +103,23 @@ pub fn without_gpus() -> Hardware {
     node.add_bmc_display();
     node
 }
+
+pub fn eight_h100() -> Hardware {
+    let mut node = Hardware::new(2);
+    (0..8)
+        .for_each(|index| node.add_nvidia(&nvidia("NVIDIA H100 80GB HBM3", 0x10 + index, index, index / 4)));
+    node
+}
+
+/// | GPU  | bus | units                            | render nodes |
+/// |------|-----|----------------------------------|--------------|
+/// | gpu0 | 00  | integrated                       | 128          |
+/// | gpu1 | 29  | max_1550                         | 129          |
+/// | gpu2 | 3a  | two SR-IOV functions of flex_170 | 131, 132     |
+pub fn intel() -> Hardware {
+    let mut node = Hardware::new(2);
+    node.add_intel("0000:00:02.0", 0x9a49, "i915", 0);
+    node.add_intel("0000:29:00.0", 0x0bd5, "i915", 0);
+    node.add_intel("0000:3a:00.0", 0x56c0, "xe", 2);
+    node
+}

@@ -76,7 +76,7 @@ pub fn payload() -> TempDir {
     let tools = stage.path().join("opt/testbed");
     run(Command::new("cp").arg("-r").arg(sources().join("scripts")).arg(&tools));
     compile("open_probe.c", &tools.join("open-probe"), &["-static"]);
-    compile_nvml_stand_in(&tools);
+    compile_nvml_stand_in(&tools, &[]);
     compile("broken_library.c", &tools.join("crashes.so"), &["-shared", "-fPIC", "-DFAULT=abort()"]);
     compile("broken_library.c", &tools.join("hangs.so"), &["-shared", "-fPIC", "-DFAULT=pause()"]);
     fs::copy(sources().join("python/pbs.py"), tools.join("pbs.py")).unwrap();
@@ -97,9 +97,13 @@ pub fn add_api_test(payload: &Path) {
     );
 }
 
-pub fn compile_nvml_stand_in(folder: &Path) -> PathBuf {
+pub fn compile_nvml_stand_in(folder: &Path, flags: &[&str]) -> PathBuf {
     let library = folder.join("libnvidia-ml.so.1");
-    compile("nvml_stand_in.c", &library, &["-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1"]);
+    compile(
+        "nvml_stand_in.c",
+        &library,
+        &[&["-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1"], flags].concat(),
+    );
     library
 }
 

@@ -1,0 +1,104 @@
+//! A file with all that discovery read, from which the same code finds the same inventory anywhere.
+//!
+//! It is one JSON document and is never unpacked. Discovery reads no serial number or host name, so it has none.
+
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::discover::nvml::{NvmlSource, Report};
+use crate::discover::{self, Sources};
+use crate::inventory::{Gpu, Inventory};
+use crate::stored;
+use crate::tree::{self, ReadError, Transcript, Tree};
+
+const MAX_BYTES: u64 = 16 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub struct Capture {
+    tree: Transcript,
+    nvml: Report,
+    /// The GPUs in the node's snapshot, by which a lost one is known.
+    earlier: Vec<Gpu>,
+}
+
+impl Capture {
+    /// `root` stands for `/`.
+    pub fn take(root: &Path, nvml: &NvmlSource, earlier: Vec<Gpu>) -> Self {
+        let tree = Tree::recording(root);
+        let report = std::cell::RefCell::new(Report::default());
+        let ask = |awake: Option<&[_]>| {
+            report.replace(nvml.report(&Tree::at(root), awake));
+            report.borrow().clone()
+        };
+        discover::discover(&Sources { tree: &tree, nvml: &ask, earlier: &earlier });
+        Self { tree: tree.into_transcript(), nvml: report.take(), earlier }
+    }
+
+    pub fn load(path: &Path) -> Result<Self, ReadError> {
+        let failure = |cause| ReadError { path: path.to_owned(), cause };
+        let text = tree::read_limited(path, MAX_BYTES).map_err(failure)?;
+        stored::decode(text.trim_start_matches('\u{feff}').as_bytes())
+            .map_err(|cause| failure(io::Error::other(cause)))
+    }
+
+    pub fn save(&self, path: &Path) -> io::Result<()> {
+        std::fs::write(path, stored::encode(self)?)
+    }
+
+    /// Messages name a file as if it lay below `path`.
+    pub fn replay(&self, path: &Path) -> Inventory {
+        let tree = Tree::replaying(path, self.tree.clone());
+        discover::discover(&Sources { tree: &tree, nvml: &|_| self.nvml.clone(), earlier: &self.earlier })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::grant::Grant;
+    use crate::tree::Answer;
+
+    /// Of a synthetic node with GPUs of all three vendors.
+    fn format_1() -> Capture {
+        stored::decode(include_bytes!("../tests/formats/capture-1.json")).unwrap()
+    }
+
+    #[test]
+    fn a_capture_of_format_1_opens_whole() {
+        let inventory = format_1().replay(Path::new("/"));
+        let expected =
+            [("a100_1g.5gb", 1), ("flex_170_vf2", 2), ("max_1550", 1), ("mi300x_dpx", 2), ("t4", 1)];
+        assert_eq!((inventory.counts(), inventory.problems()), (expected.into(), Vec::new()));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_damage_makes_one_grant_open_another_units_file(
+            edits in proptest::collection::vec((any::<Index>(), any::<Index>(), "[0-9]{0,21}|\\PC{0,9}|-1|12[89]"), 1..8),
+        ) {
+            let mut capture = format_1();
+            for (file, word, replacement) in edits {
+                let position = file.index(capture.tree.files.len());
+                if let Some(Answer::Content(text)) = capture.tree.files.values_mut().nth(position) {
+                    let old = word.get(&text.split([' ', '\n']).collect::<Vec<_>>()).to_string();
+                    *text = text.replacen(&old, &replacement, 1);
+                }
+            }
+            let inventory = capture.replay(Path::new("/"));
+            for held in inventory.offered() {
+                let rules = Grant::new(&inventory, [held]).rules();
+                for other in inventory.offered().into_iter().filter(|other| *other != held) {
+                    prop_assert!(!rules.allow(other.unit.own_file().unwrap().number()), "{}", other.unit.name);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! What takes a GPU out of service, in an administrator's words.
+//!
+//! Only what holds now counts: not corrected errors, lifetime totals or what an application did. A
+//! reading that is absent or absurd is unknown, and unknown is not unhealthy.
+
+use super::nvml::HealthReport;
+use super::pci::Device;
+use crate::inventory::Gpu;
+use crate::tree::Tree;
+
+pub const OFF_THE_BUS: &str = "it has fallen off the bus";
+pub const NEEDS_RESET: &str = "its driver asks for a GPU reset";
+
+/// Sensors for the chip itself, the best first. MI300 and later have no edge sensor.
+const CHIP_SENSORS: [&str; 3] = ["junction", "pkg", "edge"];
+/// No GPU has a lower limit, so a cooler one's need not be read.
+const LOWEST_LIMIT_C: f64 = 70.0;
+
+pub fn plausible(celsius: f64) -> Option<f64> {
+    (-50.0..200.0).contains(&celsius).then_some(celsius)
+}
+
+fn overheating(celsius: f64, limit: impl FnOnce() -> Option<f64>) -> Option<String> {
+    let limit = (celsius >= LOWEST_LIMIT_C)
+        .then(limit)?
+        .filter(|limit| (LOWEST_LIMIT_C..=celsius).contains(limit))?;
+    // Without the reading, so that the reason stays the same from one look to the next.
+    Some(format!("it is over its temperature limit of {limit:.0} C"))
+}
+
+fn memory_errors(count: u64) -> Option<String> {
+    (count > 0).then(|| format!("it has had uncorrectable memory errors since its last reset ({count})"))
+}
+
+/// For AMD and Intel. It also sets the temperature.
+pub fn from_sysfs(tree: &Tree, device: &Device, gpu: &mut Gpu) -> Option<String> {
+    if device.is_asleep(tree) {
+        return None;
+    }
+    if device.is_off_the_bus(tree) {
+        return Some(OFF_THE_BUS.to_owned());
+    }
+    let celsius = |sensor: &str, file: &str| {
+        plausible(f64::from(tree.value::<i32>(&format!("{sensor}_{file}"))?) / 1000.0)
+    };
+    let sensor = chip_sensor(tree, device);
+    gpu.temperature_c = sensor.as_ref().and_then(|sensor| celsius(sensor, "input"));
+    let heat = || overheating(gpu.temperature_c?, || celsius(sensor.as_ref()?, "crit"));
+    amd_memory(tree, device).or_else(heat)
+}
+
+/// The path of its files, up to the underscore.
+fn chip_sensor(tree: &Tree, device: &Device) -> Option<String> {
+    let folder = format!("{}/hwmon", device.folder);
+    let hwmon = format!("{folder}/{}", tree.names(&folder).ok()?.first()?);
+    let label = |number| tree.value::<String>(&format!("{hwmon}/temp{number}_label"));
+    let labelled = |wanted| [2, 1, 3].into_iter().find(|&number| label(number).as_deref() == Some(wanted));
+    // i915 has one sensor, with no label.
+    let number = CHIP_SENSORS.into_iter().find_map(labelled).or_else(|| label(1).is_none().then_some(1))?;
+    Some(format!("{hwmon}/temp{number}"))
+}
+
+fn amd_memory(tree: &Tree, device: &Device) -> Option<String> {
+    let counts = tree.text(&format!("{}/ras/umc_err_count", device.folder)).ok()??;
+    let uncorrectable = counts.lines().find_map(|line| line.strip_prefix("ue:")?.trim().parse().ok());
+    uncorrectable.and_then(memory_errors).or_else(|| {
+        // Each line ends in R for a retired page, P for a pending one, or F for a failure.
+        let pages = tree.text(&format!("{}/ras/gpu_vram_bad_pages", device.folder)).ok()??;
+        pages
+            .lines()
+            .any(|page| page.ends_with(": F"))
+            .then(|| "a bad memory page could not be retired".to_owned())
+    })
+}
+
+pub fn from_nvml(report: &HealthReport, temperature_c: Option<f64>) -> Option<String> {
+    let reason = match *report {
+        HealthReport { remap_failed: true, .. } => {
+            "a bad memory row could not be remapped; the GPU needs replacing"
+        }
+        // The values of nvmlDeviceGpuRecoveryAction_t.
+        HealthReport { recovery_action: Some(2), .. } => "its driver asks for a reboot of the node",
+        HealthReport { recovery_action: Some(1 | 4), .. } => NEEDS_RESET,
+        HealthReport { repair_pending: true, .. } => "it needs a GPU reset to take bad memory out of use",
+        _ => {
+            let heat = || overheating(temperature_c?, || report.slowdown_c.map(f64::from));
+            return report.uncorrected_errors.and_then(memory_errors).or_else(heat);
+        }
+    };
+    Some(reason.to_owned())
+}

@@ -1,0 +1,78 @@
+//! Intel GPUs under i915 or xe, and their SR-IOV functions.
+
+use super::pci::{Bus, Device};
+use super::{Fault, drm, health};
+use crate::inventory::layout::Witness;
+use crate::inventory::{DeviceFile, Gpu, Inventory, PciAddress, Unit, UnitKind, Vendor, types};
+use crate::tree::Tree;
+
+/// Device 2 of bus 0.
+const INTEGRATED: u16 = 2 << 3;
+
+pub fn is_integrated(address: PciAddress) -> bool {
+    address == PciAddress::new(0, INTEGRATED)
+}
+
+pub fn describe(
+    tree: &Tree,
+    bus: &Bus,
+    device: &Device,
+    gpu: &mut Gpu,
+    inventory: &mut Inventory,
+) -> Result<(), Fault> {
+    let id = device.device_id(tree)?;
+    let model = types::intel_model(id, || tree.pci_name(Vendor::Intel.pci_id(), id));
+    // Only xe shows tiles. Under i915 a media unit would pass for one.
+    let is_tile =
+        |name: &&String| name.strip_prefix("tile").is_some_and(|number| number.parse::<u8>().is_ok());
+    let shown = tree.names(&device.folder)?.iter().filter(is_tile).count() as u32;
+    gpu.tiles = Some(shown).filter(|&count| count > 0).or(model.dies);
+    gpu.sickness = health::from_sysfs(tree, device, gpu);
+
+    inventory.layout.watch(tree, Witness::Text(format!("{}/sriov_numvfs", device.folder)))?;
+    let functions: Vec<_> = bus.values().filter(|function| function.parent == Some(gpu.pci)).collect();
+    if functions.is_empty() {
+        let unit = unit(tree, device, gpu.name.clone(), model.name, UnitKind::Whole, inventory)?;
+        let has_render_node = !unit.files.is_empty();
+        gpu.units.push(unit);
+        return if has_render_node {
+            Ok(())
+        } else {
+            Err(Fault::from("it has no render node, so it cannot be fenced"))
+        };
+    }
+    // The parent can reach all that its functions have, so it is no unit.
+    gpu.compute_mode = Some(format!("VF{}", functions.len()));
+    let type_name = format!("{}_vf{}", model.name, functions.len());
+    for (number, function) in functions.into_iter().enumerate() {
+        let unit = unit(
+            tree,
+            function,
+            format!("{}p{number}", gpu.name),
+            type_name.clone(),
+            UnitKind::Partition,
+            inventory,
+        )?;
+        // One without a render node is a virtual machine's.
+        gpu.units.extend(Some(unit).filter(|unit| !unit.files.is_empty()));
+    }
+    if gpu.units.is_empty() {
+        gpu.set_aside =
+            Some("it is divided into SR-IOV functions, none of which has a render node here".to_owned());
+    }
+    Ok(())
+}
+
+fn unit(
+    tree: &Tree,
+    device: &Device,
+    name: String,
+    type_name: String,
+    kind: UnitKind,
+    inventory: &mut Inventory,
+) -> Result<Unit, Fault> {
+    let names = inventory.layout.watch_folder(tree, &format!("{}/drm", device.folder))?;
+    let (files, display_files) =
+        drm::files_among(&names).partition(|file| matches!(file, DeviceFile::Render(_)));
+    Ok(Unit { name, type_name, kind, memory_bytes: None, uuid: None, kfd_node: None, files, display_files })
+}

@@ -1,0 +1,192 @@
+//! Reads the kernel's small text files: on this machine, under a folder that stands for `/`, or from a transcript.
+
+mod pci_ids;
+mod transcript;
+
+use std::cell::RefCell;
+use std::fs;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+pub use transcript::{Answer, Transcript};
+
+/// The largest real file, NVIDIA's table of MIG minors, has about 110 KB.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+/// The largest real folder, the PCI bus of a host full of virtual functions, has a few thousand.
+const MAX_ENTRIES: usize = 16384;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read {}: {cause}", path.display())]
+pub struct ReadError {
+    pub path: PathBuf,
+    pub cause: io::Error,
+}
+
+pub struct Tree {
+    root: PathBuf,
+    mode: Mode,
+}
+
+enum Mode {
+    Reading,
+    Recording(RefCell<Transcript>),
+    Replaying(RefCell<Transcript>),
+}
+
+impl Tree {
+    pub fn live() -> Self {
+        Self::at("/")
+    }
+
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into(), mode: Mode::Reading }
+    }
+
+    pub fn recording(root: &Path) -> Self {
+        Self { root: root.to_owned(), mode: Mode::Recording(RefCell::default()) }
+    }
+
+    /// `root` is only for messages.
+    pub fn replaying(root: &Path, transcript: Transcript) -> Self {
+        Self { root: root.to_owned(), mode: Mode::Replaying(transcript.into()) }
+    }
+
+    pub fn into_transcript(self) -> Transcript {
+        match self.mode {
+            Mode::Reading => Transcript::default(),
+            Mode::Recording(transcript) | Mode::Replaying(transcript) => transcript.into_inner(),
+        }
+    }
+
+    /// Every read goes through here. `None` means that there is no such file.
+    fn fetch<T: Clone>(
+        &self,
+        relative: &str,
+        part: fn(&mut Transcript) -> &mut transcript::Answers<T>,
+        read: impl FnOnce(&Path) -> io::Result<T>,
+    ) -> Result<Option<T>, ReadError> {
+        let path = self.path(relative);
+        let outcome = match &self.mode {
+            Mode::Replaying(transcript) => Answer::replay(part(&mut transcript.borrow_mut()).get(relative)),
+            _ => read(&path),
+        };
+        if let Mode::Recording(transcript) = &self.mode {
+            part(&mut transcript.borrow_mut())
+                .extend(Answer::of(&outcome).map(|answer| (relative.to_owned(), answer)));
+        }
+        unless_missing(outcome, &path)
+    }
+
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.root.join(relative)
+    }
+
+    /// A file's content without the white space around it, or `None` if there is no such file.
+    pub fn text(&self, relative: &str) -> Result<Option<String>, ReadError> {
+        // Some tools save sysfs files padded with NULs to their nominal size.
+        let read =
+            |path: &Path| Ok(read_limited(path, MAX_FILE_BYTES)?.trim_end_matches('\0').trim().to_owned());
+        self.fetch(relative, |transcript| &mut transcript.files, read)
+    }
+
+    /// The first bytes of a binary file, in hexadecimal.
+    pub fn head(&self, relative: &str, length: usize) -> Option<String> {
+        let read = |path: &Path| {
+            let mut bytes = vec![0; length];
+            open(path)?.read_exact(&mut bytes)?;
+            Ok(bytes.iter().fold(String::new(), |text, byte| format!("{text}{byte:02x}")))
+        };
+        self.fetch(relative, |transcript| &mut transcript.files, read).ok()?
+    }
+
+    /// A device's name in the PCI id database.
+    pub fn pci_name(&self, vendor: u16, device: u16) -> Option<String> {
+        let read = |_: &Path| pci_ids::device_name(&self.root, vendor, device);
+        self.fetch(&format!("pci.ids/{vendor:04x}:{device:04x}"), |transcript| &mut transcript.files, read)
+            .ok()?
+    }
+
+    /// For values that are nice to have: whatever goes wrong, the value is unknown.
+    pub fn value<T: FromStr>(&self, relative: &str) -> Option<T> {
+        self.text(relative).ok()??.parse().ok()
+    }
+
+    /// The sorted names in a folder. A missing folder is empty.
+    pub fn names(&self, relative: &str) -> Result<Vec<String>, ReadError> {
+        let read = |path: &Path| {
+            let name =
+                |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
+            let mut names =
+                fs::read_dir(path)?.take(MAX_ENTRIES + 1).map(name).collect::<io::Result<Vec<_>>>()?;
+            names.sort_unstable();
+            Ok(names)
+        };
+        match self.fetch(relative, |transcript| &mut transcript.folders, read)?.unwrap_or_default() {
+            names if names.len() > MAX_ENTRIES => {
+                Err(self.malformed(relative, format!("it has more than the limit of {MAX_ENTRIES} entries")))
+            }
+            names => Ok(names),
+        }
+    }
+
+    pub fn link(&self, relative: &str) -> Option<PathBuf> {
+        let read = |path: &Path| Ok(fs::read_link(path)?.to_string_lossy().into_owned());
+        self.fetch(relative, |transcript| &mut transcript.links, read).ok()?.map(PathBuf::from)
+    }
+
+    /// The error for a file that could be read but makes no sense.
+    pub fn malformed(&self, relative: &str, problem: impl Into<String>) -> ReadError {
+        ReadError {
+            path: self.path(relative),
+            cause: io::Error::new(io::ErrorKind::InvalidData, problem.into()),
+        }
+    }
+}
+
+/// A small file's content, or `None` if there is no such file.
+pub fn read_text(path: &Path) -> Result<Option<String>, ReadError> {
+    unless_missing(read_limited(path, MAX_FILE_BYTES), path)
+}
+
+pub fn read_limited(path: &Path, max_bytes: u64) -> io::Result<String> {
+    let mut bytes = Vec::with_capacity(2048);
+    if open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 > max_bytes {
+        return Err(io::Error::other(format!("it is larger than the limit of {} MiB", max_bytes >> 20)));
+    }
+    String::from_utf8(bytes).map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text"))
+}
+
+/// A FIFO in a file's place must not hang a daemon.
+fn open(path: &Path) -> io::Result<fs::File> {
+    fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+fn unless_missing<T>(result: io::Result<T>, path: &Path) -> Result<Option<T>, ReadError> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(cause) => Err(ReadError { path: path.to_owned(), cause }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_endless_file_is_refused_by_name() {
+        let error = Tree::live().text("dev/zero").unwrap_err().to_string();
+        assert_eq!(error, "cannot read /dev/zero: it is larger than the limit of 1 MiB");
+    }
+
+    #[test]
+    fn padding_and_line_ends_are_not_content() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("mode"), "QPX\r\n\0\0").unwrap();
+        let tree = Tree::at(folder.path());
+        assert_eq!(tree.text("mode").unwrap().as_deref(), Some("QPX"));
+        assert_eq!(tree.text("absent").unwrap(), None);
+    }
+}

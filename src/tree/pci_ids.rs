@@ -1,0 +1,23 @@
+//! The PCI id database, which distributions ship for `lspci`.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+const PLACES: [&str; 2] = ["usr/share/hwdata/pci.ids", "usr/share/misc/pci.ids"];
+/// It has about 1.5 MB.
+const MAX_BYTES: u64 = 16 << 20;
+
+/// A folder that stands for `/` seldom has the database, so this machine's serves it too.
+pub fn device_name(root: &Path, vendor: u16, device: u16) -> io::Result<String> {
+    let paths = [root, Path::new("/")].into_iter().flat_map(|root| PLACES.map(|place| root.join(place)));
+    let database = paths.into_iter().find(|path| path.is_file()).ok_or(io::ErrorKind::NotFound)?;
+    let lines = BufReader::new(fs::File::open(database)?.take(MAX_BYTES)).split(b'\n').map_while(Result::ok);
+    let (vendor, device) = (format!("{vendor:04x} "), format!("\t{device:04x} "));
+    let mut of_vendor = lines
+        .skip_while(|line| !line.starts_with(vendor.as_bytes()))
+        .skip(1)
+        .take_while(|line| !line.first().is_some_and(u8::is_ascii_hexdigit));
+    let line = of_vendor.find(|line| line.starts_with(device.as_bytes())).ok_or(io::ErrorKind::NotFound)?;
+    Ok(String::from_utf8_lossy(&line[device.len()..]).trim().to_owned())
+}
