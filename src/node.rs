@@ -80,7 +80,7 @@ impl Node {
     /// Discovers, and replaces the snapshot unless a fence hides part of the node.
     pub fn renew_snapshot(&self) -> Inventory {
         let found = self.as_found();
-        let is_worth_saving = (!found.is_empty() || Path::new(SNAPSHOT).exists()) && !is_any_file_denied();
+        let is_worth_saving = (!found.is_empty() || has_snapshot()) && !is_any_file_denied();
         // Jobs can be fenced without it.
         if let Some(Err(error)) = is_worth_saving.then(|| stored::save(SNAPSHOT.as_ref(), &found)) {
             log::error!("{error}");
@@ -143,6 +143,11 @@ impl Node {
             Caller::Scheduler => ffi::own_command(),
         }
     }
+}
+
+/// A node that has never had a GPU has none.
+pub fn has_snapshot() -> bool {
+    Path::new(SNAPSHOT).exists()
 }
 
 pub fn snapshot() -> Result<Option<Inventory>, ReadError> {

@@ -46,9 +46,9 @@ pub fn ask_inside(
     answers.collect()
 }
 
-/// A copy of a threaded process may only make system calls: no allocation, no lock.
+/// The child of a threaded process may only make system calls: no allocation, no lock.
 extern "C" fn child(errand: *mut c_void) -> c_int {
-    // SAFETY: `run_in_child` passes an `Errand`, of which this process has its own copy.
+    // SAFETY: `run_in_child` passes an `Errand`, and keeps it until this process has ended.
     let Errand { door, user, questions, answers } = unsafe { &*errand.cast::<Errand>() };
     let entered =
         { *door }.write_all(b"0").map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO));
@@ -65,13 +65,15 @@ extern "C" fn child(errand: *mut c_void) -> c_int {
 fn run_in_child(errand: &Errand) -> io::Result<()> {
     let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
     let stack_top = stack.spare_capacity_mut().as_mut_ptr_range().end;
-    // SAFETY: the signal sets are plain data. The child gets a copy of all memory, its stack and the
-    // errand included, and starts with signals blocked, so that no handler of the host runs in it.
+    // Sharing our memory spares copying it. But a change of user would mark that memory as not to be dumped.
+    let flags = if errand.user.is_none() { libc::CLONE_VM | libc::CLONE_VFORK } else { 0 };
+    // SAFETY: the signal sets are plain data. The child has its own stack, and either a copy of all memory
+    // or ours while this thread is held still. It starts with signals blocked, so that no handler of the host runs in it.
     let pid = unsafe {
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let pid = libc::clone(child, stack_top.cast(), 0, std::ptr::from_ref(errand).cast_mut().cast());
+        let pid = libc::clone(child, stack_top.cast(), flags, std::ptr::from_ref(errand).cast_mut().cast());
         let pid = if pid < 0 { Err(io::Error::last_os_error()) } else { Ok(pid) };
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
         pid?

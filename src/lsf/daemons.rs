@@ -1,10 +1,12 @@
 //! LSF's daemons and cgroups, and the denial that keeps GPUs from whatever they start.
 
+use super::granting::Outcome;
 use super::protocol::JobId;
 use crate::fence::{Cgroup, Hierarchy, Version, denial};
 use crate::grant::Grant;
 use crate::inventory::Inventory;
 use crate::ledger::admission::{self, AdmissionError};
+use crate::node::Node;
 use crate::process::Process;
 
 /// The top of the tree into which IBM's LSF moves its jobs: `lsf/CLUSTER/job.ID.N.TIME`.
@@ -79,14 +81,14 @@ impl Lineage {
     }
 
     /// For a daemon that somebody has started since the last round.
-    pub fn deny(&self, hierarchy: &Hierarchy, inventory: &Inventory) -> Result<(), AdmissionError> {
+    pub fn deny(&self, hierarchy: &Hierarchy, node: &Node) -> Outcome<()> {
         for process in self.processes.iter().rev() {
             let cgroup = hierarchy.cgroup_of(process.pid)?;
             if !denial::is_denied(&cgroup)
                 && !is_fenced(hierarchy, &cgroup)
                 && job_cgroup(hierarchy, &cgroup).is_none()
             {
-                admission::prepare_host(process.pid, &Grant::new(inventory, []))?;
+                admission::prepare_host(process.pid, &Grant::new(&node.for_launch()?, []))?;
             }
         }
         Ok(())

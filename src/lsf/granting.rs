@@ -2,23 +2,26 @@
 
 use std::error::Error;
 use std::sync::Mutex;
+use std::time::Instant;
 
 use super::bjobs::{Bjobs, Record};
 use super::protocol::JobId;
 use super::requirement::{self, Reservation};
 use super::{daemons, resources};
 use crate::fence::verify::DeviceFiles;
-use crate::fence::{Hierarchy, denial};
+use crate::fence::{Cgroup, Hierarchy, denial};
 use crate::ffi;
 use crate::grant::{Grant, choose};
 use crate::inventory::{Inventory, UnitRef};
 use crate::ledger::admission::{self, Place};
 use crate::ledger::{self, Entry, Job, Scheduler};
+use crate::node::Node;
 use crate::process::Process;
 use crate::tree::ReadError;
 
 pub type Outcome<T> = Result<T, Box<dyn Error>>;
 
+const OF_ANOTHER_JOB: &str = "the caller belongs to another job";
 const STARTED_STATES: [&str; 4] = ["RUN", "USUSP", "SSUSP", "UNKWN"];
 
 /// Two jobs must not choose from the same free units. It counts the grants, so that a job can tell
@@ -30,95 +33,100 @@ pub struct Caller {
     pub user: u32,
 }
 
-/// All but `id` comes from the kernel. The caller may have named any job.
+/// A job that asks for its fence. All but its id comes from the kernel; the caller may have named any job.
 pub struct Claim<'a> {
-    pub id: JobId,
-    pub starter: &'a Process,
-    pub caller: &'a Caller,
+    id: JobId,
+    job: Job,
+    caller: &'a Caller,
+    hierarchy: &'a Hierarchy,
+    /// The process that is to become the job, and its cgroup.
+    starter: u32,
+    current: Cgroup,
+    /// The cgroup that LSF has made for the job, whose name proves the id.
+    of_lsf: Option<Cgroup>,
 }
 
-impl Claim<'_> {
-    /// An error sends the job back to pending. A job that can never be granted gets a fence with no unit,
-    /// and a refusal for its starter to show.
-    pub fn settle(&self, hierarchy: &Hierarchy, inventory: &Inventory, bjobs: &Bjobs) -> Outcome<()> {
-        let witness = Some(format!("/proc/{}", self.starter.pid).into());
-        let job =
-            Job { scheduler: Scheduler::Lsf, id: self.id.to_string(), run: self.starter.started, witness };
-        let current = hierarchy.cgroup_of(self.starter.pid)?;
-        let of_lsf = daemons::job_cgroup(hierarchy, &current);
-        let is_proven = of_lsf.as_ref().map(|(id, _)| *id == self.id);
-        let _expected =
-            (of_lsf.is_none() && !admission::is_a_jobs(&current)).then(|| hierarchy.expect_a_move());
-        let admit = |grant: &Grant, files: &DeviceFiles| {
-            let place = match &of_lsf {
-                Some((_, cgroup)) => Place::Existing { cgroup: cgroup.clone(), process_in: current.clone() },
-                None if admission::is_a_jobs(&current) => {
-                    Place::Existing { cgroup: current.clone(), process_in: current.clone() }
-                }
-                None => Place::Below(denial::outside(current.clone())),
-            };
-            admission::admit(&job, grant, place, files, |cgroup| {
-                if *cgroup == current { Ok(()) } else { cgroup.take_in(self.starter.pid) }
-            })
+impl<'a> Claim<'a> {
+    pub fn new(id: JobId, starter: &Process, caller: &'a Caller, hierarchy: &'a Hierarchy) -> Outcome<Self> {
+        let witness = Some(format!("/proc/{}", starter.pid).into());
+        let job = Job { scheduler: Scheduler::Lsf, id: id.to_string(), run: starter.started, witness };
+        let current = hierarchy.cgroup_of(starter.pid)?;
+        let of_lsf = match daemons::job_cgroup(hierarchy, &current) {
+            Some((named, _)) if named != id => return Err(OF_ANOTHER_JOB.into()),
+            found => found.map(|(_, cgroup)| cgroup),
         };
-        // PRE_EXEC asks after eexec. LSF may have moved the job meanwhile, or the first check may have failed.
-        if let Some(entry) = ledger::find(&job)?.filter(|entry| entry.job == job && is_proven != Some(false))
-        {
-            let as_granted = Inventory { gpus: entry.gpus, ..inventory.clone() };
-            return Ok(admit(&Grant::new(&as_granted, as_granted.units()), &DeviceFiles::find()?)?);
-        }
-        if is_proven == Some(false)
-            || admission::is_a_jobs(&current)
-            || admission::is_a_jobs(&hierarchy.cgroup_of(self.caller.pid)?)
-        {
-            return Err("the caller belongs to another job".into());
-        }
+        Ok(Self { id, job, caller, hierarchy, starter: starter.pid, current, of_lsf })
+    }
 
+    /// An error sends the job back to pending.
+    pub fn settle(&self, node: &Node, bjobs: &Bjobs) -> Outcome<()> {
+        // PRE_EXEC asks after eexec. LSF may have moved the job meanwhile, or the first check may have failed.
+        if let Some(entry) = ledger::find(&self.job)?.filter(|entry| entry.job == self.job) {
+            let as_granted = Inventory { gpus: entry.gpus, ..node.for_launch()? };
+            return self.admit(&Grant::new(&as_granted, as_granted.units()), &DeviceFiles::find()?);
+        }
+        if [&self.current, &self.hierarchy.cgroup_of(self.caller.pid)?].into_iter().any(admission::is_a_jobs)
+        {
+            return Err(OF_ANOTHER_JOB.into());
+        }
+        let _expected = self.of_lsf.is_none().then(|| self.hierarchy.expect_a_move());
+        self.grant_anew(node, bjobs)
+    }
+
+    /// A job that can never be granted gets a fence with no unit, and a refusal for its starter to show.
+    fn grant_anew(&self, node: &Node, bjobs: &Bjobs) -> Outcome<()> {
         let grants_before = *ffi::lock(&CHOOSING);
-        let (record, files, holders) = std::thread::scope(|scope| {
-            let meanwhile = scope.spawn(|| (DeviceFiles::find(), live_holders()));
-            let record = bjobs.job(self.id);
-            meanwhile.join().map(|(files, holders)| (record, files, holders)).map_err(|_| "internal error")
-        })?;
-        let (record, files, mut holders) = (record?.ok_or("LSF does not know it")?, files?, holders);
-        self.require_own(&record, is_proven.is_some())?;
+        let (record, query_time, meanwhile) = std::thread::scope(|scope| {
+            let meanwhile = scope.spawn(|| (node.for_launch(), DeviceFiles::find(), live_holders()));
+            let asked = Instant::now();
+            (bjobs.job(self.id), asked.elapsed(), meanwhile.join())
+        });
+        let (inventory, files, holders) = meanwhile.map_err(|_| "internal error")?;
+        let (record, inventory, files) = (record?.ok_or("LSF does not know it")?, &inventory?, files?);
+        self.require_own(&record)?;
         let (reservation, refusal) = match reserved(&record) {
             Ok(reservation) => (reservation, None),
             Err(refusal) => (Reservation::new(), Some(refusal)),
         };
-        let attempt = |holders: Result<Vec<Entry>, ReadError>| -> Outcome<Grant> {
-            let holders = if reservation.is_empty() { Vec::new() } else { holders? };
-            end_earlier_runs(&job, &holders)?;
+
+        let attempt = |read_earlier: Option<Result<_, _>>| -> Outcome<Grant> {
+            let mut grants = ffi::lock(&CHOOSING);
+            let holders = || read_earlier.filter(|_| *grants == grants_before).unwrap_or_else(live_holders);
+            let holders = if reservation.is_empty() { Vec::new() } else { holders()? };
+            end_earlier_runs(&self.job, &holders)?;
             let grant = Grant::new(inventory, free_units(inventory, &reservation, &holders)?);
-            admit(&grant, &files)?;
-            Ok(grant)
+            *grants += 1;
+            self.admit(&grant, &files).map(|()| grant)
         };
-        let mut choosing = ffi::lock(&CHOOSING);
-        if *choosing != grants_before {
-            holders = live_holders();
-        }
-        let grant = match attempt(holders) {
-            Ok(grant) => grant,
-            Err(_) => {
-                drop(choosing);
-                ledger::entries().flatten().for_each(|holder| audit(&holder, bjobs));
-                choosing = ffi::lock(&CHOOSING);
-                attempt(live_holders())?
-            }
+        let grant = attempt(Some(holders)).or_else(|_| {
+            ledger::entries().flatten().for_each(|holder| audit(&holder, bjobs));
+            attempt(None)
+        })?;
+        let Some(refusal) = refusal else {
+            log::info!(
+                "job {} holds {grant}; LSF answered in {:.1} ms",
+                self.id,
+                1000.0 * query_time.as_secs_f64()
+            );
+            return Ok(());
         };
-        *choosing += 1;
-        drop(choosing);
-        match refusal {
-            None => log::info!("job {} holds {grant}", self.id),
-            Some(refusal) => {
-                log::warn!("job {} is refused: {refusal}", self.id);
-                admission::amend(&job, |entry| entry.refusal = Some(refusal))?;
-            }
-        }
-        Ok(())
+        log::warn!("job {} is refused: {refusal}", self.id);
+        Ok(admission::amend(&self.job, |entry| entry.refusal = Some(refusal))?)
     }
 
-    fn require_own(&self, record: &Record, is_proven: bool) -> Outcome<()> {
+    fn admit(&self, grant: &Grant, files: &DeviceFiles) -> Outcome<()> {
+        let process_in = self.current.clone();
+        let place =
+            match self.of_lsf.clone().or_else(|| Some(process_in.clone()).filter(admission::is_a_jobs)) {
+                Some(cgroup) => Place::Existing { cgroup, process_in },
+                None => Place::Below(denial::outside(process_in)),
+            };
+        let enter =
+            |cgroup: &Cgroup| if *cgroup == self.current { Ok(()) } else { cgroup.take_in(self.starter) };
+        Ok(admission::admit(&self.job, grant, place, files, enter)?)
+    }
+
+    fn require_own(&self, record: &Record) -> Outcome<()> {
         if record.stat != "RUN" || !record.is_here() {
             return Err(format!(
                 "LSF does not have it running on this host, but {} on {}",
@@ -128,7 +136,7 @@ impl Claim<'_> {
         }
         let is_owner =
             || ffi::user_and_group(&record.user).is_some_and(|(owner, _)| owner == self.caller.user);
-        if is_proven || self.caller.user == 0 || is_owner() {
+        if self.of_lsf.is_some() || self.caller.user == 0 || is_owner() {
             Ok(())
         } else {
             Err("the caller is not its owner".into())

@@ -17,7 +17,7 @@ use super::granting::{self, Caller, Claim, Outcome};
 use super::protocol::{self, SOCKET};
 use crate::fence::{Hierarchy, denial};
 use crate::ledger::{self, admission};
-use crate::node::Node;
+use crate::node::{self, Node};
 use crate::process::Process;
 use crate::{ffi, stored};
 
@@ -87,19 +87,17 @@ impl Service {
 
     fn handle(&self, stream: &UnixStream, caller: &Caller, lineage: &Lineage) -> Outcome<()> {
         let node = Node::for_daemon()?;
-        let inventory = node.for_launch()?;
-        if inventory.is_empty() {
+        if !node::has_snapshot() && node.for_launch()?.is_empty() {
             return Ok(());
         }
         let hierarchy = Hierarchy::find()?;
-        lineage.deny(&hierarchy, &inventory).inspect_err(|error| log::error!("{error}"))?;
+        lineage.deny(&hierarchy, &node).inspect_err(|error| log::error!("{error}"))?;
         let (starter, sbatchd) =
             lineage.starter().ok_or("only a job that is about to start can be given units")?;
         stream.set_read_timeout(Some(REQUEST_PATIENCE))?;
         let id = protocol::read_line(stream)?.parse().map_err(|()| "that is no job id")?;
-        let settled = self
-            .bjobs(sbatchd, &node)
-            .and_then(|bjobs| Claim { id, starter, caller }.settle(&hierarchy, &inventory, &bjobs));
+        let settled = Claim::new(id, starter, caller, &hierarchy)
+            .and_then(|claim| claim.settle(&node, &self.bjobs(sbatchd, &node)?));
         settled.inspect_err(|error| log::warn!("job {id} cannot start: {error}"))
     }
 

@@ -311,7 +311,7 @@ fn desktop_trees_are_one_gpu_each(captures: &Path) {
         ("amd/rx7900xtx", json!(["amd", "0000:03:00.0", 61.0, "navi_31", false])),
         ("amd/vega56", json!(["amd", "0000:0b:00.0", 38.0, "vega_10_8gb", false])),
         ("amd/phoenix", json!(["amd", "0000:64:00.0", 25.0, "phoenix", true])),
-        ("amd/vangogh", json!(["amd", "0000:04:00.0", 47.0, "vangogh", true])),
+        ("amd/vangogh", json!(["amd", "0000:04:00.0", 56.0, "vangogh", true])),
     ] {
         let folder = Folder::empty();
         fs::create_dir_all(folder.join("sys/class/kfd")).unwrap();

@@ -9,13 +9,10 @@ use testbed::supplies::Root;
 
 use crate::timing::median;
 
-/// Takes eexec's place. It notes the microseconds of our part, and then of the service's two queries alone.
+/// Takes eexec's place, and notes the microseconds of our part.
 const TIMED_EEXEC: &str = r#"#!/bin/bash
 [[ $LS_EXEC_T == START ]] || exit
-a=${EPOCHREALTIME/./}; gpufence lsf eexec; b=${EPOCHREALTIME/./}
-sleep 0.1
-c=${EPOCHREALTIME/./}; bjobs -UF $LSB_JOBID & bjobs -json -o 'user stat exec_host' $LSB_JOBID; wait; d=${EPOCHREALTIME/./}
-echo $((b - a)) $((d - c)) >>/tmp/home/times
+before=${EPOCHREALTIME/./}; gpufence lsf eexec; echo $((${EPOCHREALTIME/./} - before)) >>/tmp/home/times
 "#;
 const ELIM_SECONDS: f64 = 60.0;
 
@@ -36,15 +33,11 @@ pub fn run(_: &Platform, payload: &Path) {
         for _ in 0..31 {
             lsf.hold("-R 'rusage[gres_mi355x_qpx=1]'");
         }
-        let times = lsf.ok("cat /tmp/home/times");
-        let column = |index| {
-            median(
-                times
-                    .lines()
-                    .map(|line| line.split(' ').nth(index).unwrap().parse::<f64>().unwrap() / 1000.0)
-                    .collect(),
-            )
-        };
+        let numbers = |script| lsf.ok(script).lines().map(|line| line.parse().unwrap()).collect::<Vec<f64>>();
+        let grants: Vec<_> =
+            numbers("cat /tmp/home/times").iter().map(|microseconds| microseconds / 1000.0).collect();
+        let queries = numbers(r"sed -n 's/.*LSF answered in \(.*\) ms/\1/p' /var/log/gpufence.out");
+        let beyond = median(grants.iter().zip(&queries).map(|(grant, query)| grant - query).collect());
 
         let of_elim = |script: &str| {
             lsf.ok(&format!("cd $(dirname $(grep -lx elim /proc/*/comm)); {script}"))
@@ -57,8 +50,8 @@ pub fn run(_: &Platform, payload: &Path) {
         lsf.ok(&format!("sleep {ELIM_SECONDS}"));
         let share = (nanoseconds() - before) / 1e7 / ELIM_SECONDS;
         let megabytes = of_elim("awk '/VmHWM/ {print $2}' status") / 1000.0;
-        let (grant, query) = (column(0), column(1));
+        let (grant, query) = (median(grants), median(queries));
         let name = format!("32 units, cgroup {}", cgroups.name());
-        println!("{name:<24}{grant:>8.1}{query:>14.1}{:>10.1}{megabytes:>12.1}{share:>16.4}", grant - query);
+        println!("{name:<24}{grant:>8.1}{query:>14.1}{beyond:>10.1}{megabytes:>12.1}{share:>16.4}");
     }
 }
