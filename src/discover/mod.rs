@@ -68,7 +68,9 @@ fn find(sources: &Sources) -> (Inventory, Vec<GuardedMajor>) {
             Vendor::Intel => intel::describe(tree, &bus, &device, &mut gpu, &mut inventory),
         };
         if let Err(Fault(fault)) = described {
-            explain(tree, bus.get(&address), fault, before, &mut gpu);
+            // What a driver lists has that driver, whatever a partial tree says of the bus.
+            let is_listed = amd.addresses().any(|listed| listed == address) || nvidia.lists(address);
+            explain(tree, bus.get(&address), is_listed, fault, before, &mut gpu);
         }
         if vendor == Vendor::Amd && bus.values().any(|function| function.parent == Some(address)) {
             gpu.set_aside = Some("its SR-IOV functions are offered instead".to_owned());
@@ -91,7 +93,14 @@ fn find(sources: &Sources) -> (Inventory, Vec<GuardedMajor>) {
 }
 
 /// For a GPU that its driver does not describe, the bus may know better why.
-fn explain(tree: &Tree, device: Option<&pci::Device>, fault: String, before: Option<&Gpu>, gpu: &mut Gpu) {
+fn explain(
+    tree: &Tree,
+    device: Option<&pci::Device>,
+    is_listed: bool,
+    fault: String,
+    before: Option<&Gpu>,
+    gpu: &mut Gpu,
+) {
     let expected: &[&str] = match gpu.vendor {
         Vendor::Amd => &["amdgpu"],
         Vendor::Nvidia => &["nvidia"],
@@ -107,7 +116,7 @@ fn explain(tree: &Tree, device: Option<&pci::Device>, fault: String, before: Opt
         Some((_, Some(driver))) if !expected.contains(&driver.as_str()) => {
             format!("it is bound to {driver}, not to {}", expected.join(" or "))
         }
-        Some((_, None)) => format!("no driver is bound to it: {fault}"),
+        Some((_, None)) if !is_listed => format!("no driver is bound to it: {fault}"),
         _ => fault,
     };
     gpu.fault = Some(reason);

@@ -88,6 +88,11 @@ impl<'a> Driver<'a> {
         self.addresses.iter().copied()
     }
 
+    pub fn lists(&self, address: PciAddress) -> bool {
+        self.report.devices.iter().any(|device| device.pci == address)
+            || self.tree.names(GPUS).is_ok_and(|names| names.contains(&address.to_string()))
+    }
+
     pub fn describe(&self, on_bus: &Device, gpu: &mut Gpu, inventory: &mut Inventory) -> Result<(), Fault> {
         let Some(device) = self.report.devices.iter().find(|device| device.pci == gpu.pci) else {
             let errors = &self.report.errors;

@@ -98,6 +98,11 @@ fn a_gpu_without_its_driver_is_listed_with_the_reason() {
         (&json!("it is bound to nouveau, not to nvidia"), &json!({"k80": 4}))
     );
     assert_contains(reasons(&report)[5].as_str().unwrap(), "no driver is bound to it");
+
+    let mut node = nodes::four_k80();
+    node.remove(".0/driver");
+    node.nvml_answer("lost");
+    assert_eq!(reasons(&Folder::of(&node).list(1))[3], "it has fallen off the bus");
 }
 
 fn an_old_nvidia_driver_and_gpus_that_differ_only_by_domain() {
