@@ -32,7 +32,7 @@ Begin HostModel
 MODELNAME CPUFACTOR ARCHITECTURE
 any 100 (x86_64)
 End HostModel
-$(part lsf.shared)
+$(part "lsf\.shared")
 END
 cat >lsf.cluster.test <<END
 Begin ClusterAdmins
@@ -47,7 +47,7 @@ END
 cat >lsb.queues <<END
 Begin Queue
 QUEUE_NAME = normal
-$(part lsb.queues)
+$(part "lsb\.queues")
 End Queue
 Begin Queue
 QUEUE_NAME = bare
