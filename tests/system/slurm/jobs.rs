@@ -84,7 +84,7 @@ fn thirty_two_jobs_at_once_hold_32_different_units(site: &Site) {
 
     let holders = "gpufence list --json | grep -o 'slurm:[0-9]*' | sort";
     assert_eq!(cluster.user(holders), cluster.ok("squeue --noheader --format=slurm:%A | sort"));
-    cluster.ok("scancel --user=nobody");
+    cluster.ok("scancel 1");
     cluster.wait_until("[[ -z $(ls /run/gpufence/jobs) ]]");
 }
 
