@@ -23,12 +23,16 @@ pub fn set_up(names: &PbsConfig, hook_file: &Path) -> String {
         r#"#!/bin/sh
 # Run this as root on the PBS server's host, once gpufence is installed on every execution host.
 {PREAMBLE}
-# has_form RESOURCE PATTERN: a definition that the site has already must be one that works.
-has_form() {{ qmgr -c "list resource $1" | tr -d '\n' | grep -Eq "$2"; }}
-has resource {count} || qmgr -c 'create resource {count} type=long, flag=nh'
-has_form {count} 'type = long.*flag = [a-z]*n' || qmgr -c 'set resource {count} type=long, flag=nh'
-has resource {types} || qmgr -c 'create resource {types} type=string_array, flag=h'
-has_form {types} 'type = string_array.*flag = [a-z]*h' || qmgr -c 'set resource {types} type=string_array, flag=h'
+# define NAME TYPE FLAGS FLAG: a definition that the site has already stays, if it has that type and FLAG.
+define() {{
+	has resource "$1" || qmgr -c "create resource $1 type=$2, flag=$3"
+	qmgr -c "list resource $1" | tr -d '\n' | grep -Eq "type = $2 .*flag = [a-z]*$4" && return
+	# PBS changes no definition while a vnode has a value.
+	qmgr -c "unset node @default resources_available.$1" || true
+	qmgr -c "set resource $1 type=$2, flag=$3"
+}}
+define {count} long nh n
+define {types} string_array h h
 has resource {UNITS_RESOURCE} || qmgr -c 'create resource {UNITS_RESOURCE} type=string, flag=r'
 
 # A suspended job keeps its GPUs open, so PBS must not give them to another.

@@ -154,6 +154,7 @@ fn the_printed_scripts_can_be_run_twice(site: &Site) {
     let pbs = Complex::stock(site.machine(&nodes::four_k80()));
     // As PBS defines it when a hook names it first.
     pbs.qmgr("create resource ngpus type=long, flag=hm");
+    pbs.qmgr("set node n1 resources_available.ngpus=4");
     pbs.set_up_gpufence();
     let state = || {
         pbs.ok("qmgr -c 'print server'; qmgr -c 'print hook gpufence'; cat /var/spool/pbs/sched_priv/sched_config")
@@ -163,7 +164,9 @@ fn the_printed_scripts_can_be_run_twice(site: &Site) {
     assert_eq!(state(), before);
     assert_contains(&before, "set resource ngpus flag = hn\n");
 
-    pbs.ok("gpufence config pbs --remove | sh; gpufence config pbs --remove | sh; pbs.sh stop-mom INT; pbs.sh start-mom -p");
+    pbs.ok("gpufence config pbs --remove | sh; gpufence config pbs --remove | sh");
+    pbs.wait_until("[[ ! -e /var/spool/pbs/mom_priv/hooks/gpufence.HK ]]");
+    pbs.ok("pbs.sh stop-mom INT; pbs.sh start-mom -p");
     pbs.wait_until_free("n1");
     assert_eq!(Probe::one(&pbs.run_job("", "open-probe")).denied.len(), 0);
     assert_eq!(pbs.vnodes().as_object().unwrap().len(), 1);
