@@ -118,13 +118,14 @@ fn an_unhealthy_gpu_drains_the_node_and_running_jobs_go_on(site: &Site) {
 }
 
 fn a_hung_nvml_drains_the_node_with_the_reason(site: &Site) {
-    let machine = site.machine(&nodes::both_vendors());
-    let mut files = Configuration::as_printed(&machine);
-    check_health_often(&mut files);
-    machine.write("/etc/gpufence/config.toml", "[nvidia]\ntimeout_seconds = 1");
-    machine.ok("echo hang >/run/nvml/answers");
-    let cluster = Cluster::start_from(machine, &files);
-    cluster.wait_until("daemon.sh check slurmd || exit; scontrol show node n1 | grep -q 'Reason=gpufence: gpu1, gpu3: NVML did not answer'");
+    let cluster = Cluster::start_with(site.machine(&nodes::both_vendors()), check_health_often);
+    cluster.write("/etc/gpufence/config.toml", "[nvidia]\ntimeout_seconds = 1");
+    cluster.ok("echo hang >/run/nvml/answers");
+    cluster.wait_until("scontrol show node n1 | grep -q 'Reason=gpufence: gpu1, gpu3: NVML did not answer'");
+
+    cluster.ok("daemon.sh stop slurmd; rm /var/log/slurmd.log; daemon.sh start slurmd -D");
+    cluster.wait_until("daemon.sh check slurmd || exit; grep -qs 'slurmd started on' /var/log/slurmd.log");
+    assert_contains(&cluster.slurmd_log(), "but gpu1, gpu3: NVML did not answer");
 }
 
 /// Returns what srun printed.
