@@ -103,15 +103,17 @@ impl Node {
     pub fn no_older_than(&self, age: Duration) -> Inventory {
         let written = std::fs::metadata(SNAPSHOT).and_then(|file| file.modified());
         let is_young = written.is_ok_and(|time| time.elapsed().is_ok_and(|elapsed| elapsed < age));
-        let saved = snapshot().ok().flatten();
-        let saved =
-            saved.filter(|saved| (is_young && saved.layout.check(&Tree::live()).is_ok()) || is_fenced(saved));
-        self.configured(saved.unwrap_or_else(|| self.as_found()))
+        self.configured(match snapshot().ok().flatten() {
+            Some(saved) if (is_young && saved.layout.check(&Tree::live()).is_ok()) || is_fenced(&saved) => {
+                saved
+            }
+            saved => self.found_by(discover::discover, saved),
+        })
     }
 
     /// The inventory that running jobs were granted from.
     pub fn as_granted(&self) -> Result<Inventory, ReadError> {
-        Ok(self.configured(snapshot()?.unwrap_or_else(|| self.as_found())))
+        Ok(self.configured(snapshot()?.unwrap_or_else(|| self.found_by(discover::discover, None))))
     }
 
     pub fn configured(&self, mut inventory: Inventory) -> Inventory {

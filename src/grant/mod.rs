@@ -34,6 +34,11 @@ impl<'a> Grant<'a> {
         Self { inventory, units }
     }
 
+    /// Of every unit in `inventory`, whether or not it is offered.
+    pub fn of_all(inventory: &'a Inventory) -> Self {
+        Self::new(inventory, inventory.units())
+    }
+
     /// From a list such as `gpu0p1,gpu2`.
     pub fn from_names(inventory: &'a Inventory, names: &str) -> Result<Self, GrantError> {
         let names =

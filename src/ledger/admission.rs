@@ -35,13 +35,13 @@ pub enum Place {
 }
 
 /// Records the grant, applies and checks the fence, and has `enter` move the job's process in.
-pub fn admit<T>(
+pub fn admit(
     job: &Job,
     grant: &Grant,
     place: Place,
     files: &DeviceFiles,
-    enter: impl FnOnce(&Cgroup) -> Result<T, FenceError>,
-) -> Result<T, AdmissionError> {
+    enter: impl FnOnce(&Cgroup) -> Result<(), FenceError>,
+) -> Result<(), AdmissionError> {
     let (cgroup, process_in, is_ours) = match place {
         Place::Below(home) => {
             let own = home.child(&format!("{CGROUP_PREFIX}{}", job.file_name()));

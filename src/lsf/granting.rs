@@ -63,7 +63,7 @@ impl<'a> Claim<'a> {
         // PRE_EXEC asks after eexec. LSF may have moved the job meanwhile, or the first check may have failed.
         if let Some(entry) = ledger::find(&self.job)?.filter(|entry| entry.job == self.job) {
             let as_granted = Inventory { gpus: entry.gpus, ..node.for_launch()? };
-            return self.admit(&Grant::new(&as_granted, as_granted.units()), &DeviceFiles::find()?);
+            return self.admit(&Grant::of_all(&as_granted), &DeviceFiles::find()?);
         }
         if [&self.current, &self.hierarchy.cgroup_of(self.caller.pid)?].into_iter().any(admission::is_a_jobs)
         {

@@ -69,7 +69,7 @@ pub fn variables(node: &Node) -> Outcome<Vec<Variable>> {
         entry => entry.map(|entry| entry.gpus).unwrap_or_default(),
     };
     let as_granted = Inventory { gpus, ..inventory };
-    let grant = Grant::new(&as_granted, as_granted.units());
+    let grant = Grant::of_all(&as_granted);
     require_fence(&grant)?;
     Ok(grant.variables(&grant, node.config.nvidia.visible_devices))
 }

@@ -113,7 +113,7 @@ impl PbsJob<'_> {
         // Later tasks get what the first got, whatever has become of the names or the GPU's health.
         if let Some(entry) = ledger::find(&self.ledger_job()).map_err(Objection::fail)? {
             let as_granted = Inventory { gpus: entry.gpus, ..inventory };
-            return act(&node, &Grant::new(&as_granted, as_granted.units()));
+            return act(&node, &Grant::of_all(&as_granted));
         }
         if self.run > 1 {
             // An earlier run may have missed its end.

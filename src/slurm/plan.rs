@@ -39,7 +39,7 @@ impl Plan {
         let offered = self.inventory.offered();
         let held = indices.split(',').map(|index| offered.get(index.parse::<usize>().ok()?).copied());
         let held = Grant::new(&self.inventory, held.collect::<Option<Vec<_>>>()?);
-        let mut variables = Grant::new(&self.inventory, self.inventory.units()).variables(&held, self.naming);
+        let mut variables = Grant::of_all(&self.inventory).variables(&held, self.naming);
         variables.retain(|(name, _)| !name.starts_with("GPUFENCE_"));
         Some(variables)
     }
