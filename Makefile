@@ -27,10 +27,11 @@ install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
 	install -m 644 $(BUILT)/libgpufence.so "$(LIB)/libgpufence.so.new"
 	mv "$(LIB)/libgpufence.so.new" "$(LIB)/libgpufence.so"
 	ln -sf ../../libgpufence.so "$(LIB)/gpufence/slurm/gres_gpu.so"
+	$(call place,644,packaging/slurm/guard.conf,$(LIB)/gpufence/slurm)
 	install -m 644 c_headers/gpufence.h "$(TOP)/include"
 	umask 022 && sed 's|@PREFIX@|$(PREFIX)|; s|@VERSION@|$(VERSION)|' packaging/gpufence.pc.in >"$(LIB)/pkgconfig/gpufence.pc"
 	$(call place,644,packaging/pbs_hook.py,$(TOP)/share/gpufence)
-	$(call place,755,packaging/slurm-health,$(LIB)/gpufence)
+	$(call place,755,packaging/slurm/slurm-health,$(LIB)/gpufence)
 	ln -sf ../../../bin/gpufence "$(LIB)/gpufence/lsf/elim.gpufence"
 	$(call place,755,packaging/lsf/eexec,$(LIB)/gpufence/lsf)
 	$(call place,644,packaging/lsf/starter.sh,$(LIB)/gpufence/lsf)
@@ -39,7 +40,7 @@ install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
 
 # The plugin folder stays, because Slurm refuses a PluginDir that names a missing one.
 uninstall:
-	rm -f "$(TOP)/bin/gpufence" "$(LIB)/libgpufence.so" "$(LIB)/gpufence/slurm/gres_gpu.so"
+	rm -f "$(LIB)/gpufence/slurm/guard.conf" "$(LIB)/gpufence/slurm/gres_gpu.so" "$(TOP)/bin/gpufence" "$(LIB)/libgpufence.so"
 	rm -f "$(TOP)/include/gpufence.h" "$(LIB)/pkgconfig/gpufence.pc" "$(TOP)/share/gpufence/pbs_hook.py"
 	rm -rf "$(LIB)/gpufence/slurm-health" "$(LIB)/gpufence/lsf" "$(LIB)/systemd/system/gpufence-lsf.service"
 
@@ -65,7 +66,7 @@ $(LINTERS)/ruff: scripts/linters.txt
 lint: $(LINTERS)/ruff
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run packaging/slurm-health packaging/lsf/eexec packaging/lsf/*.sh scripts/*.sh tests/testbed/scripts/*.sh
+	shellcheck .ci/run packaging/slurm/slurm-health packaging/lsf/eexec packaging/lsf/*.sh scripts/*.sh tests/testbed/scripts/*.sh
 	$(LINTERS)/ruff format --check
 	$(LINTERS)/ruff check
 	$(LINTERS)/mypy

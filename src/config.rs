@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::hostlist::{self, HostList};
 use crate::inventory::{Gpu, Inventory, PciAddress};
 use crate::tree::{self, ReadError};
 
@@ -19,18 +20,34 @@ pub enum ConfigError {
     Malformed { path: PathBuf, line: usize, problem: String },
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     version: Bounded<1, 1, 1>,
     withhold: Vec<GpuSelector>,
     types: BTreeMap<TypeName, TypeName>,
     pub nvidia: NvidiaConfig,
+    pub slurm: SlurmConfig,
     pub pbs: PbsConfig,
     pub lsf: LsfConfig,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SlurmConfig {
+    audit: bool,
+    /// The exceptions to `audit`, so that all nodes can share one file.
+    enforce_on: HostList,
+}
+
+impl SlurmConfig {
+    /// Whether stock Slurm is left in charge of this node.
+    pub fn is_audit(&self) -> bool {
+        self.audit && !self.enforce_on.contains(&hostlist::short_host_name())
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LsfConfig {
     /// Who asks LSF about jobs, if not the owner of lsf.conf.
@@ -38,7 +55,7 @@ pub struct LsfConfig {
 }
 
 /// The names of PBS resources.
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct PbsConfig {
     pub count_resource: ResourceName,
@@ -54,7 +71,7 @@ impl Default for PbsConfig {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ResourceName(pub String);
 
@@ -70,7 +87,7 @@ impl TryFrom<String> for ResourceName {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct NvidiaConfig {
     pub visible_devices: NvidiaNaming,
@@ -104,16 +121,21 @@ impl Config {
         })
     }
 
+    pub fn without_renames(&self) -> Self {
+        Self { types: BTreeMap::new(), ..self.clone() }
+    }
+
+    pub fn site_type<'a>(&'a self, ours: &'a str) -> &'a str {
+        let renamed = self.types.iter().find(|(name, _)| name.0.eq_ignore_ascii_case(ours));
+        renamed.map_or(ours, |(_, theirs)| &theirs.0)
+    }
+
     /// Renames types and withholds GPUs.
     pub fn apply_to(&self, inventory: &mut Inventory) {
-        let renames: BTreeMap<_, _> =
-            self.types.iter().map(|(ours, theirs)| (ours.0.to_ascii_lowercase(), &theirs.0)).collect();
         for gpu in &mut inventory.gpus {
             gpu.withheld = self.withhold.iter().any(|selector| selector.matches(gpu));
             for unit in &mut gpu.units {
-                if let Some(&renamed) = renames.get(&unit.type_name) {
-                    unit.type_name.clone_from(renamed);
-                }
+                unit.type_name = self.site_type(&unit.type_name).to_owned();
             }
         }
     }
@@ -133,7 +155,7 @@ impl NvidiaConfig {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "u64")]
 struct Bounded<const MIN: u64, const MAX: u64, const DEFAULT: u64>(u64);
 
@@ -156,7 +178,7 @@ impl<const MIN: u64, const MAX: u64, const DEFAULT: u64> TryFrom<u64> for Bounde
 }
 
 /// Root loads this library, so it must not depend on the working directory.
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "PathBuf")]
 struct AbsolutePath(PathBuf);
 
@@ -168,7 +190,7 @@ impl TryFrom<PathBuf> for AbsolutePath {
     }
 }
 
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "Text")]
 struct TypeName(String);
 
@@ -191,7 +213,7 @@ impl TryFrom<Text> for TypeName {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 enum GpuSelector {
     Name(String),
@@ -247,6 +269,7 @@ mod tests {
             ("withhold = ['gpu0p1']", "line 1: \"gpu0p1\" names no GPU"),
             ("[types]\nt4 = 'a:b'", "line 2: \"a:b\" is not a type"),
             ("[types]\na100_1g.10gb = 'x'", "line 2: expected a type in quotes; a name with a dot"),
+            ("[slurm]\nenforce_on = 'n[1-'", "line 2: `n[1-` is not a list"),
             ("version = 2", "line 1: this release knows only 1, not 2"),
         ] {
             let error = parse(text).unwrap_err();

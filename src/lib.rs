@@ -14,6 +14,7 @@ pub mod fence;
 #[allow(unsafe_code)]
 mod ffi;
 pub mod grant;
+pub mod hostlist;
 pub mod inventory;
 pub mod ledger;
 pub mod listing;

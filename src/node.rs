@@ -12,6 +12,7 @@ use crate::capture::Capture;
 use crate::config::{self, Config, ConfigError};
 use crate::discover::{self, Sources, nvml::NvmlSource};
 use crate::fence::verify::{DeviceFiles, try_unit_here};
+use crate::grant::Grant;
 use crate::inventory::Inventory;
 use crate::inventory::layout::LayoutChanged;
 use crate::tree::{ReadError, Tree};
@@ -154,6 +155,20 @@ pub fn has_snapshot() -> bool {
 
 pub fn snapshot() -> Result<Option<Inventory>, ReadError> {
     stored::load(SNAPSHOT.as_ref())
+}
+
+/// What is wrong with a granted GPU: by the last health check, or because it has left the bus since.
+/// Jobs fail at once on a lost GPU, so many could be given it before the next check.
+pub fn trouble_with(grant: &Grant) -> Option<String> {
+    let mut gpus: Vec<_> = grant.units().iter().map(|held| held.gpu).collect();
+    gpus.dedup_by_key(|gpu| gpu.pci);
+    let latest = (!gpus.is_empty()).then(snapshot)?.ok().flatten().unwrap_or_default();
+    gpus.into_iter().find_map(|gpu| {
+        let known = latest.gpus.iter().find(|seen| seen.pci == gpu.pci).and_then(|seen| seen.trouble());
+        let trouble =
+            known.or_else(|| discover::is_lost(&Tree::live(), gpu).then_some(discover::OFF_THE_BUS))?;
+        Some(format!("{}: {trouble}", gpu.name))
+    })
 }
 
 /// Whether this process is inside a fence, by `/dev` alone.

@@ -12,6 +12,8 @@ pub struct Process {
     pub session: u32,
     /// In clock ticks since boot. With the id, it tells a process from any other.
     pub started: u64,
+    /// It has begun to exit, and will run no more of its own code.
+    pub is_ending: bool,
 }
 
 impl Process {
@@ -22,7 +24,14 @@ impl Process {
         let fields = stat.rsplit(|&byte| byte == b')').next()?;
         let fields: Vec<_> = std::str::from_utf8(fields).ok()?.split_whitespace().collect();
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-        Some(Self { pid, parent: field(4)? as u32, session: field(6)? as u32, started: field(22)? })
+        let is_ending = field(9)? & libc::PF_EXITING as u64 != 0;
+        Some(Self {
+            pid,
+            parent: field(4)? as u32,
+            session: field(6)? as u32,
+            started: field(22)?,
+            is_ending,
+        })
     }
 
     pub fn all() -> impl Iterator<Item = Self> {

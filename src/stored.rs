@@ -38,6 +38,10 @@ pub fn encode<T: Serialize>(content: &T) -> serde_json::Result<Vec<u8>> {
     serde_json::to_vec(&Versioned { format: FORMAT, content })
 }
 
+pub fn is_encoded(bytes: &[u8]) -> bool {
+    bytes.starts_with(br#"{"format":"#)
+}
+
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     match serde_json::from_slice(bytes) {
         Ok(Versioned { format: FORMAT, content }) => Ok(content),

@@ -32,6 +32,13 @@ fn memory_errors(count: u64) -> Option<String> {
     (count > 0).then(|| format!("it has had uncorrectable memory errors since its last reset ({count})"))
 }
 
+/// Quick enough for each launch, and true inside a fence too.
+pub fn is_lost(tree: &Tree, gpu: &Gpu) -> bool {
+    let device = Device { vendor: gpu.vendor, folder: gpu.pci.sysfs(), parent: None };
+    matches!(tree.text(&format!("{}/vendor", device.folder)), Ok(None))
+        || (!device.is_asleep(tree) && device.is_off_the_bus(tree))
+}
+
 /// For AMD and Intel. It also sets the temperature.
 pub fn from_sysfs(tree: &Tree, device: &Device, gpu: &mut Gpu) -> Option<String> {
     if device.is_asleep(tree) {

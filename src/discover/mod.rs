@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 
 use crate::inventory::{Gpu, GuardedMajor, Inventory, PciAddress, Vendor};
 use crate::tree::Tree;
-pub use health::{NEEDS_RESET, OFF_THE_BUS};
+pub use health::{NEEDS_RESET, OFF_THE_BUS, is_lost};
 
 pub struct Sources<'a> {
     pub tree: &'a Tree,

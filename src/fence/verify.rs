@@ -140,12 +140,16 @@ pub fn breaches(grant: &Grant, observations: &[Observation]) -> Vec<Breach> {
 }
 
 pub fn require_no_breach(grant: &Grant, observations: &[Observation]) -> Result<(), FenceError> {
+    describe_breaches(grant, observations).map_or(Ok(()), |breaches| Err(FenceError::DoesNotHold(breaches)))
+}
+
+pub fn describe_breaches(grant: &Grant, observations: &[Observation]) -> Option<String> {
     let breaches = breaches(grant, observations);
     let mut named: Vec<_> = breaches.iter().take(MAX_NAMED).map(Breach::to_string).collect();
     if breaches.len() > MAX_NAMED {
         named.push(format!("and {} more", breaches.len() - MAX_NAMED));
     }
-    if breaches.is_empty() { Ok(()) } else { Err(FenceError::DoesNotHold(named.join("; "))) }
+    (!breaches.is_empty()).then(|| named.join("; "))
 }
 
 #[cfg(test)]

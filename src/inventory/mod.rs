@@ -255,6 +255,11 @@ impl Unit {
         self.files.last().copied()
     }
 
+    /// Any of these stands for the unit in a file that a site wrote.
+    pub fn unshared_files(&self) -> impl Iterator<Item = DeviceFile> {
+        self.own_file().into_iter().chain(self.display_files.iter().copied())
+    }
+
     pub fn all_files(&self) -> impl Iterator<Item = DeviceFile> {
         self.files.iter().chain(&self.display_files).copied()
     }

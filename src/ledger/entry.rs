@@ -51,6 +51,9 @@ pub struct Entry {
     pub taken_back: Vec<String>,
     /// Why the job was given nothing and must not run, for a hook that can tell its owner.
     pub refusal: Option<String>,
+    /// The number by which Slurm's controller knows each of the units.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub slurm_indices: Vec<usize>,
 }
 
 impl Scheduler {
@@ -113,7 +116,14 @@ impl Entry {
             links: Vec::new(),
             ..held[0].gpu.clone()
         });
-        Self { job, gpus: gpus.collect(), seats, taken_back: Vec::new(), refusal: None }
+        Self {
+            job,
+            gpus: gpus.collect(),
+            seats,
+            taken_back: Vec::new(),
+            refusal: None,
+            slurm_indices: Vec::new(),
+        }
     }
 
     pub fn units(&self) -> impl Iterator<Item = UnitRef<'_>> {

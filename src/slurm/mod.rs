@@ -1,25 +1,12 @@
-//! The Slurm plugin. One file plays two parts.
-//!
-//! As `gres/gpu` it wraps the stock plugin: in slurmd it replaces slurm.conf's placeholders with a
-//! record per unit, and hands its [`plan::Plan`] to each slurmstepd. As a SPANK plugin in that
-//! slurmstepd it is the guard, which fences each task before it runs.
+//! Slurm: the [`plugin`] that its daemons load, the commands that they start, and the [`site`]'s files.
 
-#[allow(unsafe_code)]
-mod abi;
 mod affinity;
-#[allow(unsafe_code)]
-mod gres_entry;
-mod guard;
+pub mod boot;
+pub mod controller;
+pub mod gres;
 pub mod health;
-#[allow(unsafe_code)]
-mod host;
-mod node;
-mod plan;
+mod numbering;
+mod plugin;
 mod records;
 mod release;
-pub mod site_config;
-#[allow(unsafe_code)]
-mod slurm_data;
-#[allow(unsafe_code)]
-mod spank_entry;
-mod verdicts;
+pub mod site;

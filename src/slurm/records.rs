@@ -1,98 +1,109 @@
-//! The GRES records that describe units to Slurm, and how they compare with slurm.conf.
+//! The GRES records that describe units to Slurm.
 
 use std::collections::BTreeMap;
 
 use super::affinity::Socket;
-use crate::inventory::{DeviceFile, Inventory, UnitKind, UnitRef, Vendor};
+use super::gres::Gres;
+use crate::hostlist::HostList;
+use crate::inventory::{DeviceFile, UnitKind, UnitRef, Vendor};
 
-/// A record in slurmd's list. At first these stand for slurm.conf's `Gres=`.
-#[derive(Debug, PartialEq)]
-pub struct Configured {
-    pub name: String,
-    pub type_name: Option<String>,
-    pub count: u64,
-    pub files: Option<String>,
-}
-
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Record {
+    /// `gpu`, or a GRES that divides one.
+    pub name: String,
+    pub count: u64,
     pub vendor: Vendor,
     pub type_name: String,
     pub files: Vec<String>,
     pub socket: Option<Socket>,
     pub links: Option<String>,
     pub mig_uuid: Option<String>,
+    pub is_explicit: bool,
 }
 
-#[derive(Debug, PartialEq)]
-pub enum Agreement {
-    Exact,
-    /// The count is right, but without types a typed request cannot be served.
-    Untyped,
-    NoGpusConfigured,
-    /// With what slurm.conf says.
-    Differs(String),
-}
-
-/// The value of `Gres=` for this node, such as `gpu:a100_1g.10gb:7,gpu:h100:2`.
-pub fn gres_value(inventory: &Inventory) -> String {
-    describe(inventory.counts().into_iter().map(|(name, count)| (Some(name), count)))
-}
-
-fn describe<'a>(counts: impl IntoIterator<Item = (Option<&'a str>, u64)>) -> String {
-    let parts = counts.into_iter().map(|(name, count)| match name {
-        Some(name) => format!("gpu:{name}:{count}"),
-        None => format!("gpu:{count}"),
-    });
-    parts.collect::<Vec<_>>().join(",")
-}
-
-/// Fewer units than the hardware has is a disagreement too: `gpu:8` must not pass for 32 quarters.
-pub fn compare(configured: &[Configured], inventory: &Inventory) -> Agreement {
-    let mut wanted = BTreeMap::<_, u64>::new();
-    for record in configured.iter().filter(|record| record.name == "gpu" && record.count > 0) {
-        *wanted.entry(record.type_name.as_deref()).or_default() += record.count;
-    }
-    let found: BTreeMap<_, _> =
-        inventory.counts().into_iter().map(|(name, count)| (Some(name), count)).collect();
-    if wanted.is_empty() {
-        Agreement::NoGpusConfigured
-    } else if wanted == found {
-        Agreement::Exact
-    } else if wanted == BTreeMap::from([(None, found.values().sum())]) {
-        Agreement::Untyped
-    } else {
-        Agreement::Differs(describe(wanted))
-    }
+/// Which of a unit's files Slurm is told of. It can keep only those from the other tasks of a step;
+/// the guard closes all of them to everyone else either way.
+#[derive(Clone, Copy)]
+pub enum Files {
+    Own,
+    ForComputing,
+    All,
 }
 
 /// One record for each of `units`, in the same order, which becomes Slurm's numbering.
-///
-/// Slurm can only keep the files that it is told of from the other tasks of a step; the guard
-/// closes all of them to everyone else either way.
 pub fn records(
     units: &[UnitRef],
     sockets: Option<&BTreeMap<u32, Socket>>,
-    with_all_files: bool,
+    files: Files,
+    configured: &[Gres],
 ) -> Vec<Record> {
     let any_linked = units.iter().any(|from| units.iter().any(|to| link_count(from, to) > 0));
     let record = |held: &UnitRef| {
         let UnitRef { gpu, unit } = *held;
-        let files: Vec<_> = match with_all_files {
-            true => unit.all_files().filter(|file| file.exists()).collect(),
-            false => unit.own_file().into_iter().collect(),
+        let files: Vec<_> = match files {
+            Files::Own => unit.own_file().into_iter().collect(),
+            Files::ForComputing => unit.files.clone(),
+            Files::All => unit.all_files().filter(|file| file.exists()).collect(),
         };
         let links = || units.iter().map(|to| link_count(held, to).to_string()).collect::<Vec<_>>().join(",");
+        let describes_it = |gres: &&Gres| {
+            gres.is_gpu() && gres.type_name.as_ref().is_none_or(|name| *name == unit.type_name)
+        };
         Record {
+            name: "gpu".to_owned(),
+            count: 1,
             vendor: gpu.vendor,
             type_name: unit.type_name.clone(),
             files: files.into_iter().map(DeviceFile::path).collect(),
             socket: sockets.and_then(|sockets| sockets.get(&gpu.numa_node?).cloned()),
             links: any_linked.then(links),
             mig_uuid: unit.uuid.clone().filter(|_| unit.kind == UnitKind::Mig),
+            is_explicit: configured.iter().filter(describes_it).any(|gres| gres.is_explicit),
         }
     };
     units.iter().map(record).collect()
+}
+
+/// Copies of `records` that come through the stock plugin's merge with `AutoDetect=` unchanged. It
+/// replaces a record by a detected GPU of the same type, and sorts by the place of -1 in the links.
+pub fn disguised(records: &[Record]) -> Vec<Record> {
+    let disguise = |(index, record): (usize, &Record)| {
+        let links = (0..records.len()).map(|other| if other == index { "-1" } else { "0" });
+        let links = Some(links.collect::<Vec<_>>().join(","));
+        Record { type_name: "gpufence".to_owned(), links, ..record.clone() }
+    };
+    records.iter().enumerate().map(disguise).collect()
+}
+
+/// Such as `shard:h100:8`. Slurm would spread one of these over GPUs of all types, and stop at two.
+pub fn is_typed_share_without_files(gres: &Gres) -> bool {
+    gres.is_shared() && gres.type_name.is_some() && gres.files.is_none()
+}
+
+/// Spreads each of those over the GPUs of its type that gres.conf gives no share of their own.
+pub fn typed_shares(configured: &[Gres], gpus: &[Record]) -> Result<Vec<Record>, String> {
+    let mut shares = Vec::new();
+    for wanted in configured.iter().filter(|gres| is_typed_share_without_files(gres)) {
+        let listed = configured.iter().filter(|gres| gres.name == wanted.name);
+        let listed: Vec<HostList> = listed.filter_map(|gres| gres.files.as_ref()?.parse().ok()).collect();
+        let is_listed =
+            |gpu: &Record| listed.iter().any(|files| gpu.files.iter().any(|file| files.contains(file)));
+        let of_type: Vec<_> = gpus
+            .iter()
+            .filter(|gpu| Some(&gpu.type_name) == wanted.type_name.as_ref() && !is_listed(gpu))
+            .collect();
+        if of_type.is_empty() {
+            return Err(format!("slurm.conf has {wanted}, but no GPU of that type is left to share"));
+        }
+        shares.extend(of_type.iter().zip(0..).map(|(&gpu, position)| Record {
+            name: wanted.name.clone(),
+            count: wanted.count.saturating_add(position) / of_type.len() as u64,
+            links: None,
+            ..gpu.clone()
+        }));
+    }
+    shares.retain(|share| share.count > 0);
+    Ok(shares)
 }
 
 /// Slurm weighs these when it gives a job several units, and marks a unit itself by -1.
@@ -116,31 +127,29 @@ mod tests {
     use super::*;
     use crate::inventory::examples::mixed_node;
 
-    fn compare_with(gres: &[(Option<&str>, u64)]) -> Agreement {
-        let configured = gres.iter().map(|&(name, count)| Configured {
-            name: "gpu".into(),
-            type_name: name.map(Into::into),
-            count,
-            files: None,
-        });
-        compare(&configured.collect::<Vec<_>>(), &mixed_node())
-    }
-
     #[test]
-    fn only_the_whole_truth_agrees() {
-        let (mig, h100, dpx) = ((Some("a100_1g.10gb"), 2), (Some("h100"), 2), (Some("mi300x_dpx"), 2));
-        assert_eq!(compare_with(&[dpx, h100, mig]), Agreement::Exact);
-        assert_eq!(compare_with(&[(None, 6)]), Agreement::Untyped);
-        assert_eq!(compare_with(&[(None, 0)]), Agreement::NoGpusConfigured);
-        assert_eq!(compare_with(&[(None, 4)]), Agreement::Differs("gpu:4".into()));
-        assert_eq!(compare_with(&[h100, mig]), Agreement::Differs("gpu:a100_1g.10gb:2,gpu:h100:2".into()));
+    fn typed_shards_go_to_the_gpus_of_their_type() {
+        let node = mixed_node();
+        let gpus = records(&node.offered(), None, Files::Own, &[]);
+        let spread = |text| {
+            let shares = typed_shares(&Gres::parse_list(text), &gpus)?;
+            Ok::<_, String>(
+                shares.iter().map(|share| format!("{}:{}", share.files[0], share.count)).collect::<Vec<_>>(),
+            )
+        };
+        assert_eq!(
+            spread("shard:h100:5,shard:mi300x_dpx:1").unwrap(),
+            ["/dev/nvidia2:2", "/dev/nvidia1:3", "/dev/dri/renderD129:1"]
+        );
+        assert_eq!(spread("shard:8").unwrap().len(), 0);
+        assert!(spread("shard:t4:8").unwrap_err().contains("shard:t4:8"));
     }
 
     #[test]
     fn links_count_nvlinks_and_join_sibling_partitions() {
         let mut node = mixed_node();
         node.gpus[0].links = vec![node.gpus[1].pci, node.gpus[1].pci, node.gpus[1].pci, node.gpus[2].pci];
-        let records = records(&node.offered(), None, false);
+        let records = records(&node.offered(), None, Files::Own, &[]);
         assert_eq!(records[0].links.as_deref(), Some("-1,3,0,0,0,0"));
         assert_eq!(records[5].links.as_deref(), Some("0,0,0,0,1,-1"));
         assert_eq!(records[2].files, ["/dev/nvidia-caps/nvidia-cap67"]);

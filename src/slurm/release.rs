@@ -6,18 +6,23 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Release(pub u32);
 
-/// The series whose structures and entry points were compared with `abi.rs`.
-const KNOWN_SERIES: [(u8, u8); 8] =
-    [(22, 5), (23, 2), (23, 11), (24, 5), (24, 11), (25, 5), (25, 11), (26, 5)];
+/// The series whose structures and entry points were compared with `plugin/abi.rs`.
+const KNOWN_SERIES: &str = "22.05 23.02 23.11 24.05 24.11 25.05 25.11 26.05";
 
 impl Release {
     pub const fn new(major: u8, minor: u8, micro: u8) -> Self {
         Self(u32::from_be_bytes([0, major, minor, micro]))
     }
 
-    pub fn is_known(self) -> bool {
-        let [_, major, minor, _] = self.0.to_be_bytes();
-        KNOWN_SERIES.contains(&(major, minor))
+    pub fn require_known(self) -> Result<(), String> {
+        let number = self.to_string();
+        if KNOWN_SERIES.split(' ').any(|series| number.rsplit_once('.').is_some_and(|(own, _)| own == series))
+        {
+            return Ok(());
+        }
+        Err(format!(
+            "this gpufence does not know Slurm {number}, only {KNOWN_SERIES}; upgrade gpufence, or see `gpufence config slurm --stock`"
+        ))
     }
 
     /// 23.02 added a field to `node_config_load_t` and renamed the epilog entry points.
@@ -55,9 +60,9 @@ mod tests {
 
     #[test]
     fn any_patch_release_of_a_compared_series_is_known() {
-        assert!(Release::new(24, 11, 99).is_known());
-        assert!(!Release::new(21, 8, 8).is_known());
-        assert!(!Release::new(26, 11, 0).is_known());
+        assert!(Release::new(24, 11, 99).require_known().is_ok());
+        assert!(Release::new(21, 8, 8).require_known().is_err());
+        assert!(Release::new(26, 11, 0).require_known().is_err());
         assert_eq!(Release(0x16_05_08).to_string(), "22.05.8");
     }
 }

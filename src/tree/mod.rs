@@ -151,11 +151,16 @@ pub fn read_text(path: &Path) -> Result<Option<String>, ReadError> {
 }
 
 pub fn read_limited(path: &Path, max_bytes: u64) -> io::Result<String> {
+    let text = String::from_utf8(read_bytes(path, max_bytes)?);
+    text.map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text"))
+}
+
+pub fn read_bytes(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(2048);
     if open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 > max_bytes {
         return Err(io::Error::other(format!("it is larger than the limit of {} MiB", max_bytes >> 20)));
     }
-    String::from_utf8(bytes).map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text"))
+    Ok(bytes)
 }
 
 /// A FIFO in a file's place must not hang a daemon.

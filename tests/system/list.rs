@@ -197,7 +197,7 @@ fn config_prints_the_lines_for_static_and_dynamic_nodes() {
         "NodeName=gpu[01-16] Gres=gpu:mi355x_qpx:32",
         "#   slurmd -Z --conf Gres=gpu:mi355x_qpx:32",
         "#AccountingStorageTRES=gres/gpu,gres/gpu:mi355x_qpx",
-        "required /usr/local/lib/gpufence/slurm/gres_gpu.so",
+        "include /usr/local/lib/gpufence/slurm/*.conf",
     ] {
         assert_contains(&output.stdout, &format!("\n{line}\n"));
     }

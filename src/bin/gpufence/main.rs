@@ -8,6 +8,7 @@ mod lsf;
 mod nvml;
 mod output;
 mod run;
+mod slurm;
 mod source;
 mod table;
 mod verify;
@@ -50,6 +51,10 @@ enum Command {
     },
     /// For Slurm's HealthCheckProgram: drain this node if a GPU is unhealthy
     SlurmHealth,
+    /// For slurmd's ExecStartPre: wait until the configured units exist
+    SlurmWait(slurm::WaitArguments),
+    #[command(hide = true, name = gpufence::slurm::controller::SUBCOMMAND)]
+    SlurmDrain(slurm::DrainArguments),
     /// The parts that LSF and systemd start
     #[command(subcommand)]
     Lsf(lsf::Part),
@@ -83,10 +88,9 @@ fn main() -> ExitCode {
             source.capture(&node)?.save(file).with_context(|| format!("cannot write {}", file.display()))?;
             Ok(ExitCode::SUCCESS)
         }),
-        Command::SlurmHealth => node().and_then(|node| {
-            gpufence::slurm::health::drain_if_unhealthy(&node).map_err(anyhow::Error::msg)?;
-            Ok(ExitCode::SUCCESS)
-        }),
+        Command::SlurmHealth => slurm::check_health(node()),
+        Command::SlurmWait(arguments) => Ok(slurm::wait(arguments)),
+        Command::SlurmDrain(arguments) => slurm::drain(arguments),
         Command::Lsf(part) => lsf::main(part, node),
         Command::NvmlReport(arguments) => nvml::main(arguments),
     };

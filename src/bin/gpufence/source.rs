@@ -26,6 +26,10 @@ impl Source {
         Ok(Capture::take(root, &NvmlSource::Saved, Vec::new()))
     }
 
+    pub fn is_this_machine(&self) -> bool {
+        self.root.is_none()
+    }
+
     /// `None` if this machine is meant.
     pub fn another_machine(&self, node: &Node) -> Result<Option<Inventory>> {
         self.root.as_ref().map(|root| Ok(node.configured(self.capture(node)?.replay(root)))).transpose()

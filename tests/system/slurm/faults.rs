@@ -15,7 +15,6 @@ pub const AT_START: &[Named<fn(&Site)>] = named![
     an_unhealthy_gpu_drains_the_node_and_running_jobs_go_on,
     a_hung_nvml_drains_the_node_with_the_reason,
     half_an_installation_is_named,
-    slurms_own_detection_is_not_mixed_with_ours,
 ];
 
 pub const AT_LAUNCH: &[Named<fn(&Site)>] = named![
@@ -76,20 +75,6 @@ fn a_missing_device_file_drains_the_node(site: &Site) {
     start_broken(site, &nodes::four_k80(), "rm /dev/nvidia1", "/dev/nvidia1 is missing");
 }
 
-fn slurms_own_detection_is_not_mixed_with_ours(site: &Site) {
-    // Its merge sorts by file name, which would make these change places.
-    let mut node = Hardware::new(2);
-    node.add_nvidia(&nodes::nvidia("Tesla K80", 0x10, 1, 0));
-    node.add_nvidia(&nodes::nvidia("Tesla K80", 0x20, 0, 0));
-    let machine = site.machine(&node);
-    // Slurm's own stand-in for `AutoDetect=nvml`.
-    let detected = (0..2).map(|minor| format!("tesla_k80|64|0-15|(null)|/dev/nvidia{minor}\n"));
-    machine.write("/etc/slurm/fake_gpus.conf", detected.collect::<String>());
-    let cluster = Cluster::start(machine);
-    cluster.wait_until_drained();
-    assert_contains(&cluster.slurmd_log(), "remove AutoDetect from gres.conf");
-}
-
 fn check_health_often(files: &mut Configuration) {
     files.replace_line("HealthCheckInterval=", "HealthCheckInterval=2");
 }
@@ -104,7 +89,7 @@ fn an_unhealthy_gpu_drains_the_node_and_running_jobs_go_on(site: &Site) {
     cluster.wait_until_drained();
 
     // Even a restart leaves the job's GPUs and their numbers as they are.
-    cluster.ok("daemon.sh stop slurmd; rm /var/log/slurmd.log; daemon.sh start slurmd -D");
+    cluster.restart_slurmd();
     cluster.wait_until("grep -qs 'this node offers Gres=gpu:k80:4' /var/log/slurmd.log && sleep 1");
     cluster.ok("touch /tmp/on");
     cluster.wait_for_empty_queue();
@@ -123,8 +108,7 @@ fn a_hung_nvml_drains_the_node_with_the_reason(site: &Site) {
     cluster.ok("echo hang >/run/nvml/answers");
     cluster.wait_until("scontrol show node n1 | grep -q 'Reason=gpufence: gpu1, gpu3: NVML did not answer'");
 
-    cluster.ok("daemon.sh stop slurmd; rm /var/log/slurmd.log; daemon.sh start slurmd -D");
-    cluster.wait_until("daemon.sh check slurmd || exit; grep -qs 'slurmd started on' /var/log/slurmd.log");
+    cluster.restart_slurmd();
     assert_contains(&cluster.slurmd_log(), "but gpu1, gpu3: NVML did not answer");
 }
 
@@ -148,6 +132,7 @@ fn a_repartition_under_slurmd_refuses_and_requeues_the_job(site: &Site) {
         cluster.wait_until_drained();
         cluster.wait_until("scontrol show job 1 | grep -q JobState=PENDING");
         cluster.ok("[[ ! -e /tmp/it-ran ]]; daemon.sh check slurmd");
+        assert_contains(&cluster.drain_reason(), "gpufence: the GPU layout has changed");
         assert_contains(&cluster.slurmd_log(), "is refused: the GPU layout has changed");
     }
 }
@@ -160,6 +145,8 @@ fn a_fence_that_does_not_hold_refuses_the_task(site: &Site) {
     assert_contains(&cluster.slurmd_log(), message);
 
     // A job that cannot be requeued must not pass for completed.
+    cluster.wait_for_empty_queue();
+    cluster.ok("scontrol update nodename=n1 state=resume");
     cluster
         .user("sbatch --no-requeue --gres=gpu:a100_40gb:1 --output=/tmp/job.out --wrap='touch /tmp/it-ran'");
     cluster.wait_for_empty_queue();
@@ -177,6 +164,7 @@ fn half_an_installation_is_named(site: &Site) {
     let cluster = start(|files| files.plugstack_conf.clear());
     assert!(cluster.srun("--gpus=1").denied.is_superset(&names("nvidia1 nvidia2 nvidia3")));
     assert_contains(&cluster.slurmd_log(), "error: gpufence: plugstack.conf does not load the guard");
+    assert_contains(&cluster.drain_reason(), "gpufence: plugstack.conf does not load the guard");
     drop(cluster);
 
     let cluster = start(|files| {

@@ -19,6 +19,10 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     a_node_without_gpus_runs_jobs_untouched,
 ];
 
+/// Puts this shell where pam_slurm_adopt has slurmstepd put a login.
+pub const ADOPT: &str = "step=$(find /sys/fs/cgroup -name step_extern -not -path '*/freezer/*')
+    if [[ -d $step/user ]]; then step=$step/user/task_special; mkdir -p $step; fi
+    echo $BASHPID >$step/cgroup.procs";
 const NOBODY: u64 = 65534;
 /// The files of the whole GPUs of [`nodes::mig_and_whole`].
 const GPU0: &str = "nvidia3 card4 renderD131";
@@ -204,11 +208,7 @@ fn a_process_adopted_by_the_extern_step_is_fenced(site: &Site) {
     let cluster = Cluster::start(site.machine(&nodes::partitioned()));
     cluster.user("salloc --no-shell --gres=gpu:2");
     cluster.wait_until("grep -q 'step 1.extern holds' /var/log/slurmd.log");
-    // Where pam_slurm_adopt has slurmstepd put a login.
-    let adopt = "step=$(find /sys/fs/cgroup -name step_extern -not -path '*/freezer/*')
-        if [[ -d $step/user ]]; then step=$step/user/task_special; mkdir -p $step; fi
-        echo $$ >$step/cgroup.procs";
-    let login = Probe::one(&cluster.ok(&format!("{adopt}\n{}", as_user("open-probe"))));
+    let login = Probe::one(&cluster.ok(&format!("{ADOPT}\n{}", as_user("open-probe"))));
     assert_eq!((login.open, login.denied.len()), (names("renderD128 renderD129"), 126));
 }
 

@@ -1,9 +1,14 @@
 //! The plugin in a real slurmd, with jobs run by an ordinary user.
 
+mod beside_stock;
+mod boot;
 mod faults;
 mod jobs;
 mod other_gres;
+mod queue;
 mod registration;
+mod switching;
+mod vendor_features;
 
 use testbed::machine::{Cgroups, Platform};
 use testbed::supplies::Root;
@@ -14,16 +19,27 @@ pub fn register(suite: &mut Suite) {
     let own = std::env::var_os("GPUFENCE_TEST_SLURM_ROOTS").unwrap_or_default();
     let own = std::env::split_paths(&own).filter(|path| path.is_absolute()).map(Root::Own);
     for root in [Root::Debian12, Root::Debian13].into_iter().chain(own) {
+        let without_detectors =
+            matches!(root, Root::Own(_)).then_some("it needs Debian's NVML and ROCm SMI plugins");
         for cgroups in [Cgroups::V1, Cgroups::V2] {
             let platform = Platform::for_slurm(root.clone(), cgroups);
             for tests in [jobs::TESTS, other_gres::TESTS, faults::AT_LAUNCH] {
                 suite.in_sandbox("slurm", &platform, tests);
             }
+            suite.in_sandbox_unless(without_detectors, "slurm", &platform, vendor_features::CLOCKS);
             // What slurmd tells the controller does not depend on the cgroup version, and a guest is slow.
             if !platform.in_guest {
-                suite.in_sandbox("slurm", &platform, registration::TESTS);
-                suite.in_sandbox("slurm", &platform, faults::AT_START);
+                for tests in
+                    [registration::TESTS, faults::AT_START, switching::ONE_NODE, queue::TESTS, boot::TESTS]
+                {
+                    suite.in_sandbox("slurm", &platform, tests);
+                }
+                suite.in_sandbox_unless(without_detectors, "slurm", &platform, beside_stock::TESTS);
             }
         }
+        suite.in_sandbox("slurm", &Platform::for_slurm(root, Cgroups::V1), switching::TWO_NODES);
     }
+    let here = Platform::for_slurm(Root::Debian13, Cgroups::for_slurm_here());
+    suite.in_sandbox("slurm", &here, vendor_features::ACCOUNTING);
+    suite.in_sandbox("slurm", &Platform::for_slurm(Root::Debian13, Cgroups::Systemd), boot::UNDER_SYSTEMD);
 }

@@ -6,8 +6,12 @@ use testbed::probe::{Probe, names};
 
 use crate::suite::{Named, Site, named};
 
-pub const TESTS: &[Named<fn(&Site)>] =
-    named![shard_jobs_keep_their_gpu, mps_jobs_keep_their_gpu, a_gres_that_slurm_denies_stays_denied];
+pub const TESTS: &[Named<fn(&Site)>] = named![
+    shard_jobs_keep_their_gpu,
+    typed_shards_need_no_gres_conf,
+    mps_jobs_keep_their_gpu,
+    a_gres_that_slurm_denies_stays_denied
+];
 
 fn shard_jobs_keep_their_gpu(site: &Site) {
     let cluster = Cluster::start_with(site.machine(&nodes::mig_and_whole()), |files| {
@@ -23,6 +27,17 @@ fn shard_jobs_keep_their_gpu(site: &Site) {
     cluster
         .srun("--gres=gpu:a100_1g.5gb:1")
         .assert("card0 nvidia1 nvidia-cap219 nvidia-cap220", "CUDA=MIG-gi9");
+}
+
+fn typed_shards_need_no_gres_conf(site: &Site) {
+    let cluster = Cluster::start_with(site.machine(&nodes::mig_and_whole()), |files| {
+        files.replace_line("GresTypes=", "GresTypes=gpu,shard");
+        files.add_gres("shard:a100_3g.20gb:3,shard:a100_40gb:4,shard:h100:2,shard:a100_1g.5gb:2");
+    });
+    cluster.srun("--gres=shard:a100_40gb:4").assert("card0 nvidia2 card3 renderD130", "CUDA=0");
+    cluster
+        .srun("--gres=shard:a100_3g.20gb:1")
+        .assert("card0 nvidia1 nvidia-cap156 nvidia-cap157", "CUDA=MIG-gi2");
 }
 
 fn mps_jobs_keep_their_gpu(site: &Site) {

@@ -12,17 +12,21 @@
  *   hang                              nvmlInit never returns
  *   crash                             nvmlInit aborts
  *
+ * Like NVML, it leaves out the GPUs that the caller's cgroup denies. It notes each change of clocks
+ * in /tmp/clocks, and /tmp/uses-UUID names a process that has 1 GiB of that GPU's memory.
+ *
  * With OLD_DRIVER defined, it has only the calls of a driver for the K80.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
 enum { MAX_GPUS = 32, MIG_SLOTS = 7, MAX_LINKS = 18, NO_MINOR = 999 };
 
 struct device {
@@ -73,9 +77,18 @@ static void take_line(const char *line)
 		abort();
 }
 
+static int is_denied(const struct device *gpu)
+{
+	char path[32];
+
+	snprintf(path, sizeof path, "/dev/nvidia%u", gpu->minor);
+	return access(path, R_OK) && errno == EPERM;
+}
+
 int nvmlInit_v2(void)
 {
 	char line[4096];
+	unsigned kept = 0;
 	Dl_info self;
 
 	dladdr(gpus, &self);
@@ -83,13 +96,20 @@ int nvmlInit_v2(void)
 	FILE *answers = fopen(line, "r");
 	if (!answers)
 		return DRIVER_NOT_LOADED;
+	gpu_count = 0;
 	while (fgets(line, sizeof line, answers))
 		take_line(line);
+	for (unsigned index = 0; index < gpu_count; index++)
+		if (!is_denied(&gpus[index]))
+			gpus[kept++] = gpus[index];
+	gpu_count = kept;
 	return fclose(answers);
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct device **device)
 {
+	if (index >= gpu_count)
+		return NOT_FOUND;
 	*device = &gpus[index];
 	while (gpus[index].blocks)
 		pause();
@@ -169,4 +189,64 @@ ANSWER(nvmlDeviceGetMemoryInfo_v2, (struct device *d, struct memory *memory), me
 ANSWER(nvmlDeviceGetMaxMigDeviceCount, (struct device *d, unsigned *count), *count = MIG_SLOTS)
 ANSWER(nvmlDeviceGetGpuInstanceId, (struct device *d, unsigned *id), *id = d->gi)
 ANSWER(nvmlDeviceGetComputeInstanceId, (struct device *d, unsigned *id), *id = d->ci)
+
+/* Only Slurm's own detector calls the rest. */
+static void note_clocks(const char *change, const struct device *gpu)
+{
+	FILE *notes = fopen("/tmp/clocks", "a");
+
+	fprintf(notes, "%s %s\n", change, gpu->uuid);
+	fclose(notes);
+}
+
+static unsigned number_in(const char *pattern, const char *name)
+{
+	char path[200];
+	unsigned number = 0;
+
+	snprintf(path, sizeof path, pattern, name);
+	FILE *file = fopen(path, "r");
+	if (file && fscanf(file, "%u", &number) != 1)
+		number = 0;
+	if (file)
+		fclose(file);
+	return number;
+}
+
+struct process {
+	unsigned pid;
+	unsigned long long bytes;
+};
+
+int nvmlDeviceGetComputeRunningProcesses_v3(struct device *gpu, unsigned *count, struct process *processes)
+{
+	unsigned pid = number_in("/tmp/uses-%s", gpu->uuid);
+
+	*count = pid > 0;
+	if (pid && processes)
+		*processes = (struct process){ pid, 1 << 30 };
+	return pid && !processes ? TOO_SMALL : OK;
+}
+
+const char *nvmlErrorString(int error)
+{
+	return "an error of the stand-in";
+}
+
+/* For a node with one NUMA node to a socket, and buses without letters. */
+ANSWER(nvmlDeviceGetCpuAffinity, (struct device *d, unsigned size, unsigned long *cpus),
+       *cpus = 0x0000ffff0000ffffUL << 16 * number_in("/sys/bus/pci/devices/%s/numa_node", d->pci + 4))
+ANSWER(nvmlSystemGetDriverVersion, (char *text, unsigned size), snprintf(text, size, "570.0"))
+ANSWER(nvmlSystemGetNVMLVersion, (char *text, unsigned size), snprintf(text, size, "stand-in"))
+ANSWER(nvmlDeviceGetSupportedMemoryClocks, (struct device *d, unsigned *count, unsigned *mhz), *count = 1; *mhz = 900)
+ANSWER(nvmlDeviceGetSupportedGraphicsClocks, (struct device *d, unsigned memory, unsigned *count, unsigned *mhz),
+       *count = 1; *mhz = 700)
+ANSWER(nvmlDeviceGetApplicationsClock, (struct device *d, unsigned kind, unsigned *mhz), *mhz = 700)
+ANSWER(nvmlDeviceSetApplicationsClocks, (struct device *d, unsigned memory, unsigned graphics), note_clocks("set", d))
+ANSWER(nvmlDeviceResetApplicationsClocks, (struct device *d), note_clocks("reset", d))
+ANSWER(nvmlDeviceGetGraphicsRunningProcesses_v3, (struct device *d, unsigned *count, void *processes), *count = 0)
+ANSWER(nvmlDeviceGetProcessUtilization, (struct device *d, void *samples, unsigned *count, unsigned long long since), *count = 0)
+/* The name of a MIG instance must be like "1g.5gb". */
+ANSWER(nvmlDeviceGetAttributes_v2, (struct device *d, unsigned *attributes),
+       attributes[6] = attributes[7] = atoi(strrchr(d->name, ' ') + 1); attributes[8] = d->mib; attributes[9] = 0)
 #endif

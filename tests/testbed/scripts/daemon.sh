@@ -8,7 +8,7 @@ pid_file=/run/started-$name
 
 case $action in
 start)
-	if [[ -d /sys/fs/cgroup/system.slice ]]; then
+	if [[ -d /sys/fs/cgroup/system.slice && ! -d /run/systemd/system ]]; then
 		mkdir -p "/sys/fs/cgroup/system.slice/$name.service"
 		echo 0 >"/sys/fs/cgroup/system.slice/$name.service/cgroup.procs"
 	fi

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: guest-init.sh v1|v2|hybrid
+# Usage: guest-init.sh v1|v2|hybrid|systemd
 # Process 1 of a QEMU guest. Offers one sandbox after another on the second serial port.
 set -euo pipefail
 export PATH=/usr/sbin:/usr/bin
@@ -7,7 +7,7 @@ export PATH=/usr/sbin:/usr/bin
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 ln -s /proc/self/fd /dev/fd
-if [[ $1 == v2 ]]; then
+if [[ $1 == v2 || $1 == systemd ]]; then
 	mount -t cgroup2 cgroup2 /sys/fs/cgroup
 	# What systemd enables.
 	echo '+cpu +memory +pids' >/sys/fs/cgroup/cgroup.subtree_control

@@ -1,6 +1,7 @@
 #!/bin/bash
-# Usage: inside.sh ROOT PAYLOAD v1|v2|hybrid
+# Usage: inside.sh ROOT PAYLOAD v1|v2|hybrid|systemd
 # Process 1 of a sandbox. Makes ROOT a read-only / with an empty /sys and /dev, then serves requests.
+# With `systemd`, that takes over as process 1 and manages cgroup v2.
 set -euo pipefail
 
 if [[ $1 == serve ]]; then
@@ -53,7 +54,9 @@ mkdir -m 1777 dev/shm
 ln -s /proc/self/fd dev/fd
 
 mkdir -p sys/fs/cgroup
-if [[ $3 == v2 ]]; then
+if [[ $3 == systemd ]]; then
+	mount -t cgroup2 cgroup2 sys/fs/cgroup
+elif [[ $3 == v2 ]]; then
 	mount -t cgroup2 cgroup2 sys/fs/cgroup
 	# As under systemd: a cgroup with children holds no process itself.
 	mkdir -p sys/fs/cgroup/{init.scope,system.slice}
@@ -72,4 +75,14 @@ echo n1 >proc/sys/kernel/hostname
 echo '127.0.0.1 localhost n1' >etc/hosts
 rm -rf etc/gpufence
 pivot_root . mnt
-exec /opt/testbed/inside.sh serve
+[[ $3 == systemd ]] || exec /opt/testbed/inside.sh serve
+
+for unit in systemd-{sysctl,binfmt,tmpfiles-setup,sysusers,random-seed}.service ldconfig.service timers.target; do
+	ln -sf /dev/null "/etc/systemd/system/$unit"
+done
+(
+	until systemctl is-active --quiet basic.target; do sleep 0.2; done 2>/dev/null
+	/opt/testbed/inside.sh serve
+	systemctl --force exit 0
+) <&0 &
+container=other exec /usr/lib/systemd/systemd --unit=basic.target </dev/null >&2

@@ -7,5 +7,6 @@ rm -rf /sys/{bus,class,devices,module} /proc/driver/* /dev/{dri,kfd,nvidia*} /ru
 tar --extract --gzip --overwrite --touch --directory / --file "$1"
 if [[ -d /run/nvml ]]; then
 	cp /opt/testbed/libnvidia-ml.so.1 /run/nvml
+	ln -s libnvidia-ml.so.1 /run/nvml/libnvidia-ml.so
 	ldconfig -X /run/nvml 2>/dev/null
 fi

@@ -1,8 +1,8 @@
-//! A one-node Slurm cluster inside a [`Machine`], configured from what `gpufence config slurm` prints.
+//! A Slurm cluster inside a [`Machine`], configured from what `gpufence config slurm` prints.
 
 use std::ops::Deref;
 
-use crate::hardware::{CORES_PER_SOCKET, SOCKETS};
+use crate::hardware::{CORES_PER_SOCKET, Hardware, SOCKETS};
 use crate::machine::{Cgroups, Machine, Output, as_user};
 use crate::probe::Probe;
 
@@ -16,7 +16,7 @@ SlurmdSpoolDir=/run/spool
 SlurmctldLogFile=/var/log/slurmctld.log
 SlurmdLogFile=/var/log/slurmd.log
 SelectTypeParameters=CR_Core
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 PriorityType=priority/basic
 MpiDefault=none
 MailProg=/bin/true
@@ -30,26 +30,35 @@ pub struct Configuration {
     pub slurm_conf: String,
     pub cgroup_conf: String,
     pub plugstack_conf: String,
+    pub gres_conf: String,
     pub slurmd_arguments: String,
+}
+
+/// One file's part of what `gpufence config slurm` prints.
+#[track_caller]
+pub fn printed_part(printed: &str, file: &str) -> String {
+    let part = printed.split("### ").find_map(|part| part.strip_prefix(file));
+    part.unwrap_or_else(|| panic!("no {file} in {printed}")).to_owned()
 }
 
 impl Configuration {
     pub fn as_printed(machine: &Machine) -> Self {
         let printed = machine.ok("gpufence config slurm");
-        let part =
-            |file: &str| printed.split("### ").find_map(|part| part.strip_prefix(file)).unwrap().to_owned();
+        let part = |file| printed_part(&printed, file);
         let node = format!(
             "NodeName=DEFAULT Sockets={SOCKETS} CoresPerSocket={CORES_PER_SOCKET} ThreadsPerCore=2\n"
         );
         let without_gres = if printed.contains("\nNodeName=") { "" } else { "NodeName=n1\n" };
         let cgroups = match machine.platform.cgroups {
             Cgroups::V2 => "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes",
+            Cgroups::Systemd => "CgroupPlugin=cgroup/v2",
             _ => "CgroupPlugin=cgroup/v1",
         };
         Self {
             slurm_conf: format!("{node}{without_gres}{}{BASE}", part("slurm.conf")),
             cgroup_conf: format!("{cgroups}{}", part("cgroup.conf")),
             plugstack_conf: part("plugstack.conf"),
+            gres_conf: String::new(),
             slurmd_arguments: String::new(),
         }
     }
@@ -73,6 +82,7 @@ impl Configuration {
     /// Leaves gpufence out of Slurm.
     pub fn use_stock_slurm(&mut self) {
         self.replace_line("PluginDir=", "");
+        self.replace_line("HealthCheckProgram=", "");
         self.plugstack_conf.clear();
     }
 
@@ -80,6 +90,9 @@ impl Configuration {
         machine.write("/etc/slurm/slurm.conf", &self.slurm_conf);
         machine.write("/etc/slurm/cgroup.conf", &self.cgroup_conf);
         machine.write("/etc/slurm/plugstack.conf", &self.plugstack_conf);
+        if !self.gres_conf.is_empty() {
+            machine.write("/etc/slurm/gres.conf", &self.gres_conf);
+        }
     }
 }
 
@@ -98,24 +111,60 @@ impl Cluster {
 
     /// Returns when the node has registered, whether or not the controller liked what it said.
     pub fn start_from(machine: Machine, configuration: &Configuration) -> Self {
-        let cluster = Self(machine);
-        configuration.write(&cluster);
-        cluster.ok("mkdir /run/munge /run/state /run/spool
-            head -c 128 /dev/urandom >/run/munge/key && chmod 400 /run/munge/key
-            daemon.sh start munged --foreground --force --key-file /run/munge/key --seed-file /run/munge/seed");
-        cluster.wait_until("[[ -S /run/munge/munge.socket.2 ]]");
-        cluster.start_slurm(&configuration.slurmd_arguments);
+        let cluster = Self::without_slurmd(machine, configuration);
+        cluster.start_slurmd(&configuration.slurmd_arguments);
         cluster
     }
 
-    fn start_slurm(&self, slurmd_arguments: &str) {
+    pub fn without_slurmd(machine: Machine, configuration: &Configuration) -> Self {
+        let cluster = Self(machine);
+        configuration.write(&cluster);
+        cluster.ok("mkdir -p /run/munge /run/state /run/spool
+            head -c 128 /dev/urandom >/run/munge/key && chmod 400 /run/munge/key
+            daemon.sh start munged --foreground --force --key-file /run/munge/key --seed-file /run/munge/seed");
+        cluster.wait_until("[[ -S /run/munge/munge.socket.2 ]]");
+        if configuration.slurm_conf.contains("accounting_storage/slurmdbd") {
+            cluster.ok("slurmdbd.sh");
+        }
+        cluster.start_controller();
+        cluster
+    }
+
+    fn start_controller(&self) {
         self.ok("rm -f /var/log/slurmctld.*; daemon.sh start slurmctld -D");
         self.wait_until(
             "daemon.sh check slurmctld || exit; grep -qs 'Running as primary' /var/log/slurmctld.log",
         );
-        self.ok(&format!("daemon.sh start slurmd -D {slurmd_arguments}"));
+    }
+
+    pub fn start_slurmd(&self, arguments: &str) {
+        self.ok(&format!("daemon.sh start slurmd -D {arguments}"));
         self.wait_until(
             "daemon.sh check slurmd || exit; scontrol show node n1 | grep -q 'SlurmdStartTime=2'",
+        );
+    }
+
+    /// Jobs go on. The log starts anew.
+    pub fn restart_slurmd(&self) {
+        self.ok("daemon.sh stop slurmd; : >/var/log/slurmd.log; daemon.sh start slurmd -D");
+        self.wait_until("daemon.sh check slurmd || exit; grep -q 'slurmd started on' /var/log/slurmd.log");
+        self.wait_until("scontrol show slurmd");
+    }
+
+    /// The node n2, at 127.0.0.2, which gets its configuration from the controller. Its slurmd is not yet started.
+    pub fn add_second_node(&self, hardware: &Hardware) {
+        self.write("/tmp/n2.tar.gz", hardware.archive());
+        self.ok("echo 127.0.0.2 n2 >>/etc/hosts; cp /run/munge/key /tmp/munge.key
+            second-host.sh make
+            second-host.sh plug.sh /tmp/n2.tar.gz
+            second-host.sh second-slurmd.sh");
+    }
+
+    pub fn start_second_slurmd(&self) {
+        self.ok("second-host.sh sh -c ': >/var/log/slurmd.log; daemon.sh start slurmd -D --conf-server n1'");
+        self.wait_until(
+            "second-host.sh daemon.sh check slurmd || exit
+            second-host.sh grep -q 'slurmd started on' /var/log/slurmd.log && scontrol show node n2 | grep -q 'SlurmdStartTime=2'",
         );
     }
 
@@ -125,12 +174,17 @@ impl Cluster {
         self.ok(&format!(
             "daemon.sh stop slurmd; daemon.sh stop slurmctld; sed -i '{edit}' /etc/slurm/slurm.conf"
         ));
-        self.start_slurm("");
+        self.start_controller();
+        self.start_slurmd("");
     }
 
     #[track_caller]
     pub fn wait_until_drained(&self) {
         self.wait_until("daemon.sh check slurmd || exit; scontrol show node n1 | grep -q 'State=.*DRAIN'");
+    }
+
+    pub fn drain_reason(&self) -> String {
+        self.ok("sinfo --noheader --nodes=n1 --format=%E")
     }
 
     /// Such as `24.11.5`.

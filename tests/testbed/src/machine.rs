@@ -20,6 +20,8 @@ pub enum Cgroups {
     V2,
     /// Both mounted, with the devices controller on v1.
     Hybrid,
+    /// V2, managed by systemd as the sandbox's process 1. Only for a guest.
+    Systemd,
 }
 
 impl Cgroups {
@@ -28,6 +30,7 @@ impl Cgroups {
             Self::V1 => "v1",
             Self::V2 => "v2",
             Self::Hybrid => "hybrid",
+            Self::Systemd => "systemd",
         }
     }
 
@@ -44,6 +47,7 @@ impl Cgroups {
             Self::V1 => has_v1(",devices") && has_v1(",freezer"),
             Self::V2 => mounts.contains(" cgroup2 "),
             Self::Hybrid => Self::V1.is_mounted_here() && Self::V2.is_mounted_here(),
+            Self::Systemd => false,
         }
     }
 }

@@ -52,13 +52,6 @@ pub fn four_k80() -> Hardware {
 /// | gpu2 | 9a  | h100      | 0     | card1 renderD128 |                                  |
 /// | gpu3 | ca  | a100_40gb | 2     | card3 renderD130 |                                  |
 pub fn mig_and_whole() -> Hardware {
-    let mig = |gpu_instance, profile: &str, memory_mib| Mig {
-        gpu_instance,
-        compute_instance: 0,
-        profile: profile.to_owned(),
-        uuid: format!("MIG-gi{gpu_instance}"),
-        memory_mib,
-    };
     let instances = vec![mig(2, "3g.20gb", 20096), mig(9, "1g.5gb", 4864), mig(10, "1g.5gb", 4864)];
     let h100 = |bus, minor, numa_node, peer: &str| NvidiaGpu {
         links: vec![peer.to_owned(); 4],
@@ -82,17 +75,7 @@ pub fn mig_and_whole() -> Hardware {
 /// | gpu2 | 63  | mi210 | renderD128 card0         |
 /// | gpu3 | 81  | t4    | nvidia0 card2 renderD130 |
 pub fn both_vendors() -> Hardware {
-    let mut node = Hardware::new(2);
-    for bus in [0x63, 0x03] {
-        node.add_amd(&AmdGpu {
-            bus,
-            device_id: 0x740f,
-            numa_node: 0,
-            memory_bytes: 64 << 30,
-            junction_c: 45,
-            modes: None,
-        });
-    }
+    let mut node = mi210(&[0x63, 0x03]);
     node.add_nvidia(&nvidia("Tesla T4", 0x81, 0, 1));
     node.add_nvidia(&nvidia("NVIDIA L40S", 0x21, 1, 0));
     node
@@ -121,5 +104,47 @@ pub fn intel() -> Hardware {
     node.add_intel("0000:00:02.0", 0x9a49, "i915", 0);
     node.add_intel("0000:29:00.0", 0x0bd5, "i915", 0);
     node.add_intel("0000:3a:00.0", 0x56c0, "xe", 2);
+    node
+}
+
+/// What Slurm's own NVML detector can describe. Minors are not in PCI order.
+///
+/// | GPU  | bus | type                 | files                    |
+/// |------|-----|----------------------|--------------------------|
+/// | gpu0 | 10  | h100                 | nvidia1 card0 renderD128 |
+/// | gpu1 | 20  | h100                 | nvidia0 card1 renderD129 |
+/// | gpu2 | 30  | two of a100_3g.20gb  | nvidia2; 282+283, 291+292 |
+pub fn for_autodetect(with_mig: bool) -> Hardware {
+    let mut node = Hardware::new(2);
+    node.add_nvidia(&nvidia("NVIDIA H100 80GB HBM3", 0x10, 1, 0));
+    node.add_nvidia(&nvidia("NVIDIA H100 80GB HBM3", 0x20, 0, 0));
+    if with_mig {
+        let instances = Some(vec![mig(1, "3g.20gb", 20096), mig(2, "3g.20gb", 20096)]);
+        node.add_nvidia(&NvidiaGpu { mig: instances, ..nvidia("NVIDIA A100-SXM4-40GB", 0x30, 2, 0) });
+        // That detector stops at the first empty slot.
+        node.edit("run/nvml/answers", "mig 6", "mig 0");
+        node.edit("run/nvml/answers", "mig 5", "mig 1");
+    }
+    node
+}
+
+fn mig(gpu_instance: u32, profile: &str, memory_mib: u64) -> Mig {
+    let uuid = format!("MIG-gi{gpu_instance}");
+    Mig { gpu_instance, compute_instance: 0, profile: profile.to_owned(), uuid, memory_mib }
+}
+
+pub fn mi210(buses: &[u32]) -> Hardware {
+    let mut node = Hardware::new(2);
+    for &bus in buses {
+        let memory_bytes = 64 << 30;
+        node.add_amd(&AmdGpu {
+            bus,
+            device_id: 0x740f,
+            numa_node: 0,
+            memory_bytes,
+            junction_c: 45,
+            modes: None,
+        });
+    }
     node
 }

@@ -11,7 +11,7 @@ pub struct Probe {
     pub open: BTreeSet<String>,
     /// Those that gave EPERM.
     pub denied: BTreeSet<String>,
-    variables: BTreeMap<String, String>,
+    pub variables: BTreeMap<String, String>,
 }
 
 impl Probe {

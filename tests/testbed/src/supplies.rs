@@ -9,6 +9,7 @@ use rustix::fs::{FlockOperation, flock};
 use tempfile::TempDir;
 
 const SLURM_PACKAGES: &str = "slurmd,slurmctld,slurm-client,munge,iproute2,mount";
+const DETECTORS: [&str; 2] = ["slurm-wlm-nvml-plugin", "slurm-wlm-rsmi-plugin"];
 
 /// The system that a sandbox has as `/`. All but `Host` have Slurm.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,30 +38,39 @@ impl Root {
     pub fn folder(&self) -> PathBuf {
         let (suite, more) = match self {
             Self::Debian12 => ("bookworm", ""),
-            Self::Debian13 => ("trixie", ",python3"),
+            Self::Debian13 => {
+                ("trixie", ",python3,systemd,dbus,slurmdbd,mariadb-server-core,mariadb-client-core")
+            }
             Self::Benchmark => ("trixie", ",rocm-smi,hyperfine"),
             Self::Host => return "/".into(),
             Self::Own(path) => return path.clone(),
         };
-        cached(&self.name(), "make-root.sh", &[suite, &format!("{SLURM_PACKAGES}{more}")])
+        let installed = format!("{SLURM_PACKAGES}{more}");
+        cached(&self.name(), "make-root.sh", &[&[suite, &installed][..], &DETECTORS].concat(), "")
     }
 
     /// A folder with `root.img` and `kernel`.
     pub fn guest_folder(&self) -> PathBuf {
-        cached(&format!("{}-guest", self.name()), "make-guest.sh", &[self.folder().to_str().unwrap()])
+        let root = self.folder();
+        let made = format!("{:?}", fs::metadata(&root).unwrap().modified().unwrap());
+        cached(&format!("{}-guest", self.name()), "make-guest.sh", &[root.to_str().unwrap()], &made)
     }
 }
 
-fn cached(name: &str, script: &str, arguments: &[&str]) -> PathBuf {
+/// It is made again when `arguments` or `age` change.
+fn cached(name: &str, script: &str, arguments: &[&str], age: &str) -> PathBuf {
     let cache = project().join("target/testbed");
     // The systems in it have set-user-id programs.
     fs::DirBuilder::new().recursive(true).mode(0o700).create(&cache).unwrap();
     let lock = File::create(cache.join(format!("{name}.lock"))).unwrap();
     flock(&lock, FlockOperation::LockExclusive).unwrap();
-    let folder = cache.join(name);
-    if !folder.exists() {
+    let (folder, stamp) = (cache.join(name), cache.join(format!("{name}.made-from")));
+    let recipe = format!("{arguments:?} {age}");
+    if !folder.exists() || fs::read_to_string(&stamp).ok().as_ref() != Some(&recipe) {
         eprintln!("Making {} (once; about a minute)", folder.display());
+        let _ = fs::remove_dir_all(&folder);
         run(Command::new(sources().join("scripts").join(script)).arg(&folder).args(arguments));
+        fs::write(stamp, recipe).unwrap();
     }
     folder
 }
@@ -77,6 +87,7 @@ pub fn payload() -> TempDir {
     run(Command::new("cp").arg("-r").arg(sources().join("scripts")).arg(&tools));
     compile("open_probe.c", &tools.join("open-probe"), &["-static"]);
     compile_nvml_stand_in(&tools, &[]);
+    compile("rsmi_stand_in.c", &tools.join("librocm_smi64.so"), &["-shared", "-fPIC"]);
     compile("broken_library.c", &tools.join("crashes.so"), &["-shared", "-fPIC", "-DFAULT=abort()"]);
     compile("broken_library.c", &tools.join("hangs.so"), &["-shared", "-fPIC", "-DFAULT=pause()"]);
     fs::copy(sources().join("python/pbs.py"), tools.join("pbs.py")).unwrap();

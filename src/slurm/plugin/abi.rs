@@ -1,5 +1,5 @@
 //! Our own declarations of the few Slurm structures and functions that we touch. Slurm installs no
-//! header for them. They hold for the series listed in `release.rs`.
+//! header for them. They hold for the series listed in `../release.rs`.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
@@ -34,7 +34,19 @@ pub const HAS_FILE: u32 = 0x2;
 pub const HAS_TYPE: u32 = 0x4;
 pub const SETS_CUDA_MASK: u32 = 0x20;
 pub const SETS_ROCR_MASK: u32 = 0x40;
+pub const SHARED: u32 = 0x200;
+pub const ONE_SHARING: u32 = 0x400;
 pub const SETS_ZE_MASK: u32 = 0x800;
+pub const EXPLICIT: u32 = 0x1000;
+
+/// The start of `buf_t`.
+#[repr(C)]
+pub struct BufferStart {
+    magic: u32,
+    pub bytes: *const u8,
+    pub size: u32,
+    pub position: u32,
+}
 
 /// The part of `gres_device_t` that all series share. There is one for each file of each record.
 #[repr(C)]
@@ -90,6 +102,7 @@ pub struct StartFrom2311 {
 const _: () = {
     assert!(size_of::<GresRecord>() == 88 && offset_of!(GresRecord, files) == 40);
     assert!(offset_of!(GresRecord, plugin_id) == 80 && offset_of!(GresDevice, kind) == 16);
+    assert!(offset_of!(BufferStart, position) == 20);
     assert!(offset_of!(LoadContext2205, in_slurmd) == 4 && offset_of!(LoadContext, in_slurmd) == 16);
     assert!(offset_of!(SlurmdConf<StartUpTo2302>, cores_per_socket) == 88);
     assert!(offset_of!(SlurmdConf<StartFrom2311>, cores_per_socket) == 4184);
@@ -137,6 +150,7 @@ functions! {
     /// Slurm's public interface for SPANK plugins.
     SpankFunctions {
         spank_get_item: unsafe extern "C" fn(Spank, c_int, ...) -> c_int,
+        spank_getenv: unsafe extern "C" fn(Spank, *const c_char, *mut c_char, c_int) -> c_int,
         spank_setenv: unsafe extern "C" fn(Spank, *const c_char, *const c_char, c_int) -> c_int,
         spank_unsetenv: unsafe extern "C" fn(Spank, *const c_char) -> c_int,
     }
@@ -156,7 +170,6 @@ functions! {
         slurm_bit_test: unsafe extern "C" fn(Bits, i64) -> c_int,
         slurm_bit_unfmt: unsafe extern "C" fn(Bits, *const c_char) -> c_int,
         slurm_packmem: unsafe extern "C" fn(*const u8, u32, Buffer),
-        slurm_unpackmem_ptr: unsafe extern "C" fn(*mut *const u8, *mut u32, Buffer) -> c_int,
         slurm_getenvp: unsafe extern "C" fn(*mut *mut c_char, *const c_char) -> *const c_char,
         slurm_unsetenvp: unsafe extern "C" fn(*mut *mut c_char, *const c_char),
         slurm_env_array_overwrite: unsafe extern "C" fn(Environment, *const c_char, *const c_char) -> c_int,
@@ -190,8 +203,14 @@ functions! {
     }
 }
 
-/// `slurm_requeue`, up to 25.11.
-pub type Requeue = unsafe extern "C" fn(job: u32, flags: u32) -> c_int;
+functions! {
+    /// AMD's library, which Slurm loads for `AutoDetect=rsmi`.
+    RocmSmi {
+        rsmi_init: unsafe extern "C" fn(u64) -> c_int,
+        rsmi_shut_down: unsafe extern "C" fn() -> c_int,
+    }
+}
+
 pub type BuildPrologState = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
 pub type SetPrologVariables = unsafe extern "C" fn(Environment, *mut c_void, c_int);
 

@@ -11,6 +11,7 @@ use crate::config::NvidiaNaming;
 use crate::ffi;
 use crate::grant::{Grant, Variable};
 use crate::inventory::Inventory;
+use crate::slurm::numbering::Numbering;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -18,16 +19,19 @@ pub struct Plan {
     pub naming: NvidiaNaming,
     /// Why Slurm was told of no unit.
     pub withdrawn: Option<String>,
+    /// Whether stock Slurm is in charge.
+    #[serde(default)]
+    pub is_audit: bool,
 }
+
+pub const NOT_LOADED: &str = "slurmd has not loaded gpufence as gres/gpu; restart it, and see `gpufence config slurm` for GresTypes and PluginDir";
 
 static CURRENT: Mutex<Option<Result<Arc<Plan>, String>>> = Mutex::new(None);
 
 impl Plan {
     /// This process's plan, or why it has none.
     pub fn current() -> Result<Arc<Self>, String> {
-        ffi::lock(&CURRENT).clone().unwrap_or_else(|| {
-            Err("slurmd has not loaded gpufence as gres/gpu; see `gpufence config slurm` for GresTypes and PluginDir".to_owned())
-        })
+        ffi::lock(&CURRENT).clone().unwrap_or_else(|| Err(NOT_LOADED.to_owned()))
     }
 
     pub fn set_current(plan: Result<Self, String>) {
@@ -35,9 +39,10 @@ impl Plan {
     }
 
     /// For a Prolog or Epilog, which can open every unit. `indices` are Slurm's, such as `0,3`.
-    pub fn node_wide_variables(&self, indices: &str) -> Option<Vec<Variable>> {
-        let offered = self.inventory.offered();
-        let held = indices.split(',').map(|index| offered.get(index.parse::<usize>().ok()?).copied());
+    pub fn node_wide_variables(&self, indices: &str, numbering: &Numbering) -> Option<Vec<Variable>> {
+        let with_index =
+            |index| self.inventory.units().find(|held| numbering.index_of(held.unit) == Some(index));
+        let held = indices.split(',').map(|index| with_index(index.parse().ok()?));
         let held = Grant::new(&self.inventory, held.collect::<Option<Vec<_>>>()?);
         let mut variables = Grant::of_all(&self.inventory).variables(&held, self.naming);
         variables.retain(|(name, _)| !name.starts_with("GPUFENCE_"));
@@ -55,8 +60,11 @@ mod tests {
         let mut inventory = mixed_node();
         inventory.gpus.remove(2);
         inventory.gpus[0].withheld = true;
-        let plan = Plan { inventory, naming: NvidiaNaming::Index, withdrawn: None };
-        let variables = plan.node_wide_variables("0,2").unwrap();
+        let offered = inventory.offered().into_iter().rev();
+        let numbering =
+            Numbering(offered.map(|held| held.unit.own_file().unwrap().number()).zip(0..).collect());
+        let plan = Plan { inventory, naming: NvidiaNaming::Index, withdrawn: None, is_audit: false };
+        let variables = plan.node_wide_variables("0,2", &numbering).unwrap();
         assert_eq!(variables[0], ("CUDA_VISIBLE_DEVICES", Some("1".to_owned())));
         assert_eq!(variables[1], ("ROCR_VISIBLE_DEVICES", Some("1".to_owned())));
     }

@@ -8,8 +8,9 @@ use std::ptr::null_mut;
 
 use super::abi::{self, Bits, Buffer, Environment, List, LoadContext, LoadContext2205};
 use super::host::{self, Stock};
-use super::plan::Plan;
-use super::slurm_data::{PrologEnvironment, RecordList};
+use super::plan::{NOT_LOADED, Plan};
+use super::slurm_data::{Devices, PrologEnvironment, RecordList};
+use super::step::{self, Duty};
 use super::{guard, node};
 use crate::ffi::guarded;
 use crate::stored;
@@ -29,7 +30,7 @@ unsafe extern "C" fn gres_p_node_config_load(records: List, context: *mut c_void
         let slurm = match host::internals() {
             Ok(slurm) => slurm,
             Err(reason) => {
-                log::error!("{reason}");
+                node::stand_back(reason);
                 return stock_load();
             }
         };
@@ -73,12 +74,12 @@ unsafe extern "C" fn gres_p_send_stepd(buffer: Buffer) {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_recv_stepd(buffer: Buffer) {
-    // SAFETY: the buffer is being read, and holds what `gres_p_send_stepd` packed.
+    // SAFETY: the buffer is being read.
     with_stock((), |stock| unsafe {
         (stock.plugin.gres_p_recv_stepd)(buffer);
         Plan::set_current(host::internals().and_then(|slurm| {
-            stored::decode(slurm.unpack(buffer))
-                .unwrap_or_else(|error| Err(format!("{error}; restart slurmd")))
+            let packed = slurm.unpack_if(buffer, stored::is_encoded).ok_or(NOT_LOADED)?;
+            stored::decode(packed).unwrap_or_else(|error| Err(format!("{error}; restart slurmd")))
         }));
     });
 }
@@ -87,7 +88,7 @@ unsafe extern "C" fn gres_p_recv_stepd(buffer: Buffer) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_get_devices() -> List {
     with_stock(null_mut(), |stock| {
-        guard::note_device_cgroup();
+        step::note_device_cgroup();
         // SAFETY: it takes no arguments.
         unsafe { (stock.plugin.gres_p_get_devices)() }
     })
@@ -96,7 +97,7 @@ unsafe extern "C" fn gres_p_get_devices() -> List {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_job_set_env(environment: Environment, allocated: Bits, count: u64, flags: c_int) {
     with_stock((), |stock| {
-        guard::note_gpu_count(count);
+        step::note_gpu_count(count);
         // SAFETY: the arguments are Slurm's own.
         unsafe { (stock.plugin.gres_p_job_set_env)(environment, allocated, count, flags) }
     });
@@ -110,7 +111,7 @@ unsafe extern "C" fn gres_p_step_set_env(
     flags: c_int,
 ) {
     with_stock((), |stock| {
-        guard::note_gpu_count(count);
+        step::note_gpu_count(count);
         // SAFETY: the arguments are Slurm's own.
         unsafe { (stock.plugin.gres_p_step_set_env)(environment, allocated, count, flags) }
     });
@@ -127,7 +128,7 @@ unsafe extern "C" fn gres_p_task_set_env(
     // SAFETY: the arguments are Slurm's own, and both bit strings are null or valid.
     with_stock((), |stock| unsafe {
         if let Ok(slurm) = host::internals() {
-            guard::note_binding(binding(&slurm.set_bits(allocated), &slurm.set_bits(usable)));
+            step::note_binding(binding(&slurm.set_bits(allocated), &slurm.set_bits(usable)));
         }
         (stock.plugin.gres_p_task_set_env)(environment, allocated, count, usable, flags);
     });
@@ -143,10 +144,25 @@ fn binding(allocated: &[i64], usable: &[i64]) -> Vec<bool> {
     }
 }
 
+/// For `--gpu-freq`. Slurm sets the clocks of the first GPUs that its library can open, and afterwards
+/// resets those whose bits are set. Both are the step's once it is fenced and the bits count from 0.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn gres_p_step_hardware_init(usable: Bits, frequency: *mut c_char) {
-    // SAFETY: the arguments are Slurm's own.
-    with_stock((), |stock| unsafe { (stock.plugin.gres_p_step_hardware_init)(usable, frequency) });
+unsafe extern "C" fn gres_p_step_hardware_init(mut usable: Bits, frequency: *mut c_char) {
+    with_stock((), |stock| {
+        if let (Ok(Duty::Enforce(plan)), Ok(slurm)) = (step::duty(), host::internals()) {
+            // SAFETY: it is Slurm's own bit string.
+            let count = unsafe { slurm.set_bits(usable) }.len() as u32;
+            // The guard will refuse a step that cannot be fenced.
+            if count == 0 || guard::fence_early(&plan).is_err() {
+                return;
+            }
+            host::restart_rocm_smi();
+            // It is not freed, since the function for that differs between releases.
+            usable = slurm.bits(count, &format!("0-{}", count - 1));
+        }
+        // SAFETY: the arguments are Slurm's own, or a bit string like its own.
+        unsafe { (stock.plugin.gres_p_step_hardware_init)(usable, frequency) }
+    });
 }
 
 #[unsafe(no_mangle)]
@@ -170,7 +186,9 @@ unsafe extern "C" fn gres_p_prep_set_env(environment: Environment, state: *mut c
             (stock.set_prolog_variables)(environment, state, node_index);
             PrologEnvironment::new(host::internals().ok()?, environment)
         };
-        let variables = Plan::current().ok()?.node_wide_variables(&environment.get(c"SLURM_JOB_GPUS")?)?;
+        let plan = Plan::current().ok().filter(|plan| !plan.is_audit)?;
+        let indices = environment.get(c"SLURM_JOB_GPUS")?;
+        let variables = plan.node_wide_variables(&indices, &Devices::current().numbering)?;
         variables.iter().for_each(|variable| environment.apply(variable));
         Some(())
     });

@@ -3,15 +3,42 @@
 //! Each view is made by an unsafe `new`, whose caller promises that the pointer is of that kind and
 //! outlives the view. Every unsafe block below rests on that promise and on `abi.rs`.
 
+use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
-use super::abi::{self, CpuFunctions, GresDevice, GresRecord, Internals, RangeConverter, SlurmdConf};
-use super::affinity::Processors;
+use super::abi::{
+    self, BufferStart, CpuFunctions, GresDevice, GresRecord, Internals, RangeConverter, SlurmdConf,
+};
 use super::host::{self, c_string};
-use super::records::{Configured, Record};
 use crate::grant::Variable;
 use crate::inventory::{DeviceNumber, Vendor};
+use crate::slurm::affinity::Processors;
+use crate::slurm::gres::Gres;
+use crate::slurm::numbering::Numbering;
+use crate::slurm::records::Record;
+
+/// The stock plugin's list of device files.
+#[derive(Default)]
+pub struct Devices {
+    pub numbering: Numbering,
+    /// To what Slurm restricted last.
+    pub allocated: BTreeSet<DeviceNumber>,
+}
+
+impl Devices {
+    pub fn current() -> Self {
+        let mut devices = Self::default();
+        let (Some(stock), Ok(slurm)) = (host::stock(), host::internals()) else { return devices };
+        // SAFETY: the stock plugin answers with its list of devices, or null.
+        for device in unsafe { slurm.items::<GresDevice>((stock.plugin.gres_p_get_devices)()) } {
+            let number = DeviceNumber { major: device.major, minor: device.minor };
+            devices.numbering.0.insert(number, device.record_index as usize);
+            devices.allocated.extend((device.allocated != 0).then_some(number));
+        }
+        devices
+    }
+}
 
 impl Internals {
     fn allocate<T>(&self, bytes: usize) -> *mut T {
@@ -44,16 +71,14 @@ impl Internals {
         }
     }
 
-    /// Each file that Slurm knows, and whether it last found it allocated.
-    ///
-    /// # Safety
-    /// `list` must be null or a list of `gres_device_t`.
-    pub unsafe fn devices(&self, list: abi::List) -> Vec<(DeviceNumber, bool)> {
-        // SAFETY: as the caller promised.
-        let devices = unsafe { self.items::<GresDevice>(list) }.into_iter();
-        devices
-            .map(|device| (DeviceNumber { major: device.major, minor: device.minor }, device.allocated != 0))
-            .collect()
+    /// A new bit string of `size` bits, of which those in a list such as `0-3,8` are set.
+    pub fn bits(&self, size: u32, set: &str) -> abi::Bits {
+        // SAFETY: Slurm checks the list against the size.
+        unsafe {
+            let bits = (self.slurm_bit_alloc)(size.into());
+            (self.slurm_bit_unfmt)(bits, c_string(set).as_ptr());
+            bits
+        }
     }
 
     /// # Safety
@@ -73,16 +98,19 @@ impl Internals {
         unsafe { (self.slurm_packmem)(bytes.as_ptr(), bytes.len() as u32, buffer) }
     }
 
+    /// What `pack` added, if that is what comes next. Anything else is left for the next plugin.
+    ///
     /// # Safety
     /// `buffer` must be a `buf_t` that is being read, and must outlive the result.
-    pub unsafe fn unpack<'a>(&self, buffer: abi::Buffer) -> &'a [u8] {
-        let (mut start, mut length) = (null(), 0);
-        // SAFETY: as the caller promised; on success the bytes lie inside the buffer.
-        unsafe {
-            let found = (self.slurm_unpackmem_ptr)(&mut start, &mut length, buffer) == abi::SUCCESS
-                && !start.is_null();
-            if found { std::slice::from_raw_parts(start, length as usize) } else { &[] }
-        }
+    pub unsafe fn unpack_if<'a>(&self, buffer: abi::Buffer, is_ours: fn(&[u8]) -> bool) -> Option<&'a [u8]> {
+        // SAFETY: as the caller promised.
+        let buffer = unsafe { &mut *buffer.cast::<BufferStart>() };
+        // SAFETY: the buffer has that many bytes.
+        let all = unsafe { std::slice::from_raw_parts(buffer.bytes, buffer.size as usize) };
+        let (length, rest) = all.get(buffer.position as usize..)?.split_first_chunk::<4>()?;
+        let bytes = rest.get(..u32::from_be_bytes(*length) as usize).filter(|bytes| is_ours(bytes))?;
+        buffer.position += (length.len() + bytes.len()) as u32;
+        Some(bytes)
     }
 
     /// Whether `task/cgroup` is loaded and has `ConstrainDevices=yes`.
@@ -105,6 +133,21 @@ unsafe fn owned_text(text: *const c_char) -> Option<String> {
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
+/// # Safety
+/// The record's strings must be null or valid.
+unsafe fn describe(record: &GresRecord) -> Gres {
+    // SAFETY: as the caller promised.
+    unsafe {
+        Gres {
+            name: owned_text(record.name).unwrap_or_default().to_ascii_lowercase(),
+            type_name: owned_text(record.type_name),
+            count: record.count,
+            files: owned_text(record.files),
+            is_explicit: record.flags & abi::EXPLICIT != 0,
+        }
+    }
+}
+
 /// slurmd's list of all the node's GRES records.
 pub struct RecordList {
     slurm: &'static Internals,
@@ -117,57 +160,48 @@ impl RecordList {
         Self { slurm, list, cpu_count }
     }
 
-    pub fn configured(&self) -> Vec<Configured> {
-        // SAFETY: the list holds records, whose strings are null or valid.
+    pub fn configured(&self) -> Vec<Gres> {
+        // SAFETY: the list holds records.
         unsafe {
-            let records = self.slurm.items::<GresRecord>(self.list).into_iter();
-            records
-                .map(|record| Configured {
-                    name: owned_text(record.name).unwrap_or_default(),
-                    type_name: owned_text(record.type_name),
-                    count: record.count,
-                    files: owned_text(record.files),
-                })
-                .collect()
+            self.slurm.items::<GresRecord>(self.list).into_iter().map(|record| describe(record)).collect()
         }
     }
 
-    pub fn remove(&self, name: &str) {
-        unsafe extern "C" fn has_id(record: *mut c_void, id: *mut c_void) -> c_int {
-            // SAFETY: the list holds records, and `id` is the number below.
-            unsafe { ((*record.cast::<GresRecord>()).plugin_id == *id.cast::<u32>()).into() }
+    pub fn remove(&self, mut is_unwanted: fn(&Gres) -> bool) {
+        unsafe extern "C" fn ask(record: *mut c_void, is_unwanted: *mut c_void) -> c_int {
+            // SAFETY: the list holds records, and `is_unwanted` is the function below.
+            unsafe { (*is_unwanted.cast::<fn(&Gres) -> bool>())(&describe(&*record.cast())).into() }
         }
-        let mut id = self.slurm.id_of(name);
         // SAFETY: the list frees the records that it drops.
-        unsafe { (self.slurm.slurm_list_delete_all)(self.list, has_id, (&raw mut id).cast()) };
+        unsafe { (self.slurm.slurm_list_delete_all)(self.list, ask, (&raw mut is_unwanted).cast()) };
     }
 
     pub fn append(&self, record: &Record) {
         let slurm = self.slurm;
-        let mask = match record.vendor {
-            Vendor::Nvidia => abi::SETS_CUDA_MASK,
-            Vendor::Amd => abi::SETS_ROCR_MASK,
-            Vendor::Intel => abi::SETS_ZE_MASK,
+        let role = match (record.name.as_str(), record.vendor) {
+            ("shard", _) => abi::SHARED,
+            ("mps", _) => abi::SHARED | abi::ONE_SHARING,
+            (_, Vendor::Nvidia) => abi::SETS_CUDA_MASK,
+            (_, Vendor::Amd) => abi::SETS_ROCR_MASK,
+            (_, Vendor::Intel) => abi::SETS_ZE_MASK,
         };
         let several = if record.files.len() > 1 { abi::SEVERAL_FILES } else { 0 };
-        // SAFETY: the new bit string has a bit for every CPU, and Slurm checks the list against that.
-        let cpu_bits = record.socket.as_ref().map_or(null_mut(), |socket| unsafe {
-            let bits = (slurm.slurm_bit_alloc)(self.cpu_count.into());
-            (slurm.slurm_bit_unfmt)(bits, c_string(&socket.cpus).as_ptr());
-            bits
-        });
+        let explicit = if record.is_explicit { abi::EXPLICIT } else { 0 };
         let filled = GresRecord {
-            flags: abi::HAS_FILE | abi::HAS_TYPE | mask | several,
-            count: 1,
+            flags: abi::HAS_FILE | abi::HAS_TYPE | role | several | explicit,
+            count: record.count,
             cpu_count: self.cpu_count,
             cores: slurm.copy_text(record.socket.as_ref().map(|socket| socket.cores.as_str())),
-            cpu_bits,
+            cpu_bits: record
+                .socket
+                .as_ref()
+                .map_or(null_mut(), |socket| slurm.bits(self.cpu_count, &socket.cpus)),
             files: slurm.copy_text(Some(&record.files.join(","))),
             links: slurm.copy_text(record.links.as_deref()),
-            name: slurm.copy_text(Some("gpu")),
+            name: slurm.copy_text(Some(&record.name)),
             type_name: slurm.copy_text(Some(&record.type_name)),
             unique_id: slurm.copy_text(record.mig_uuid.as_deref()),
-            plugin_id: slurm.id_of("gpu"),
+            plugin_id: slurm.id_of(&record.name),
         };
         let slot: *mut GresRecord = slurm.allocate(size_of::<GresRecord>());
         // SAFETY: the slot is new and large enough. From here on the list owns all of it.

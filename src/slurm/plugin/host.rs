@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use libc::RTLD_DEFAULT;
 
-use super::abi::{self, BuildPrologState, Internals, Logger, SetPrologVariables, StockPlugin};
-use super::release::Release;
+use super::abi::{self, BuildPrologState, Internals, Logger, RocmSmi, SetPrologVariables, StockPlugin};
 use crate::ffi;
+use crate::slurm::release::Release;
 
 #[unsafe(no_mangle)]
 static plugin_name: [u8; 9] = *b"gpufence\0";
@@ -119,12 +119,21 @@ pub fn stock() -> Option<&'static Stock> {
 /// Fails on a series that we do not know, so that none of its structures is ever touched.
 pub fn internals() -> Result<&'static Internals, String> {
     static INTERNALS: OnceLock<Result<Internals, String>> = OnceLock::new();
-    let find = || match release() {
-        // SAFETY: the declarations were compared with this series.
-        release if release.is_known() => unsafe { Internals::find(RTLD_DEFAULT) },
-        release => Err(format!("this gpufence does not know Slurm {release}; it supports 22.05 to 26.05")),
-    };
+    // SAFETY: the declarations were compared with this series.
+    let find = || release().require_known().and_then(|()| unsafe { Internals::find(RTLD_DEFAULT) });
     INTERNALS.get_or_init(find).as_ref().map_err(Clone::clone)
+}
+
+/// ROCm SMI lists the GPUs that it can open when it starts. Up to 25.05 that is before slurmstepd has
+/// entered its cgroup, and Slurm would set the clocks of the node's first GPUs instead of the step's.
+pub fn restart_rocm_smi() {
+    // SAFETY: these are the library's public functions, and no task runs yet that Slurm would ask it about.
+    unsafe {
+        let Ok(library) = RocmSmi::find(RTLD_DEFAULT) else { return };
+        if (library.rsmi_shut_down)() == abi::SUCCESS {
+            (library.rsmi_init)(0);
+        }
+    }
 }
 
 /// Text from a driver or a file cannot end a C string early or forge a line of the log.

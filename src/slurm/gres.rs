@@ -1,0 +1,141 @@
+//! A count of one GRES, as `Gres=` spells it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use crate::inventory::Inventory;
+
+/// These divide GPUs, and stop slurmd if they are configured and find none.
+pub const SHARED: [&str; 2] = ["shard", "mps"];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Gres {
+    pub name: String,
+    pub type_name: Option<String>,
+    pub count: u64,
+    /// From gres.conf.
+    pub files: Option<String>,
+    /// gres.conf's `Flags=explicit`: not even `--exclusive` gets it without asking.
+    pub is_explicit: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Agreement {
+    Exact,
+    /// The count is right, but without types a typed request cannot be served.
+    Untyped,
+    NoGpusConfigured,
+    /// With what slurm.conf says.
+    Differs(String),
+}
+
+impl Gres {
+    /// Reads `gpu:a100:no_consume:2,shard:1K`, and what `scontrol` adds, as in `gpu:(null):4(IDX:0,2-4)`.
+    pub fn parse_list(text: &str) -> Vec<Self> {
+        let mut is_in_brackets = false;
+        let mut plain = text.to_owned();
+        plain.retain(|c| {
+            let is_kept = !is_in_brackets && c != '(';
+            is_in_brackets = c == '(' || (is_in_brackets && c != ')');
+            is_kept
+        });
+        plain.split(',').filter_map(Self::parse).collect()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let mut words = text.trim().split(':').filter(|word| !["", "no_consume"].contains(word));
+        let name = words.next()?.to_owned();
+        let mut words: Vec<_> = words.collect();
+        let count = words.last().and_then(|last| parse_count(last)).inspect(|_| _ = words.pop());
+        let type_name = words.first().map(|&word| word.to_owned());
+        Some(Self { name, type_name, count: count.unwrap_or(1), ..Self::default() })
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.name == "gpu" && self.count > 0
+    }
+
+    pub fn is_shared(&self) -> bool {
+        SHARED.contains(&self.name.as_str()) && self.count > 0
+    }
+}
+
+fn parse_count(text: &str) -> Option<u64> {
+    let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let power = ["", "k", "m", "g", "t", "p"]
+        .iter()
+        .position(|unit| text[digits.len()..].eq_ignore_ascii_case(unit))?;
+    digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
+}
+
+impl fmt::Display for Gres {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.type_name {
+            Some(type_name) => write!(f, "{}:{type_name}:{}", self.name, self.count),
+            None => write!(f, "{}:{}", self.name, self.count),
+        }
+    }
+}
+
+/// The value of `Gres=` for this node, such as `gpu:a100_1g.10gb:7,gpu:h100:2`.
+pub fn value(inventory: &Inventory) -> String {
+    describe(inventory.counts().into_iter().map(|(name, count)| (Some(name), count)))
+}
+
+fn describe<'a>(counts: impl IntoIterator<Item = (Option<&'a str>, u64)>) -> String {
+    let parts = counts.into_iter().map(|(name, count)| {
+        Gres { name: "gpu".to_owned(), type_name: name.map(str::to_owned), count, ..Gres::default() }
+            .to_string()
+    });
+    parts.collect::<Vec<_>>().join(",")
+}
+
+pub fn gpus_by_type(configured: &[Gres]) -> BTreeMap<Option<&str>, u64> {
+    let mut counts = BTreeMap::new();
+    for gres in configured.iter().filter(|gres| gres.is_gpu()) {
+        let count: &mut u64 = counts.entry(gres.type_name.as_deref()).or_default();
+        *count = count.saturating_add(gres.count);
+    }
+    counts
+}
+
+/// Fewer units than the hardware has is a disagreement too: `gpu:8` must not pass for 32 quarters.
+pub fn compare(configured: &[Gres], inventory: &Inventory) -> Agreement {
+    let wanted = gpus_by_type(configured);
+    let found: BTreeMap<_, _> =
+        inventory.counts().into_iter().map(|(name, count)| (Some(name), count)).collect();
+    if wanted.is_empty() {
+        Agreement::NoGpusConfigured
+    } else if wanted == found {
+        Agreement::Exact
+    } else if wanted == BTreeMap::from([(None, found.values().sum())]) {
+        Agreement::Untyped
+    } else {
+        Agreement::Differs(describe(wanted))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::inventory::examples::mixed_node;
+
+    #[test]
+    fn every_spelling_of_a_count_is_read() {
+        let text = "gpu,gpu:4,gpu:k80,gpu:1g.5gb:no_consume:2,bandwidth:lustre:4K,gpu:(null):4(IDX:0,2-4),gpu:t4:1(S:0)";
+        let read: Vec<_> = Gres::parse_list(text).iter().map(Gres::to_string).collect();
+        assert_eq!(read.join(" "), "gpu:1 gpu:4 gpu:k80:1 gpu:1g.5gb:2 bandwidth:lustre:4096 gpu:4 gpu:t4:1");
+        assert_eq!(Gres::parse_list("(null)"), []);
+    }
+
+    #[test]
+    fn only_the_whole_truth_agrees() {
+        let compare_with = |text| compare(&Gres::parse_list(text), &mixed_node());
+        assert_eq!(compare_with("gpu:mi300x_dpx:2,gpu:h100:2,gpu:a100_1g.10gb:2,nic:1"), Agreement::Exact);
+        assert_eq!(compare_with("gpu:6"), Agreement::Untyped);
+        assert_eq!(compare_with("gpu:0"), Agreement::NoGpusConfigured);
+        assert_eq!(compare_with("gpu:4"), Agreement::Differs("gpu:4".into()));
+        let part = "gpu:a100_1g.10gb:2,gpu:h100:2";
+        assert_eq!(compare_with(part), Agreement::Differs(part.into()));
+    }
+}

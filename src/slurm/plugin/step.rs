@@ -1,0 +1,205 @@
+//! In slurmstepd: what its one step holds.
+//!
+//! That is read from Slurm's device list, which covers shard and MPS jobs and the extern step too.
+//! Nothing comes from the job's environment.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::plan::Plan;
+use super::refusal::{self, NEEDS_DEVICE_CGROUP, Refusal};
+use super::slurm_data::Devices;
+use super::spank::Context;
+use super::verdicts::Verdicts;
+use crate::config::{self, Config};
+use crate::fence::{Cgroup, Hierarchy};
+use crate::grant::{Grant, Variable};
+use crate::inventory::Unit;
+use crate::ledger::{self, Entry, Job, Scheduler, Seat};
+use crate::tree::Tree;
+use crate::{discover, ffi};
+
+/// For each of the node's offered units, whether it is held.
+pub type Held = Vec<bool>;
+
+/// Slurm calls us from one thread.
+static STEP: Mutex<Step> = Mutex::new(Step {
+    guard_is_loaded: false,
+    has_device_cgroup: false,
+    was_refused: false,
+    gpu_count: 0,
+    prepared: None,
+    binding: Vec::new(),
+});
+
+struct Step {
+    guard_is_loaded: bool,
+    has_device_cgroup: bool,
+    was_refused: bool,
+    /// By the controller's count, which leaves out shards.
+    gpu_count: u64,
+    /// What the whole step holds, and what each task was found to.
+    prepared: Option<(Held, Verdicts)>,
+    /// In a task: for each of the step's units in Slurm's order, whether `--gpu-bind` chose it.
+    binding: Vec<bool>,
+}
+
+fn step() -> MutexGuard<'static, Step> {
+    ffi::lock(&STEP)
+}
+
+pub enum Duty {
+    /// The node has no GPUs.
+    None,
+    Audit(Arc<Plan>),
+    Enforce(Arc<Plan>),
+}
+
+pub fn duty() -> Result<Duty, Refusal> {
+    // slurmstepd reads plugstack.conf anew, so it has the guard before slurmd has been restarted.
+    let is_audit =
+        || Config::load(Path::new(config::DEFAULT_PATH)).is_ok_and(|config| config.slurm.is_audit());
+    match Plan::current() {
+        Ok(plan) if plan.inventory.is_empty() => Ok(Duty::None),
+        Ok(plan) if plan.is_audit => Ok(Duty::Audit(plan)),
+        Ok(plan) => Ok(Duty::Enforce(plan)),
+        Err(reason) if discover::may_have_gpus(&Tree::live()) && !is_audit() => Err(Refusal::Other(reason)),
+        Err(_) => Ok(Duty::None),
+    }
+}
+
+pub fn note_guard_loaded() {
+    step().guard_is_loaded = true;
+}
+
+pub fn note_gpu_count(count: u64) {
+    // Slurm's mark for a `no_consume` GRES, in place of a count.
+    const NOT_CONSUMED: u64 = u64::MAX - 2;
+    step().gpu_count = if count == NOT_CONSUMED { 0 } else { count };
+}
+
+pub fn note_binding(binding: Vec<bool>) {
+    step().binding = binding;
+}
+
+/// Slurm asks for the devices only when it gives the step a device cgroup, and has loaded its
+/// SPANK plugins by then.
+pub fn note_device_cgroup() {
+    const CAUSE: &str = "plugstack.conf does not load the guard, so only Slurm's own rules confine jobs";
+    let is_first_call = !std::mem::replace(&mut step().has_device_cgroup, true);
+    // gres/gpu has no way to stop this step, but it can keep others from following.
+    if is_first_call && !step().guard_is_loaded && matches!(duty(), Ok(Duty::Enforce(_))) {
+        log::error!("{CAUSE}");
+        refusal::drain_and_requeue(CAUSE, None);
+    }
+}
+
+pub fn is_first_refusal() -> bool {
+    !std::mem::replace(&mut step().was_refused, true)
+}
+
+pub fn prepare(context: &Context, plan: &Plan) -> Result<(), Refusal> {
+    let held = allocated(plan)?;
+    let verdicts = Verdicts::new(context.task_count()?, held.len())
+        .map_err(|error| Refusal::Other(format!("cannot map memory: {error}")))?;
+    step().prepared = Some((held, verdicts));
+    Ok(())
+}
+
+/// To what Slurm restricted last: the step, or one of its tasks. Devices are matched by number, never by position.
+pub fn allocated(plan: &Plan) -> Result<Held, Refusal> {
+    if !step().has_device_cgroup {
+        return Err(Refusal::Other(NEEDS_DEVICE_CGROUP.to_owned()));
+    }
+    let allocated = Devices::current().allocated;
+    let is_held = |unit: &Unit| unit.unshared_files().any(|file| allocated.contains(&file.number()));
+    Ok(plan.inventory.offered().iter().map(|held| plan.withdrawn.is_none() && is_held(held.unit)).collect())
+}
+
+pub fn grant<'a>(plan: &'a Plan, held: &[bool]) -> Grant<'a> {
+    let offered = plan.inventory.offered().into_iter().zip(held);
+    Grant::new(&plan.inventory, offered.filter(|(_, held)| **held).map(|(unit, _)| unit))
+}
+
+/// Of the whole step.
+pub fn whole_grant<'a>(context: &Context, plan: &'a Plan) -> Result<Grant<'a>, Refusal> {
+    // The extern step has no task, only processes that it adopts later.
+    if context.is_extern_step() {
+        return Ok(grant(plan, &allocated(plan)?));
+    }
+    let held = step().prepared.as_ref().map(|(held, _)| grant(plan, held));
+    held.ok_or_else(|| Refusal::Other("the step could not be prepared".to_owned()))
+}
+
+/// Whether the node is still able to give the step what the controller has promised.
+pub fn require_grantable(context: &Context, plan: &Plan, grant: &Grant) -> Result<(), Refusal> {
+    plan.inventory.layout.check(&Tree::live())?;
+    // A job that is running already goes on with what it has.
+    let is_running = || {
+        ledger::entries().flatten().any(|entry| entry.job.has_id_of(&ledger_job(context)) && entry.is_live())
+    };
+    if let Some(trouble) = crate::node::trouble_with(grant).filter(|_| !is_running()) {
+        return Err(Refusal::Other(trouble));
+    }
+    let promised = if context.is_extern_step() { 0 } else { step().gpu_count };
+    if (grant.units().len() as u64) < promised {
+        let reason = plan.withdrawn.as_deref().unwrap_or("Slurm's devices are not the node's units");
+        return Err(Refusal::Other(format!("it was given {promised} GPUs that cannot be granted: {reason}")));
+    }
+    Ok(())
+}
+
+/// slurmstepd sits in `step_N` on cgroup v1 and in `step_N/slurm` on v2. Any other cgroup is not ours to change.
+pub fn cgroup(hierarchy: &Hierarchy) -> Result<Cgroup, Refusal> {
+    let own = hierarchy.cgroup_of(std::process::id())?;
+    let mut nearest =
+        own.path.ancestors().take(2).map(|path| Cgroup { version: own.version, path: path.to_owned() });
+    let found = nearest.find(|cgroup| cgroup.name().starts_with("step_"));
+    found.ok_or_else(|| Refusal::Other(format!("{} is not a step's cgroup", own.path.display())))
+}
+
+/// Slurm arbitrates, so the step does not depend on this.
+pub fn record(context: &Context, grant: &Grant, cgroup: Cgroup) {
+    if !grant.units().is_empty() {
+        let numbering = Devices::current().numbering;
+        let mut entry = Entry::new(ledger_job(context), grant, vec![Seat::new(cgroup, false)]);
+        entry.slurm_indices = grant.units().iter().filter_map(|held| numbering.index_of(held.unit)).collect();
+        ledger::record(&entry).unwrap_or_else(|error| log::warn!("{error}"));
+    }
+}
+
+pub fn note_task_checked(context: &Context, held: &[bool]) -> Result<(), Refusal> {
+    let task = context.task_index()?;
+    if let Some((_, verdicts)) = &step().prepared {
+        verdicts.record_fenced(task, held);
+    }
+    Ok(())
+}
+
+/// In the task. `None` unless slurmstepd has checked it.
+pub fn task_variables(context: &Context, plan: &Plan) -> Option<Vec<Variable>> {
+    let step = step();
+    let open = grant(plan, &step.prepared.as_ref()?.1.held_by(context.task_index().ok()?)?);
+    // With `allow-task-sharing` a task opens all of its step's units, and only the variables bind it.
+    let bound = if step.binding.len() == open.units().len() && step.binding.contains(&true) {
+        let (numbering, mut units) = (Devices::current().numbering, open.units().to_vec());
+        units.sort_by_key(|held| numbering.index_of(held.unit));
+        let chosen = units.into_iter().zip(&step.binding).filter(|(_, chosen)| **chosen);
+        Grant::new(&plan.inventory, chosen.map(|(held, _)| held))
+    } else {
+        open.clone()
+    };
+    Some(open.variables(&bound, plan.naming))
+}
+
+pub fn end(context: &Context) {
+    // srun calls this hook too.
+    if step().has_device_cgroup {
+        ledger::forget(&ledger_job(context));
+    }
+}
+
+fn ledger_job(context: &Context) -> Job {
+    let (job, step) = context.job_and_step();
+    Job { scheduler: Scheduler::Slurm, id: job.to_string(), run: step.into(), witness: None }
+}
