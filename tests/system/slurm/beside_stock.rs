@@ -116,7 +116,7 @@ fn jobs_get_what_stock_slurm_gave_them(site: &Site) {
             "open-probe; until [ $(cat /tmp/out.* | wc -l) = 2 ]; do sleep 0.1; done",
         ),
         format!(
-            "{}\n({ADOPT}\n{}); scancel --user=nobody",
+            "{}\n({ADOPT}\n{}); scancel --partition=p",
             as_user("salloc --no-shell --gpus=1; srun --jobid=$(squeue --noheader --format=%A) true"),
             as_user("open-probe")
         ),
@@ -152,7 +152,7 @@ fn mig_stays_as_it_was_and_its_shards_gain_the_uuid(site: &Site) {
     });
     let shard_of_mig = || {
         trial.cluster.user("salloc --no-shell --gres=gpu:nvidia_h100:2");
-        let probe = Probe::one(&trial.cluster.user("srun --gres=shard:1 open-probe; scancel --user=nobody"));
+        let probe = Probe::one(&trial.cluster.user("srun --gres=shard:1 open-probe; scancel --partition=p"));
         trial.cluster.wait_for_empty_queue();
         probe
     };

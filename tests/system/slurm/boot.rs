@@ -99,12 +99,12 @@ fn slurmd_waits_for_its_units_and_fences_outlast_a_daemon_reload(site: &Site) {
     cluster.wait_until("systemctl is-active slurmd && scontrol show node n1 | grep -q 'State=IDLE '");
 
     let script = "open-probe; touch /tmp/up; until [ -e /tmp/on ]; do sleep 0.5; done; open-probe";
-    cluster.user(&format!("sbatch --gpus=2 --output=/tmp/job.out --wrap=\"srun --gpus=1 sh -c '{script}; cat /proc/self/cgroup'; open-probe\""));
+    cluster.user(&format!("sbatch --gres=gpu:2 --output=/tmp/job.out --wrap=\"srun --gres=gpu:1 sh -c '{script}; cat /proc/self/cgroup'; open-probe\""));
     cluster.wait_until("[[ -e /tmp/up ]]");
     cluster.ok("systemctl daemon-reload; systemctl daemon-reexec; systemctl restart slurmd; touch /tmp/on");
     cluster.wait_for_empty_queue();
     let output = cluster.ok("cat /tmp/job.out");
-    assert_contains(&output, "/system.slice/slurmstepd.scope/");
+    assert_contains(&output, "slurmstepd.scope/job_1/");
     let [before, after, batch] = &Probe::all(&output)[..] else { panic!("{output}") };
     before.assert("renderD128", "ROCR=0");
     after.assert("renderD128", "ROCR=0");

@@ -7,6 +7,7 @@ mod jobs;
 mod other_gres;
 mod queue;
 mod registration;
+mod site_config;
 mod switching;
 mod vendor_features;
 
@@ -16,6 +17,7 @@ use testbed::supplies::Root;
 use crate::suite::Suite;
 
 pub fn register(suite: &mut Suite) {
+    suite.plain("slurm", site_config::TESTS);
     let own = std::env::var_os("GPUFENCE_TEST_SLURM_ROOTS").unwrap_or_default();
     let own = std::env::split_paths(&own).filter(|path| path.is_absolute()).map(Root::Own);
     for root in [Root::Debian12, Root::Debian13].into_iter().chain(own) {

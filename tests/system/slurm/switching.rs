@@ -218,7 +218,7 @@ fn one_node_of_two_is_switched_on_and_off_under_running_jobs(site: &Site) {
     assert_eq!(cluster.ok("squeue --noheader --format=%T"), "RUNNING\n".repeat(4));
     assert_eq!(cluster.ok("sinfo --noheader --list-reasons"), "");
 
-    cluster.ok("scancel --user=nobody");
+    cluster.ok("scancel --partition=p");
     cluster.wait_for_empty_queue();
     switch("enforce_on = 'n1,n2'");
     let with_us = heterogeneous();
@@ -245,7 +245,7 @@ fn a_job_across_two_kinds_of_node_gets_the_right_units_on_each(site: &Site) {
     );
 
     // A refusal on the second node sends the whole job back.
-    cluster.ok("scancel --user=nobody; second-host.sh rm /dev/dri/renderD128");
+    cluster.ok("scancel --partition=p; second-host.sh rm /dev/dri/renderD128");
     cluster.wait_for_empty_queue();
     let job = cluster
         .user("sbatch --parsable -N2 --gpus-per-node=1 --output=/dev/null --wrap='srun touch /tmp/it-ran'");

@@ -71,7 +71,7 @@ if [[ $3 == hybrid ]]; then
 	mount --mkdir -t cgroup2 cgroup2 sys/fs/cgroup/unified
 fi
 
-echo n1 >proc/sys/kernel/hostname
+echo n1 | tee etc/hostname >proc/sys/kernel/hostname
 echo '127.0.0.1 localhost n1' >etc/hosts
 rm -rf etc/gpufence
 pivot_root . mnt

@@ -230,18 +230,39 @@ impl Drop for Server {
     }
 }
 
-/// A guest without a network. It unpacks the payload from a second disk and talks on a serial port.
+/// A guest without a network. It talks on a serial port, and unpacks the payload from behind its root
+/// file system: the kernel would name two disks in either order.
 fn qemu(platform: &Platform, payload: &Path, scratch: &Path) -> Command {
     let guest = platform.root.guest_folder();
     let archive = scratch.join("payload.tar");
     supplies::run(Command::new("tar").arg("-cf").arg(&archive).arg("-C").arg(payload).arg("."));
+    let images =
+        [guest.join("root.img"), archive].map(|image| (fs::metadata(&image).unwrap().len() / 512, image));
+    let extents =
+        images.each_ref().map(|(sectors, image)| format!("RW {sectors} FLAT \"{}\" 0\n", image.display()));
+    let disk = scratch.join("disk.vmdk");
+    fs::write(
+        &disk,
+        format!("version=1\nCID=1\nparentCID=ffffffff\ncreateType=\"monolithicFlat\"\n{}", extents.concat()),
+    )
+    .unwrap();
     let init = format!(
-        "/usr/bin/mount -t devtmpfs dev /dev; /usr/bin/tar -xf /dev/nvme0n2 -C /opt; exec /opt/testbed/guest-init.sh {}",
+        "/usr/bin/mount -t devtmpfs dev /dev; /usr/bin/dd if=/dev/nvme0n1 bs=1M skip={} | /usr/bin/tar -xC /opt; exec /opt/testbed/guest-init.sh {}",
+        images[0].0 >> 11,
         platform.cgroups.name()
     );
     let mut qemu = Command::new("setpriv");
     qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64", "-accel", "tcg", "-m", "2G"])
-        .args(["-nodefaults", "-display", "none", "-no-reboot", "-snapshot", "-device", "nvme,serial=0"])
+        .args([
+            "-nodefaults",
+            "-display",
+            "none",
+            "-no-reboot",
+            "-snapshot",
+            "-device",
+            "nvme,serial=0,drive=disk",
+        ])
+        .args(["-drive", &format!("id=disk,if=none,format=vmdk,file={}", disk.display())])
         .args(["-serial", &format!("file:{}/console", scratch.display()), "-serial", "stdio"])
         .arg("-kernel")
         .arg(guest.join("kernel"))
@@ -249,9 +270,5 @@ fn qemu(platform: &Platform, payload: &Path, scratch: &Path) -> Command {
         .arg(format!(
             "root=/dev/nvme0n1 rw console=ttyS0 quiet panic=-1 mitigations=off init=/bin/sh -- -c \"{init}\""
         ));
-    for (number, image) in [(1, guest.join("root.img")), (2, archive)] {
-        qemu.args(["-drive", &format!("id=disk{number},if=none,format=raw,file={}", image.display())]);
-        qemu.args(["-device", &format!("nvme-ns,drive=disk{number},nsid={number}")]);
-    }
     qemu
 }
