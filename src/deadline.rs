@@ -1,22 +1,22 @@
 //! Runs a scheduler's command, which may wait for ever for its server.
 
 use std::io::{self, Read};
-use std::process::{Command, Output, Stdio};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{ChildStdout, Command, Output, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process_group};
 
 /// Output past `max_bytes` is an error. This starts threads, so it is not for use inside a scheduler's daemon.
 pub fn output(command: &mut Command, patience: Duration, max_bytes: u64) -> io::Result<Output> {
     let deadline = Instant::now() + patience;
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let readers = [read_aside(child.stdout.take(), max_bytes), read_aside(child.stderr.take(), max_bytes)];
-    let late = || {
-        io::Error::new(io::ErrorKind::TimedOut, format!("it did not answer within {} s", patience.as_secs()))
-    };
     let collect = |reader: &mpsc::Receiver<io::Result<Vec<u8>>>| {
         reader
             .recv_timeout(deadline.saturating_duration_since(Instant::now()))
-            .unwrap_or_else(|_| Err(late()))
+            .unwrap_or_else(|_| Err(late(patience)))
     };
     let streams = collect(&readers[0]).and_then(|stdout| Ok((stdout, collect(&readers[1])?)));
     if streams.is_err() {
@@ -24,6 +24,39 @@ pub fn output(command: &mut Command, patience: Duration, max_bytes: u64) -> io::
     }
     let status = child.wait()?;
     streams.map(|(stdout, stderr)| Output { status, stdout, stderr })
+}
+
+/// Hands the output to `read` as it comes. A command that fails is an error, with its last words.
+pub fn stream<T>(
+    command: &mut Command,
+    patience: Duration,
+    read: impl FnOnce(ChildStdout) -> T,
+) -> io::Result<T> {
+    // In a group of its own, so that a wrapper's children do not keep the pipe open.
+    command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn()?;
+    let (errors, group) = (read_aside(child.stderr.take(), 1 << 20), Pid::from_child(&child));
+    let (done, waiting) = mpsc::channel::<()>();
+    let watchdog = std::thread::spawn(move || {
+        let is_late = waiting.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout);
+        is_late && kill_process_group(group, Signal::KILL).is_ok()
+    });
+    let value = child.stdout.take().map(read);
+    let (status, errors) = (child.wait()?, errors.recv_timeout(Duration::from_secs(1)));
+    drop(done);
+    if watchdog.join().unwrap_or(false) {
+        return Err(late(patience));
+    }
+    // It dies of a closed pipe if `read` has given up, and `read` then knows why.
+    value.filter(|_| status.success() || status.signal() == Some(libc::SIGPIPE)).ok_or_else(|| {
+        let errors = errors.ok().and_then(Result::ok).unwrap_or_default();
+        let last = String::from_utf8_lossy(&errors).lines().last().map(str::to_owned);
+        io::Error::other(last.unwrap_or_else(|| status.to_string()))
+    })
+}
+
+fn late(patience: Duration) -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, format!("it did not answer within {} s", patience.as_secs()))
 }
 
 fn read_aside(

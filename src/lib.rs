@@ -2,11 +2,13 @@
 //!
 //! Data moves one way: [`discover`] reads the hardware into an [`inventory`], a scheduler's choice
 //! of units becomes a [`grant`], and the [`fence`] enforces it. The [`ledger`] knows who holds what.
-//! [`slurm`], [`pbs`] and [`lsf`] only translate.
+//! [`slurm`], [`pbs`] and [`lsf`] only translate. Apart from all that, [`cluster`] reads a
+//! scheduler's own reports to say where GPUs are free and why a job waits.
 //!
 //! Unsafe code is denied except in the modules that allow it by name.
 
 pub mod capture;
+pub mod cluster;
 pub mod config;
 mod deadline;
 pub mod discover;

@@ -10,6 +10,7 @@ mod labels;
 mod orders;
 mod request;
 mod session;
+pub mod settings;
 pub mod site_config;
 mod vnodes;
 

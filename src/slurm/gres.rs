@@ -32,18 +32,25 @@ pub enum Agreement {
 impl Gres {
     /// Reads `gpu:a100:no_consume:2,shard:1K`, and what `scontrol` adds, as in `gpu:(null):4(IDX:0,2-4)`.
     pub fn parse_list(text: &str) -> Vec<Self> {
+        Self::with_details(text).map(|(gres, _)| gres).collect()
+    }
+
+    /// Each with what its closing brackets hold.
+    pub fn with_details(text: &str) -> impl Iterator<Item = (Self, &str)> {
         let mut is_in_brackets = false;
-        let mut plain = text.to_owned();
-        plain.retain(|c| {
-            let is_kept = !is_in_brackets && c != '(';
+        let entries = text.split(move |c| {
             is_in_brackets = c == '(' || (is_in_brackets && c != ')');
-            is_kept
+            c == ',' && !is_in_brackets
         });
-        plain.split(',').filter_map(Self::parse).collect()
+        entries.filter_map(|entry| {
+            let (plain, details) =
+                entry.strip_suffix(')').and_then(|entry| entry.rsplit_once('(')).unwrap_or((entry, ""));
+            Some((Self::parse(plain)?, details))
+        })
     }
 
     fn parse(text: &str) -> Option<Self> {
-        let mut words = text.trim().split(':').filter(|word| !["", "no_consume"].contains(word));
+        let mut words = text.trim().split(':').filter(|word| !["", "no_consume", "(null)"].contains(word));
         let name = words.next()?.to_owned();
         let mut words: Vec<_> = words.collect();
         let count = words.last().and_then(|last| parse_count(last)).inspect(|_| _ = words.pop());

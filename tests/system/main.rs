@@ -2,6 +2,7 @@
 //! the reason.
 
 mod captures;
+mod cluster;
 mod fence;
 mod hardware;
 mod health;
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
     health::register(&mut suite);
     captures::register(&mut suite);
     library::register(&mut suite);
+    cluster::register(&mut suite);
     fence::register(&mut suite);
     pbs::register(&mut suite);
     lsf::register(&mut suite);

@@ -1,5 +1,6 @@
 //! The `gpufence` command.
 
+mod cluster;
 mod config;
 mod elim;
 mod list;
@@ -49,6 +50,10 @@ enum Command {
         #[command(flatten)]
         source: source::Source,
     },
+    /// Count the cluster's GPUs by type: present, free and usable, and what keeps the rest
+    Avail(cluster::AvailArguments),
+    /// Say why a job or pod waits, and what would start it
+    Why(cluster::WhyArguments),
     /// For Slurm's HealthCheckProgram: drain this node if a GPU is unhealthy
     SlurmHealth,
     /// For slurmd's ExecStartPre: wait until the configured units exist
@@ -88,6 +93,8 @@ fn main() -> ExitCode {
             source.capture(&node)?.save(file).with_context(|| format!("cannot write {}", file.display()))?;
             Ok(ExitCode::SUCCESS)
         }),
+        Command::Avail(arguments) => node().and_then(|node| cluster::avail(arguments, &node.config)),
+        Command::Why(arguments) => node().and_then(|node| cluster::why(arguments, &node.config)),
         Command::SlurmHealth => slurm::check_health(node()),
         Command::SlurmWait(arguments) => Ok(slurm::wait(arguments)),
         Command::SlurmDrain(arguments) => slurm::drain(arguments),

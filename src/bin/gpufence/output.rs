@@ -16,7 +16,11 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 pub fn print_json(report: &impl Serialize) -> Result<()> {
-    print(&(serde_json::to_string_pretty(report)? + "\n"))
+    // serde escapes only the controls below the space, and terminals obey some above it too.
+    let escape =
+        |c: char| if c > '~' && c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    let text = serde_json::to_string_pretty(report)? + "\n";
+    print(&if text.bytes().all(|byte| byte <= b'~') { text } else { text.chars().map(escape).collect() })
 }
 
 pub fn complain(message: &str) {

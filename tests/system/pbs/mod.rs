@@ -14,13 +14,17 @@ use crate::suite::{Site, Suite};
 
 const NOT_INSTALLED: &str = "PBS is not installed: there is no PBS_EXEC, /etc/pbs.conf or /opt/pbs";
 
+pub fn lack() -> Option<&'static str> {
+    pbs::installation().is_none().then_some(NOT_INSTALLED)
+}
+
 pub fn register(suite: &mut Suite) {
     for cgroups in [Cgroups::V1, Cgroups::V2] {
         let platform = Platform { root: Root::Debian13, cgroups, in_guest: !cgroups.is_mounted_here() };
         suite.in_sandbox("pbs_stand_in", &platform, stand_in::TESTS);
 
         let platform = Platform { root: Root::Host, cgroups, in_guest: false };
-        let lack = pbs::installation().is_none().then_some(NOT_INSTALLED);
+        let lack = lack();
         suite.in_sandbox_unless(lack, "pbs", &platform, jobs::TESTS);
         suite.in_sandbox_unless(lack, "pbs", &platform, faults::TESTS);
         // What the server is told does not depend on the cgroup version, and pbs_cgroups knows only v1.

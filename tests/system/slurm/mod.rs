@@ -16,11 +16,15 @@ use testbed::supplies::Root;
 
 use crate::suite::Suite;
 
-pub fn register(suite: &mut Suite) {
-    suite.plain("slurm", site_config::TESTS);
+pub fn roots() -> Vec<Root> {
     let own = std::env::var_os("GPUFENCE_TEST_SLURM_ROOTS").unwrap_or_default();
     let own = std::env::split_paths(&own).filter(|path| path.is_absolute()).map(Root::Own);
-    for root in [Root::Debian12, Root::Debian13].into_iter().chain(own) {
+    [Root::Debian12, Root::Debian13].into_iter().chain(own).collect()
+}
+
+pub fn register(suite: &mut Suite) {
+    suite.plain("slurm", site_config::TESTS);
+    for root in roots() {
         let without_detectors =
             matches!(root, Root::Own(_)).then_some("it needs Debian's NVML and ROCm SMI plugins");
         for cgroups in [Cgroups::V1, Cgroups::V2] {

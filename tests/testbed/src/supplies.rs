@@ -41,7 +41,7 @@ impl Root {
             Self::Debian13 => {
                 ("trixie", ",python3,systemd,dbus,slurmdbd,mariadb-server-core,mariadb-client-core")
             }
-            Self::Benchmark => ("trixie", ",rocm-smi,hyperfine"),
+            Self::Benchmark => ("trixie", ",rocm-smi,hyperfine,jq,time"),
             Self::Host => return "/".into(),
             Self::Own(path) => return path.clone(),
         };
@@ -92,7 +92,17 @@ pub fn payload() -> TempDir {
     compile("broken_library.c", &tools.join("hangs.so"), &["-shared", "-fPIC", "-DFAULT=pause()"]);
     fs::copy(sources().join("python/pbs.py"), tools.join("pbs.py")).unwrap();
     run(Command::new("chmod").args(["-R", "a+rX"]).arg(stage.path().join("opt")));
+    if let Some(programs) = kubernetes() {
+        std::os::unix::fs::symlink(programs, stage.path().join("opt/kubernetes")).unwrap();
+    }
     stage
+}
+
+/// The folder with etcd, kube-apiserver, kube-scheduler and kubectl, if there is one.
+pub fn kubernetes() -> Option<PathBuf> {
+    let named = std::env::var_os("GPUFENCE_TEST_KUBERNETES").map(PathBuf::from);
+    Some(named.unwrap_or(project().join("target/kubernetes/bin")))
+        .filter(|folder| folder.join("kube-scheduler").exists())
 }
 
 /// Builds the C API's test as a user would build a program, and adds it to the payload.

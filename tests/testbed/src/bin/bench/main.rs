@@ -1,6 +1,7 @@
 //! `make bench`: times gpufence beside its peers, on the same synthetic nodes and in one run.
 //! Arguments name the parts to run.
 
+mod cluster;
 mod command;
 mod lsf;
 mod pbs;
@@ -14,8 +15,13 @@ use testbed::machine::{Cgroups, Platform};
 use testbed::supplies::{self, Root};
 
 type Part = (&'static str, fn(&Platform, &Path));
-const PARTS: &[Part] =
-    &[("command", command::run), ("slurm", slurm::run), ("pbs", pbs::run), ("lsf", lsf::run)];
+const PARTS: &[Part] = &[
+    ("command", command::run),
+    ("slurm", slurm::run),
+    ("pbs", pbs::run),
+    ("lsf", lsf::run),
+    ("cluster", cluster::run),
+];
 
 fn main() -> ExitCode {
     let platform = Platform::for_slurm(Root::Benchmark, Cgroups::for_slurm_here());
