@@ -1,6 +1,10 @@
 PREFIX ?= /usr/local
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-BUILT := $(or $(CARGO_TARGET_DIR),target)/release
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+# What `install` takes: the output of `all`, unless that of `portable` is named.
+BUILT := $(TARGET)/release
+TRIPLE := $(shell uname -m)-unknown-linux-gnu
+PORTABLE := $(TARGET)/$(TRIPLE)/release
 TOP := $(DESTDIR)$(PREFIX)
 LIB := $(TOP)/lib
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
@@ -8,15 +12,33 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 place = sed 's|/usr/local/|$(PREFIX)/|' $(2) >"$(3)/.new" && chmod $(1) "$(3)/.new" && mv "$(3)/.new" "$(3)/$(notdir $(2))"
 LINTERS := target/linters/bin
 
-.PHONY: all install uninstall demo test test-pbs test-lsf lint bench clean
+.PHONY: all portable packages install install-portable uninstall demo test test-pbs test-lsf soak lint bench clean
 
 all:
 	@scripts/install-tools.sh build
 	cargo build --release --locked
 
+# Linked by Zig against glibc 2.28, which is RHEL 8's. The packages, the tests and the benchmark use this build.
+portable: target/linker/installed
+	@scripts/install-tools.sh build
+	PATH="$(CURDIR)/target/linker/bin:$$PATH" cargo-zigbuild zigbuild --release --locked --target $(TRIPLE).2.28
+
+target/%/installed: scripts/%.txt
+	@scripts/install-tools.sh python
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+packages: portable
+	@scripts/install-tools.sh packages
+	scripts/make-packages.sh target/packages
+
 # Builds only if nothing is built yet, so that `sudo make install` needs no Rust.
 $(BUILT)/gpufence $(BUILT)/libgpufence.so:
 	$(MAKE) all
+
+install-portable:
+	$(MAKE) install BUILT=$(PORTABLE)
 
 # Files are renamed into place: a job that starts meanwhile loads the old library or the new, never half of one.
 install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
@@ -37,36 +59,42 @@ install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
 	$(call place,644,packaging/lsf/starter.sh,$(LIB)/gpufence/lsf)
 	$(call place,644,packaging/lsf/lsfd.conf,$(LIB)/gpufence/lsf)
 	$(call place,644,packaging/systemd/gpufence-lsf.service,$(LIB)/systemd/system)
+	umask 022 && $(BUILT)/gpufence write-manual "$(TOP)/share"
+	umask 022 && mkdir -p "$(TOP)/share/doc/gpufence/docs"
+	install -m 644 README.md CHANGELOG.md LICENSE-* "$(TOP)/share/doc/gpufence"
+	install -m 644 docs/*.md "$(TOP)/share/doc/gpufence/docs"
 
 # The plugin folder stays, because Slurm refuses a PluginDir that names a missing one.
 uninstall:
 	rm -f "$(LIB)/gpufence/slurm/guard.conf" "$(LIB)/gpufence/slurm/gres_gpu.so" "$(TOP)/bin/gpufence" "$(LIB)/libgpufence.so"
 	rm -f "$(TOP)/include/gpufence.h" "$(LIB)/pkgconfig/gpufence.pc" "$(TOP)/share/gpufence/pbs_hook.py"
 	rm -rf "$(LIB)/gpufence/slurm-health" "$(LIB)/gpufence/lsf" "$(LIB)/systemd/system/gpufence-lsf.service"
+	cd "$(TOP)/share" && rm -rf doc/gpufence man/man1/gpufence.1 man/man1/gpufence-*.1
+	cd "$(TOP)/share" && rm -f bash-completion/completions/gpufence zsh/site-functions/_gpufence fish/vendor_completions.d/gpufence.fish
 
-demo bench: all
+demo bench: portable
 	@scripts/install-tools.sh sandbox
-	cargo build --quiet --locked --package testbed --bin $@
-	@$(SUDO) $(BUILT)/../debug/$@ $(PARTS)
+	cargo build --quiet --locked --package testbed --example $@
+	@$(SUDO) $(TARGET)/debug/examples/$@ $(PARTS)
 
-test: all
-	@scripts/install-tools.sh sandbox test
+test: portable
+	@scripts/install-tools.sh sandbox test packages
 	$(MAKE) lint
 	cargo test --locked
 
-test-pbs test-lsf: all
+test-pbs test-lsf: portable
 	@scripts/install-tools.sh sandbox test
 	cargo test --locked --test system -- $(@:test-%=%)
 
-$(LINTERS)/ruff: scripts/linters.txt
-	python3 -m venv target/linters
-	$(LINTERS)/pip install --quiet --disable-pip-version-check --requirement $<
-	touch $@
+soak: portable
+	@scripts/install-tools.sh sandbox test
+	GPUFENCE_TEST_SOAK=1 cargo test --locked --test system -- stress::
+	GPUFENCE_TEST_SOAK=1 cargo test --locked --test system -- garbage_on_the_socket
 
-lint: $(LINTERS)/ruff
+lint: target/linters/installed
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run packaging/slurm/slurm-health packaging/lsf/eexec packaging/lsf/*.sh scripts/*.sh tests/testbed/scripts/*.sh
+	shellcheck .ci/run packaging/slurm/slurm-health packaging/lsf/eexec packaging/*/*.sh scripts/*.sh tests/testbed/scripts/*.sh
 	$(LINTERS)/ruff format --check
 	$(LINTERS)/ruff check
 	$(LINTERS)/mypy

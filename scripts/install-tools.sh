@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: install-tools.sh build|sandbox|test...
+# Usage: install-tools.sh build|python|packages|sandbox|test...
 # On Debian, installs what is missing for those purposes. Elsewhere it only names it.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
@@ -24,6 +24,12 @@ for purpose in "$@"; do
 		need 'cargo --version' "${rust[@]}" ca-certificates
 		need 'cc --version' gcc libc6-dev
 		;;
+	python)
+		need 'python3 -c "import ensurepip"' python3-venv
+		;;
+	packages)
+		need 'rpmbuild --version' rpm
+		;;
 	sandbox)
 		need 'mmdebstrap --version' mmdebstrap
 		need 'test -e /usr/share/keyrings/debian-archive-trixie-stable.gpg' debian-archive-keyring
@@ -33,7 +39,7 @@ for purpose in "$@"; do
 		need 'cargo clippy --version' "$clippy"
 		need 'cargo fmt --version' "$rustfmt"
 		need 'shellcheck --version' shellcheck
-		need 'python3 -c "import ensurepip"' python3-venv
+		need 'valgrind --version' valgrind
 		need 'pkg-config --version' pkgconf
 		need 'command -v mke2fs' e2fsprogs
 		need 'qemu-system-x86_64 --version' qemu-system-x86

@@ -119,6 +119,23 @@ impl TryFrom<String> for HostList {
     }
 }
 
+/// The reverse of [`HostList::names`], for names that end in their number.
+pub fn fold(names: &[String]) -> String {
+    fn split(name: &str) -> (&str, &str) {
+        name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len())
+    }
+    let follows = |low: &String, high: &String| {
+        let (stem, digits) = split(low);
+        let next = digits.parse::<u32>().ok().and_then(|number| number.checked_add(1));
+        next.is_some_and(|next| *high == format!("{stem}{next:00$}", digits.len()))
+    };
+    let runs = names.chunk_by(follows).map(|run| match run {
+        [first, .., last] => format!("{}[{}-{}]", split(first).0, split(first).1, split(last).1),
+        _ => run.concat(),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}
+
 /// This machine's name, without its domain.
 pub fn short_host_name() -> String {
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
@@ -134,6 +151,7 @@ mod tests {
         let list: HostList = "gpu[08-10,7], r[1-2]n[9-10]x,login".parse().unwrap();
         let names = "gpu08 gpu09 gpu10 gpu7 r1n9x r1n10x r2n9x r2n10x login";
         assert_eq!(list.names().join(" "), names);
+        assert_eq!(fold(&list.names()), "gpu[08-10],gpu7,r1n9x,r1n10x,r2n9x,r2n10x,login");
         assert!(names.split(' ').all(|name| list.contains(name)));
         assert!(
             !["gpu8", "gpu07", "gpu010", "r1n09x", "r1n9", "login1", ""]

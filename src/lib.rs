@@ -2,12 +2,13 @@
 //!
 //! Data moves one way: [`discover`] reads the hardware into an [`inventory`], a scheduler's choice
 //! of units becomes a [`grant`], and the [`fence`] enforces it. The [`ledger`] knows who holds what.
-//! [`slurm`], [`pbs`] and [`lsf`] only translate. Apart from all that, [`cluster`] reads a
-//! scheduler's own reports to say where GPUs are free and why a job waits.
+//! [`slurm`], [`pbs`] and [`lsf`] only translate. Beside that flow, [`cluster`] reads a scheduler's own
+//! reports to say where GPUs are free and why a job waits, and [`check`] looks for a site's mistakes.
 //!
 //! Unsafe code is denied except in the modules that allow it by name.
 
 pub mod capture;
+pub mod check;
 pub mod cluster;
 pub mod config;
 mod deadline;
@@ -19,13 +20,15 @@ pub mod grant;
 pub mod hostlist;
 pub mod inventory;
 pub mod ledger;
+pub mod lines;
 pub mod listing;
 pub mod lsf;
 pub mod node;
 pub mod pbs;
-mod process;
+pub mod process;
 pub mod slurm;
 mod stored;
 pub mod tree;
+mod words;
 
 pub use stored::make_run_folder;

@@ -18,7 +18,7 @@ use crate::inventory::layout::LayoutChanged;
 use crate::tree::{ReadError, Tree};
 use crate::{ffi, stored};
 
-const SNAPSHOT: &str = "/run/gpufence/inventory.json";
+pub const SNAPSHOT: &str = "/run/gpufence/inventory.json";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Caller {
@@ -160,10 +160,8 @@ pub fn snapshot() -> Result<Option<Inventory>, ReadError> {
 /// What is wrong with a granted GPU: by the last health check, or because it has left the bus since.
 /// Jobs fail at once on a lost GPU, so many could be given it before the next check.
 pub fn trouble_with(grant: &Grant) -> Option<String> {
-    let mut gpus: Vec<_> = grant.units().iter().map(|held| held.gpu).collect();
-    gpus.dedup_by_key(|gpu| gpu.pci);
-    let latest = (!gpus.is_empty()).then(snapshot)?.ok().flatten().unwrap_or_default();
-    gpus.into_iter().find_map(|gpu| {
+    let latest = (!grant.units().is_empty()).then(snapshot)?.ok().flatten().unwrap_or_default();
+    grant.gpus().find_map(|gpu| {
         let known = latest.gpus.iter().find(|seen| seen.pci == gpu.pci).and_then(|seen| seen.trouble());
         let trouble =
             known.or_else(|| discover::is_lost(&Tree::live(), gpu).then_some(discover::OFF_THE_BUS))?;

@@ -34,6 +34,11 @@ impl Process {
         })
     }
 
+    /// False once it has ended, even if another has its id by now.
+    pub fn exists(&self) -> bool {
+        Self::of(self.pid).is_some_and(|now| now.started == self.started)
+    }
+
     pub fn all() -> impl Iterator<Item = Self> {
         let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
         names.filter_map(|name| Self::of(name.to_str()?.parse().ok()?))

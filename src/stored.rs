@@ -10,8 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::tree::{self, ReadError};
 
-const RUN_FOLDER: &str = "/run/gpufence";
+pub const RUN_FOLDER: &str = "/run/gpufence";
 const FORMAT: u32 = 1;
+/// The extension of a file that is being written, up to the id of the thread that writes it.
+const DRAFT: &str = "draft";
 
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
@@ -26,6 +28,12 @@ pub enum DecodeError {
 pub struct WriteError {
     pub path: PathBuf,
     pub cause: io::Error,
+}
+
+impl WriteError {
+    pub fn is_timeout(&self) -> bool {
+        self.cause.kind() == io::ErrorKind::TimedOut
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,7 +69,7 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, ReadError> {
 
 /// All can read the file whatever the umask, which may be a job's.
 pub fn save<T: Serialize>(path: &Path, content: &T) -> Result<(), WriteError> {
-    let draft = path.with_extension(format!("draft{}", std::process::id()));
+    let draft = path.with_extension(format!("{DRAFT}{}", rustix::thread::gettid().as_raw_nonzero()));
     let write = || {
         let create = || File::options().write(true).create(true).truncate(true).mode(0o644).open(&draft);
         let mut file =
@@ -74,6 +82,16 @@ pub fn save<T: Serialize>(path: &Path, content: &T) -> Result<(), WriteError> {
         let _ = fs::remove_file(&draft);
         WriteError { path: path.to_owned(), cause }
     })
+}
+
+/// Those whose writers were killed.
+pub fn remove_drafts(folder: &Path) {
+    for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        let writer = path.extension().and_then(|extension| extension.to_str()?.strip_prefix(DRAFT));
+        if writer.is_some_and(|thread| !Path::new("/proc").join(thread).exists()) {
+            let _ = fs::remove_file(path);
+        }
+    }
 }
 
 pub fn make_run_folder() -> io::Result<()> {

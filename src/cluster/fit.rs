@@ -90,7 +90,7 @@ impl View {
         chunk: &'a Chunk,
     ) -> impl Iterator<Item = &'a Condition> {
         let fails = move |condition: &&Condition| {
-            !condition.holds_on(part) && !(self.shares_labels && can_borrow(node, part, condition))
+            !(condition.holds_on(part) || (self.shares_labels && can_borrow(node, part, condition)))
         };
         let none_holds = chunk.alternatives.iter().all(|set| set.iter().any(|condition| fails(&condition)));
         let of_alternatives =

@@ -5,13 +5,12 @@
 
 pub mod avail;
 mod fit;
-mod input;
+pub(crate) mod input;
 mod kubernetes;
 pub mod model;
-mod pbs;
+pub(crate) mod pbs;
 pub mod read;
 mod request;
 mod resource;
 mod slurm;
 pub mod why;
-mod words;

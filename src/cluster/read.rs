@@ -195,8 +195,7 @@ impl<'a> Reader<'a> {
 /// PBS's commands are often not on `PATH`.
 fn folder_with(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let of_pbs = || Some(crate::pbs::settings::folder("PBS_EXEC")?.join("bin"));
     std::env::split_paths(&path)
-        .chain(std::iter::once_with(of_pbs).flatten())
+        .chain(std::iter::once_with(crate::pbs::settings::commands).flatten())
         .find(|folder| folder.is_absolute() && folder.join(program).is_file())
 }

@@ -35,8 +35,7 @@ fn memory_errors(count: u64) -> Option<String> {
 /// Quick enough for each launch, and true inside a fence too.
 pub fn is_lost(tree: &Tree, gpu: &Gpu) -> bool {
     let device = Device { vendor: gpu.vendor, folder: gpu.pci.sysfs(), parent: None };
-    matches!(tree.text(&format!("{}/vendor", device.folder)), Ok(None))
-        || (!device.is_asleep(tree) && device.is_off_the_bus(tree))
+    matches!(tree.text(&format!("{}/vendor", device.folder)), Ok(None)) || device.is_lost(tree)
 }
 
 /// For AMD and Intel. It also sets the temperature.

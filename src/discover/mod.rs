@@ -112,7 +112,7 @@ fn explain(
             gpu.set_aside = Some(format!("it is bound to {driver}, for virtual machines"));
             return;
         }
-        Some((device, _)) if !device.is_asleep(tree) && device.is_off_the_bus(tree) => OFF_THE_BUS.to_owned(),
+        Some((device, _)) if device.is_lost(tree) => OFF_THE_BUS.to_owned(),
         Some((_, Some(driver))) if !expected.contains(&driver.as_str()) => {
             format!("it is bound to {driver}, not to {}", expected.join(" or "))
         }

@@ -104,7 +104,8 @@ impl<'a> Driver<'a> {
         };
         gpu.uuid.clone_from(&device.uuid);
         gpu.temperature_c = device.temperature_c.and_then(|celsius| health::plausible(celsius.into()));
-        gpu.sickness = health::from_nvml(&device.health, gpu.temperature_c);
+        let lost = on_bus.is_lost(self.tree).then(|| health::OFF_THE_BUS.to_owned());
+        gpu.sickness = lost.or_else(|| health::from_nvml(&device.health, gpu.temperature_c));
         gpu.links = device.links.iter().filter(|peer| self.addresses.contains(peer)).copied().collect();
         let minor = device.minor.ok_or("its driver names no device minor, so it cannot be fenced")?;
         let is_shared =

@@ -113,6 +113,10 @@ impl Device {
         tree.value::<String>(&format!("{}/power/runtime_status", self.folder)).as_deref() == Some("suspended")
     }
 
+    pub fn is_lost(&self, tree: &Tree) -> bool {
+        !self.is_asleep(tree) && self.is_off_the_bus(tree)
+    }
+
     /// What does not answer on the bus reads as all ones. A virtual function's ids always do, but not what follows them.
     pub fn is_off_the_bus(&self, tree: &Tree) -> bool {
         tree.head(&format!("{}/config", self.folder), 8).as_deref() == Some("ffffffffffffffff")

@@ -65,6 +65,10 @@ impl Hierarchy {
         self.locate(&read_proc(&format!("/proc/{pid}/cgroup"))?).ok_or(FenceError::OutsideMount(pid))
     }
 
+    pub fn own_cgroup(&self) -> Result<Cgroup, FenceError> {
+        self.cgroup_of(std::process::id())
+    }
+
     pub fn top(&self) -> Cgroup {
         Cgroup { version: self.version, path: self.mount_point.clone() }
     }
@@ -97,6 +101,11 @@ impl Cgroup {
     /// Tells a cgroup from a later one at the same path. `None` if it does not exist.
     pub fn inode(&self) -> Option<u64> {
         fs::metadata(&self.path).ok().map(|metadata| metadata.ino())
+    }
+
+    /// A user with a delegated cgroup can make one of any name.
+    pub fn is_roots(&self) -> bool {
+        fs::metadata(&self.path).is_ok_and(|metadata| metadata.uid() == 0)
     }
 
     /// Makes it anew, unless processes keep an old one alive. The umask has no say, since it may be a job's.

@@ -9,6 +9,7 @@ use super::program::{self, Subjects};
 use super::verify::{self, DeviceFiles};
 use super::{Cgroup, FenceError, Hierarchy, Version, v2};
 use crate::grant::Grant;
+use crate::process::Process;
 
 const PREFIX: &str = "gpufence-denied-";
 
@@ -27,7 +28,7 @@ pub fn outside(cgroup: Cgroup) -> Cgroup {
 /// Lets the calling thread, which is root's, see all GPUs again. Only cgroup v1 denies root.
 pub fn step_outside() -> Result<(), FenceError> {
     // Without a hierarchy there is no denial to leave.
-    let Ok(own) = Hierarchy::find().and_then(|hierarchy| hierarchy.cgroup_of(std::process::id())) else {
+    let Ok(own) = Hierarchy::find().and_then(|hierarchy| hierarchy.own_cgroup()) else {
         return Ok(());
     };
     if own.version == Version::V1 && is_denied(&own) { outside(own).enter() } else { Ok(()) }
@@ -35,8 +36,8 @@ pub fn step_outside() -> Result<(), FenceError> {
 
 /// Moves `daemon` under the denial unless it is there, and checks the denial. `nothing` holds no unit.
 /// Only one process may do this at a time.
-pub fn impose(hierarchy: &Hierarchy, daemon: u32, nothing: &Grant) -> Result<(), FenceError> {
-    let (current, rules) = (hierarchy.cgroup_of(daemon)?, nothing.rules());
+pub fn impose(hierarchy: &Hierarchy, daemon: &Process, nothing: &Grant) -> Result<(), FenceError> {
+    let (current, rules) = (hierarchy.cgroup_of(daemon.pid)?, nothing.rules());
     // Rules cannot be replaced, so other rules get another cgroup.
     let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(&rules);
     let home = outside(current.clone());

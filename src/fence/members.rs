@@ -2,23 +2,25 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Cgroup, FenceError, Hierarchy, Version};
+use crate::process::Process;
 
 impl Hierarchy {
     /// The kernel makes a move between cgroups wait about 10 ms for an RCU grace period, unless another
     /// came just before. So until the result is dropped, a thread keeps moving us to where we are.
     pub fn expect_a_move(&self) -> impl Sized + use<> {
         let (done, is_done) = mpsc::channel::<()>();
-        if let Ok(own) = self.cgroup_of(std::process::id()) {
+        if let Ok(own) = self.own_cgroup() {
             let _ = std::thread::Builder::new().spawn(move || {
                 // Enough for a scheduler that is well; every fork on the machine is a little slower meanwhile.
                 for _ in 0..50 {
-                    let moved = own.take_in(std::process::id());
+                    let moved = own.take_in_id(std::process::id());
                     if moved.is_err()
                         || is_done.recv_timeout(Duration::from_millis(2)) != Err(RecvTimeoutError::Timeout)
                     {
@@ -45,9 +47,28 @@ impl Cgroup {
     }
 
     /// Moves another process, with all its threads, into this cgroup.
-    pub fn take_in(&self, pid: u32) -> Result<(), FenceError> {
+    pub fn take_in(&self, process: &Process) -> Result<(), FenceError> {
+        // A stranger who has been given its id meanwhile must not get what this cgroup opens.
+        if process.exists() { self.take_in_id(process.pid) } else { Err(FenceError::Ended(process.pid)) }
+    }
+
+    fn take_in_id(&self, pid: u32) -> Result<(), FenceError> {
         fs::write(self.path.join("cgroup.procs"), pid.to_string())
             .map_err(FenceError::at("move a process into", &self.path))
+    }
+
+    /// It and those below it, as far as they have processes of their own.
+    pub fn inhabited(&self) -> Vec<Self> {
+        let has_members = fs::read(self.path.join("cgroup.procs")).is_ok_and(|members| !members.is_empty());
+        let below = self.children().into_iter().flat_map(|child| child.inhabited());
+        has_members.then(|| self.clone()).into_iter().chain(below).collect()
+    }
+
+    /// Whatever enters a frozen cgroup stops.
+    pub(super) fn is_frozen(&self) -> bool {
+        let is_set =
+            |folder: &Path| fs::read(folder.join("cgroup.freeze")).is_ok_and(|value| value.starts_with(b"1"));
+        self.version == Version::V2 && self.path.ancestors().any(is_set)
     }
 
     /// Whether a process is in it or below it. In doubt, one is.

@@ -30,6 +30,10 @@ pub enum FenceError {
     NoHierarchy,
     #[error("the cgroup of process {0} is outside what is mounted")]
     OutsideMount(u32),
+    #[error("{} is frozen", .0.display())]
+    Frozen(PathBuf),
+    #[error("process {0} has ended")]
+    Ended(u32),
     #[error("{} already has a device filter that allows no other beside it", .0.display())]
     Occupied(PathBuf),
     #[error("the fence does not hold: {0}")]

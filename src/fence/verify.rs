@@ -69,6 +69,9 @@ impl DeviceFiles {
         user: Option<u32>,
         grant: &Grant,
     ) -> Result<Vec<Observation>, FenceError> {
+        if cgroup.is_frozen() {
+            return Err(FenceError::Frozen(cgroup.path.clone()));
+        }
         let (questions, observations) = self.questions(grant);
         let answers = probe::ask_inside(&cgroup.door()?, user, &questions);
         Ok(answered(

@@ -1,11 +1,9 @@
-//! What all of the C API has in common, and its inventory part. `c_headers/gpufence.h` is its manual.
+//! What all of the C API has in common. `c_headers/gpufence.h` is its manual.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
 
 use super::guarded;
-use crate::listing::Listing;
-use crate::node::Node;
 
 pub type Message = (log::Level, String);
 
@@ -56,15 +54,4 @@ unsafe extern "C" fn gpufence_free(text: *mut c_char) {
         // SAFETY: the header allows only what `hand_over` made, once.
         drop(unsafe { CString::from_raw(text) });
     }
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn gpufence_inventory_json() -> *mut c_char {
-    let failure = |cause: &str| serde_json::json!({"schema": 1, "error": cause}).to_string();
-    let (report, messages) = collecting_log(|| {
-        let node = Node::for_scheduler().map_err(|error| error.to_string())?;
-        serde_json::to_string(&Listing::of_this_machine(&node).report()).map_err(|error| error.to_string())
-    });
-    let panic_text = || Err(messages.last().map(|(_, text)| text.clone()).unwrap_or_default());
-    hand_over(report.unwrap_or_else(panic_text).unwrap_or_else(|cause| failure(&cause)))
 }

@@ -4,7 +4,7 @@ mod choice;
 mod rules;
 mod variables;
 
-use crate::inventory::{DeviceFile, Inventory, UnitRef};
+use crate::inventory::{DeviceFile, Gpu, Inventory, UnitRef};
 pub use choice::choose;
 pub use rules::Rules;
 pub use variables::{BOUND_UNITS_VARIABLE, UNITS_VARIABLE, Variable};
@@ -50,6 +50,15 @@ impl<'a> Grant<'a> {
     /// The grant of a job on the same node that holds nothing.
     pub fn emptied(&self) -> Self {
         Self::new(self.inventory, [])
+    }
+
+    /// The grant of a job on the same node that holds these units.
+    pub fn of_those(&self, is_held: impl Fn(&UnitRef) -> bool) -> Self {
+        Self::new(self.inventory, self.inventory.units().filter(is_held))
+    }
+
+    pub fn gpus(&self) -> impl Iterator<Item = &'a Gpu> {
+        self.units.chunk_by(|first, second| first.gpu.pci == second.gpu.pci).map(|held| held[0].gpu)
     }
 
     pub fn units(&self) -> &[UnitRef<'a>] {

@@ -2,28 +2,16 @@
 
 use std::time::Duration;
 
-use super::{Entry, Job, Lock, Scheduler, Seat};
+use super::{Entry, Job, LedgerError, Lock, Scheduler, Seat, recovery};
+use crate::discover;
 use crate::fence::verify::{self, DeviceFiles};
 use crate::fence::{self, Cgroup, FenceError, Hierarchy, denial};
 use crate::grant::Grant;
-use crate::stored::WriteError;
-use crate::tree::ReadError;
+use crate::process::Process;
+use crate::tree::Tree;
 
-const CGROUP_PREFIX: &str = "gpufence-";
 /// A process that held much GPU memory takes seconds to end.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
-
-#[derive(Debug, thiserror::Error)]
-pub enum AdmissionError {
-    #[error("{unit} is still held by {holder}")]
-    Held { unit: String, holder: Job },
-    #[error(transparent)]
-    Fence(#[from] FenceError),
-    #[error(transparent)]
-    Unreadable(#[from] ReadError),
-    #[error(transparent)]
-    Unwritable(#[from] WriteError),
-}
 
 /// Which cgroup gets the fence.
 pub enum Place {
@@ -41,18 +29,25 @@ pub fn admit(
     place: Place,
     files: &DeviceFiles,
     enter: impl FnOnce(&Cgroup) -> Result<(), FenceError>,
-) -> Result<(), AdmissionError> {
-    let (cgroup, process_in, is_ours) = match place {
+) -> Result<(), LedgerError> {
+    let (home, cgroup, process_in, is_ours) = match place {
         Place::Below(home) => {
-            let own = home.child(&format!("{CGROUP_PREFIX}{}", job.file_name()));
-            (own.clone(), own, true)
+            let own = home.child(&job.cgroup_name());
+            (home, own.clone(), own, true)
         }
-        Place::Existing { cgroup, process_in } => (cgroup, process_in, false),
+        Place::Existing { cgroup, process_in } => (cgroup.clone(), cgroup, process_in, false),
     };
-    let _lock = Lock::take()?;
-    require_free(job, grant, &cgroup)?;
-
-    let mut entry = super::find(job)?.unwrap_or_else(|| Entry::new(job.clone(), grant, Vec::new()));
+    let lock = Lock::take()?;
+    if !grant.units().is_empty() || super::find(job).is_err() {
+        require_free(job, grant, &cgroup, recovery::whole_ledger(&lock, &home, grant, files)?)?;
+    }
+    let mut entry = match super::find(job)? {
+        Some(entry) => Entry { job: job.clone(), ..entry },
+        None => match grant.gpus().find(|gpu| discover::is_lost(&Tree::live(), gpu)) {
+            Some(lost) => return Err(LedgerError::Lost(lost.name.clone())),
+            None => Entry::new(job.clone(), grant, Vec::new()),
+        },
+    };
     let fence_and_enter = || {
         if !entry.cgroups().any(|fenced| *fenced == cgroup) {
             if is_ours {
@@ -76,42 +71,51 @@ pub fn admit(
 
 /// Whether `admit` made this cgroup.
 pub fn is_a_jobs(cgroup: &Cgroup) -> bool {
-    cgroup.name().starts_with(CGROUP_PREFIX) && !denial::is_denied(cgroup)
+    Job::of_cgroup(cgroup).is_some()
 }
 
-/// Changes cgroups while no other process of ours does.
-pub fn exclusively(change: impl FnOnce() -> Result<(), FenceError>) -> Result<(), AdmissionError> {
-    let _lock = Lock::take()?;
-    Ok(change()?)
+/// Looks at or changes cgroups while no other process of ours does.
+pub fn exclusively<T>(act: impl FnOnce() -> Result<T, FenceError>) -> Result<T, LedgerError> {
+    // Where the lock cannot be made, no other process gets it either, and GPUs must be closed all the same.
+    let _lock = match Lock::take() {
+        Err(error) if error.is_timeout() => return Err(error.into()),
+        lock => lock.ok(),
+    };
+    Ok(act()?)
 }
 
-/// Puts a scheduler's daemon under the [`denial`], and tries whether a job could be admitted beside it.
-pub fn prepare_host(daemon: u32, nothing: &Grant) -> Result<(), AdmissionError> {
+/// Puts a scheduler's daemon under the [`denial`], cleans up, and tries whether a job could be admitted beside it.
+pub fn prepare_host(daemon: &Process, nothing: &Grant) -> Result<(), LedgerError> {
     let hierarchy = Hierarchy::find()?;
     exclusively(|| denial::impose(&hierarchy, daemon, nothing))?;
-    let trial = Job {
-        scheduler: Scheduler::Run,
-        id: "trial".to_owned(),
-        run: std::process::id().into(),
-        witness: None,
-    };
-    let outcome = admit(
-        &trial,
-        nothing,
-        Place::Below(denial::outside(hierarchy.cgroup_of(daemon)?)),
-        &DeviceFiles::find()?,
-        |_| Ok(()),
-    );
+    let home = denial::outside(hierarchy.cgroup_of(daemon.pid)?);
+    recover(&home, nothing);
     sweep()?;
-    outcome
+    try_out(home, nothing)
 }
 
-fn require_free(job: &Job, grant: &Grant, cgroup: &Cgroup) -> Result<(), AdmissionError> {
-    if grant.units().is_empty() {
-        return Ok(());
-    }
-    let mut others = super::entries().collect::<Result<Vec<_>, _>>()?;
-    others.retain(|other| other.job.file_name() != job.file_name());
+/// What stays damaged is reported by each grant that it stops.
+pub fn recover(home: &Cgroup, any: &Grant) {
+    let rebuild = || recovery::whole_ledger(&Lock::take()?, home, any, &DeviceFiles::find()?);
+    let _ = rebuild();
+}
+
+/// Admits a job that holds `nothing` and has no process, and forgets it again.
+pub fn try_out(home: Cgroup, nothing: &Grant) -> Result<(), LedgerError> {
+    let run = rustix::thread::gettid().as_raw_nonzero().get().unsigned_abs().into();
+    let trial = Job { scheduler: Scheduler::Run, id: "trial".to_owned(), run, witness: None };
+    let outcome = admit(&trial, nothing, Place::Below(home), &DeviceFiles::find()?, |_| Ok(()));
+    outcome.and(forget_if_vacant(&trial).map(drop))
+}
+
+fn require_free(
+    job: &Job,
+    grant: &Grant,
+    cgroup: &Cgroup,
+    mut others: Vec<Entry>,
+) -> Result<(), LedgerError> {
+    let own = job.file_name();
+    others.retain(|other| other.job.file_name() != own);
     for &unit in grant.units() {
         let holders: Vec<_> = others.iter().filter(|other| other.overlap(unit).is_some()).collect();
         // A fence inside a job's fence takes nothing from anyone else.
@@ -123,10 +127,7 @@ fn require_free(job: &Job, grant: &Grant, cgroup: &Cgroup) -> Result<(), Admissi
                 evict(holder);
             }
             if !holder.vacate() {
-                return Err(AdmissionError::Held {
-                    unit: unit.unit.name.clone(),
-                    holder: holder.job.clone(),
-                });
+                return Err(LedgerError::Held { unit: unit.unit.name.clone(), holder: holder.job.clone() });
             }
         }
     }
@@ -142,14 +143,14 @@ fn evict(entry: &Entry) {
 }
 
 /// Ends the runs of a job up to `last_run`, and says whether their units are free.
-pub fn dismiss(job: &Job, last_run: u64) -> Result<bool, AdmissionError> {
+pub fn dismiss(job: &Job, last_run: u64) -> Result<bool, LedgerError> {
     let mut runs =
         super::entries().flatten().filter(|entry| entry.job.has_id_of(job) && entry.job.run <= last_run);
     runs.try_fold(true, |are_free, entry| Ok(dismiss_run(&entry)? && are_free))
 }
 
 /// Says whether its units are free. What cannot be killed keeps them.
-pub fn dismiss_run(entry: &Entry) -> Result<bool, AdmissionError> {
+pub fn dismiss_run(entry: &Entry) -> Result<bool, LedgerError> {
     evict(entry);
     if forget_if_vacant(&entry.job)? || entry.gpus.is_empty() {
         return Ok(true);
@@ -157,7 +158,7 @@ pub fn dismiss_run(entry: &Entry) -> Result<bool, AdmissionError> {
     amend(&entry.job, |entry| entry.taken_back = entry.unit_names().collect()).map(|()| false)
 }
 
-fn forget_if_vacant(job: &Job) -> Result<bool, AdmissionError> {
+fn forget_if_vacant(job: &Job) -> Result<bool, LedgerError> {
     let _lock = Lock::take()?;
     let is_vacant = super::find(job)?.is_none_or(|entry| entry.vacate());
     if is_vacant {
@@ -167,7 +168,7 @@ fn forget_if_vacant(job: &Job) -> Result<bool, AdmissionError> {
 }
 
 /// Changes a job's entry, if it has one.
-pub fn amend(job: &Job, change: impl FnOnce(&mut Entry)) -> Result<(), AdmissionError> {
+pub fn amend(job: &Job, change: impl FnOnce(&mut Entry)) -> Result<(), LedgerError> {
     let _lock = Lock::take()?;
     let Some(mut entry) = super::find(job)? else { return Ok(()) };
     change(&mut entry);
@@ -175,7 +176,8 @@ pub fn amend(job: &Job, change: impl FnOnce(&mut Entry)) -> Result<(), Admission
 }
 
 /// Cleans up after the jobs whose end we missed. One that its scheduler still knows may start another task.
-pub fn sweep() -> Result<(), AdmissionError> {
+pub fn sweep() -> Result<(), LedgerError> {
+    recovery::remove_litter();
     for entry in super::entries().flatten() {
         if entry.job.is_forgotten() {
             dismiss_run(&entry)?;

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::fence::Cgroup;
 use crate::grant::Grant;
-use crate::inventory::{Gpu, UnitRef};
+use crate::inventory::{Gpu, Inventory, UnitRef};
 
+const CGROUP_PREFIX: &str = "gpufence-";
 /// Leaves room for our prefix and the run within a file name's 255 bytes.
 const MAX_ID_IN_NAME: usize = 180;
 
@@ -54,6 +55,9 @@ pub struct Entry {
     /// The number by which Slurm's controller knows each of the units.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub slurm_indices: Vec<usize>,
+    /// It was started in audit mode, with no fence of ours.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unfenced: bool,
 }
 
 impl Scheduler {
@@ -72,6 +76,22 @@ impl Job {
         let plain = |c: char| if c.is_ascii_alphanumeric() || ".-[]".contains(c) { c } else { '_' };
         let id: String = self.id.chars().take(MAX_ID_IN_NAME).map(plain).collect();
         format!("{}-{id}-{}", self.scheduler.name(), self.run)
+    }
+
+    /// The name of the cgroup that we make for it.
+    pub(super) fn cgroup_name(&self) -> String {
+        format!("{CGROUP_PREFIX}{}", self.file_name())
+    }
+
+    /// `None` unless we made this cgroup for a job.
+    pub fn of_cgroup(cgroup: &Cgroup) -> Option<Self> {
+        let name = cgroup.name();
+        let (scheduler, rest) = name.strip_prefix(CGROUP_PREFIX)?.split_once('-')?;
+        let scheduler = [Scheduler::Pbs, Scheduler::Lsf, Scheduler::Run]
+            .into_iter()
+            .find(|known| known.name() == scheduler)?;
+        let (id, run) = rest.rsplit_once('-')?;
+        Some(Self { scheduler, id: id.to_owned(), run: run.parse().ok()?, witness: None })
     }
 
     pub fn has_id_of(&self, other: &Self) -> bool {
@@ -103,6 +123,10 @@ impl Seat {
         Self { inode: cgroup.inode(), cgroup, is_ours }
     }
 
+    pub(super) fn is_of(&self, cgroup: &Cgroup) -> bool {
+        self.cgroup == *cgroup && self.exists()
+    }
+
     fn exists(&self) -> bool {
         self.inode.is_some() && self.cgroup.inode() == self.inode
     }
@@ -123,7 +147,13 @@ impl Entry {
             taken_back: Vec::new(),
             refusal: None,
             slurm_indices: Vec::new(),
+            is_unfenced: false,
         }
+    }
+
+    /// The node with the job's units alone, whatever has become of their names or their health.
+    pub fn as_granted(&self, node: &Inventory) -> Inventory {
+        Inventory { gpus: self.gpus.clone(), guarded: node.guarded.clone(), ..Inventory::default() }
     }
 
     pub fn units(&self) -> impl Iterator<Item = UnitRef<'_>> {
@@ -187,6 +217,15 @@ mod tests {
         assert_eq!(entry.job.file_name(), "pbs-7[2].server-3");
         assert_eq!(entry.units().map(|held| held.unit.name.as_str()).collect::<Vec<_>>(), ["gpu0p1"]);
         assert_eq!((entry.seats[0].inode, entry.taken_back.len()), (Some(41), 1));
+    }
+
+    #[test]
+    fn a_cgroups_name_gives_its_job_back() {
+        let job = Job { scheduler: Scheduler::Pbs, id: "7[2].head-1".to_owned(), run: 3, witness: None };
+        let of_name =
+            |name: String| Job::of_cgroup(&Cgroup { version: crate::fence::Version::V2, path: name.into() });
+        assert_eq!(of_name(job.cgroup_name()), Some(job));
+        assert_eq!(of_name("gpufence-denied-1-2".to_owned()), None);
     }
 
     #[test]

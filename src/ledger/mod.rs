@@ -5,6 +5,7 @@
 
 pub mod admission;
 mod entry;
+mod recovery;
 
 use std::fs::{self, File};
 use std::io;
@@ -15,6 +16,8 @@ use std::time::{Duration, Instant};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
+use crate::discover::OFF_THE_BUS;
+use crate::fence::FenceError;
 use crate::stored::{self, WriteError};
 use crate::tree::{ReadError, Tree};
 pub use entry::{Entry, Job, Scheduler, Seat};
@@ -23,6 +26,20 @@ const FOLDER: &str = "/run/gpufence/jobs";
 const LOCK: &str = "/run/gpufence/jobs.lock";
 /// Longer than a holder of the lock waits for the processes that it has killed.
 const LOCK_PATIENCE: Duration = Duration::from_secs(12);
+
+#[derive(Debug, thiserror::Error)]
+pub enum LedgerError {
+    #[error("{unit} is still held by {holder}")]
+    Held { unit: String, holder: Job },
+    #[error("{0}: {OFF_THE_BUS}")]
+    Lost(String),
+    #[error(transparent)]
+    Fence(#[from] FenceError),
+    #[error(transparent)]
+    Unreadable(#[from] ReadError),
+    #[error(transparent)]
+    Unwritable(#[from] WriteError),
+}
 
 fn path_of(job: &Job) -> PathBuf {
     Path::new(FOLDER).join(format!("{}.json", job.file_name()))

@@ -1,11 +1,11 @@
 //! LSF's daemons and cgroups, and the denial that keeps GPUs from whatever they start.
 
-use super::granting::Outcome;
+use super::Outcome;
 use super::protocol::JobId;
 use crate::fence::{Cgroup, Hierarchy, Version, denial};
 use crate::grant::Grant;
 use crate::inventory::Inventory;
-use crate::ledger::admission::{self, AdmissionError};
+use crate::ledger::{LedgerError, admission};
 use crate::node::Node;
 use crate::process::Process;
 
@@ -35,7 +35,7 @@ pub fn sbatchd() -> Option<Process> {
 }
 
 /// Closes the GPUs to all that LSF starts outside a fence. It lasts whether or not the service runs.
-pub fn deny_all(inventory: &Inventory) -> Result<(), AdmissionError> {
+pub fn deny_all(inventory: &Inventory) -> Result<(), LedgerError> {
     if inventory.is_empty() {
         return Ok(());
     }
@@ -43,12 +43,12 @@ pub fn deny_all(inventory: &Inventory) -> Result<(), AdmissionError> {
     if hierarchy.top().version == Version::V2 {
         admission::exclusively(|| denial::impose_overridable(&hierarchy.top().child(JOB_TREE), &nothing))?;
     }
-    // The `res` of an interactive job looks like a daemon once its sbatchd has restarted.
-    let is_in_job =
-        |daemon: &Process| hierarchy.cgroup_of(daemon.pid).is_ok_and(|cgroup| is_fenced(&hierarchy, &cgroup));
-    all()
-        .filter(|daemon| !is_in_job(daemon))
-        .try_for_each(|daemon| admission::prepare_host(daemon.pid, &nothing))
+    outside_jobs(&hierarchy).try_for_each(|daemon| admission::prepare_host(&daemon, &nothing))
+}
+
+/// The `res` of an interactive job looks like a daemon once its sbatchd has restarted.
+pub fn outside_jobs(hierarchy: &Hierarchy) -> impl Iterator<Item = Process> {
+    all().filter(|daemon| !hierarchy.cgroup_of(daemon.pid).is_ok_and(|cgroup| is_fenced(hierarchy, &cgroup)))
 }
 
 fn is_fenced(hierarchy: &Hierarchy, cgroup: &Cgroup) -> bool {
@@ -88,7 +88,7 @@ impl Lineage {
                 && !is_fenced(hierarchy, &cgroup)
                 && job_cgroup(hierarchy, &cgroup).is_none()
             {
-                admission::prepare_host(process.pid, &Grant::new(&node.for_launch()?, []))?;
+                admission::prepare_host(process, &Grant::new(&node.for_launch()?, []))?;
             }
         }
         Ok(())

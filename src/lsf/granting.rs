@@ -1,25 +1,22 @@
 //! From what a job reserved to its fence.
 
-use std::error::Error;
 use std::sync::Mutex;
 use std::time::Instant;
 
 use super::bjobs::{Bjobs, Record};
 use super::protocol::JobId;
 use super::requirement::{self, Reservation};
-use super::{daemons, resources};
+use super::{Outcome, daemons, resources};
 use crate::fence::verify::DeviceFiles;
 use crate::fence::{Cgroup, Hierarchy, denial};
 use crate::ffi;
 use crate::grant::{Grant, choose};
 use crate::inventory::{Inventory, UnitRef};
 use crate::ledger::admission::{self, Place};
-use crate::ledger::{self, Entry, Job, Scheduler};
+use crate::ledger::{self, Entry, Job, LedgerError, Scheduler};
 use crate::node::Node;
 use crate::process::Process;
 use crate::tree::ReadError;
-
-pub type Outcome<T> = Result<T, Box<dyn Error>>;
 
 const OF_ANOTHER_JOB: &str = "the caller belongs to another job";
 const STARTED_STATES: [&str; 4] = ["RUN", "USUSP", "SSUSP", "UNKWN"];
@@ -40,14 +37,19 @@ pub struct Claim<'a> {
     caller: &'a Caller,
     hierarchy: &'a Hierarchy,
     /// The process that is to become the job, and its cgroup.
-    starter: u32,
+    starter: &'a Process,
     current: Cgroup,
     /// The cgroup that LSF has made for the job, whose name proves the id.
     of_lsf: Option<Cgroup>,
 }
 
 impl<'a> Claim<'a> {
-    pub fn new(id: JobId, starter: &Process, caller: &'a Caller, hierarchy: &'a Hierarchy) -> Outcome<Self> {
+    pub fn new(
+        id: JobId,
+        starter: &'a Process,
+        caller: &'a Caller,
+        hierarchy: &'a Hierarchy,
+    ) -> Outcome<Self> {
         let witness = Some(format!("/proc/{}", starter.pid).into());
         let job = Job { scheduler: Scheduler::Lsf, id: id.to_string(), run: starter.started, witness };
         let current = hierarchy.cgroup_of(starter.pid)?;
@@ -55,15 +57,18 @@ impl<'a> Claim<'a> {
             Some((named, _)) if named != id => return Err(OF_ANOTHER_JOB.into()),
             found => found.map(|(_, cgroup)| cgroup),
         };
-        Ok(Self { id, job, caller, hierarchy, starter: starter.pid, current, of_lsf })
+        Ok(Self { id, job, caller, hierarchy, starter, current, of_lsf })
     }
 
     /// An error sends the job back to pending.
     pub fn settle(&self, node: &Node, bjobs: &Bjobs) -> Outcome<()> {
         // PRE_EXEC asks after eexec. LSF may have moved the job meanwhile, or the first check may have failed.
-        if let Some(entry) = ledger::find(&self.job)?.filter(|entry| entry.job == self.job) {
-            let as_granted = Inventory { gpus: entry.gpus, ..node.for_launch()? };
-            return self.admit(&Grant::of_all(&as_granted), &DeviceFiles::find()?);
+        if let Some(entry) = ledger::find(&self.job)
+            .ok()
+            .flatten()
+            .filter(|entry| entry.job.file_name() == self.job.file_name())
+        {
+            return self.admit(&Grant::of_all(&entry.as_granted(&node.for_launch()?)), &DeviceFiles::find()?);
         }
         if [&self.current, &self.hierarchy.cgroup_of(self.caller.pid)?].into_iter().any(admission::is_a_jobs)
         {
@@ -98,7 +103,13 @@ impl<'a> Claim<'a> {
             *grants += 1;
             self.admit(&grant, &files).map(|()| grant)
         };
-        let grant = attempt(Some(holders)).or_else(|_| {
+        let grant = attempt(Some(holders)).or_else(|error| {
+            if matches!(error.downcast_ref(), Some(LedgerError::Lost(_))) {
+                // So that the elim stops counting it, and the job's next try gets other units.
+                node.renew_snapshot();
+                return Err(error);
+            }
+            admission::recover(&denial::outside(self.current.clone()), &Grant::new(inventory, []));
             ledger::entries().flatten().for_each(|holder| audit(&holder, bjobs));
             attempt(None)
         })?;

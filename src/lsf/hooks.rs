@@ -4,8 +4,8 @@
 use std::process::Command;
 
 use super::bjobs::{self, Bjobs};
-use super::granting::{self, Outcome};
 use super::protocol::{self, JobId, SOCKET};
+use super::{Outcome, granting};
 use crate::fence::Hierarchy;
 use crate::fence::verify::{self, DeviceFiles};
 use crate::grant::{Grant, Variable};
@@ -63,12 +63,12 @@ pub fn variables(node: &Node) -> Outcome<Vec<Variable>> {
     if inventory.is_empty() {
         return Ok(Vec::new());
     }
-    let own = Hierarchy::find()?.cgroup_of(std::process::id())?;
-    let gpus = match ledger::entries().flatten().find(|entry| entry.encloses(&own)) {
+    let own = Hierarchy::find()?.own_cgroup()?;
+    let as_granted = match ledger::entries().flatten().find(|entry| entry.encloses(&own)) {
         Some(Entry { refusal: Some(refusal), .. }) => return Err(refusal.into()),
-        entry => entry.map(|entry| entry.gpus).unwrap_or_default(),
+        Some(entry) => entry.as_granted(&inventory),
+        None => Inventory { gpus: Vec::new(), ..inventory },
     };
-    let as_granted = Inventory { gpus, ..inventory };
     let grant = Grant::of_all(&as_granted);
     require_fence(&grant)?;
     Ok(grant.variables(&grant, node.config.nvidia.visible_devices))

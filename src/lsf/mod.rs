@@ -4,17 +4,19 @@
 //! [`hooks`] call a root [`service`], which asks LSF what the job reserved, chooses units and fences it.
 
 mod bjobs;
-mod daemons;
+pub(crate) mod daemons;
 pub mod elim;
 #[allow(unsafe_code)]
 mod entry;
 mod fork;
 mod granting;
 pub mod hooks;
-mod protocol;
+pub(crate) mod protocol;
 mod requirement;
 pub mod resources;
 pub mod service;
 pub mod site_config;
 
 pub use daemons::deny_all;
+
+pub type Outcome<T> = Result<T, Box<dyn std::error::Error>>;

@@ -11,9 +11,10 @@ use std::time::Duration;
 use rustix::fs::{FlockOperation, flock};
 use rustix::net::sockopt::socket_peercred;
 
+use super::Outcome;
 use super::bjobs::Bjobs;
 use super::daemons::{self, Lineage};
-use super::granting::{self, Caller, Claim, Outcome};
+use super::granting::{self, Caller, Claim};
 use super::protocol::{self, SOCKET};
 use crate::fence::{Hierarchy, denial};
 use crate::ledger::{self, admission};

@@ -6,9 +6,21 @@ use std::path::Path;
 use super::resources::{self, TEMPERATURE, UNHEALTHY};
 use crate::inventory::Inventory;
 
-/// `files` is the folder with the elim and the hooks.
-pub fn stanzas(inventory: &Inventory, command: &Path, files: &Path) -> String {
-    let (command, files) = (command.display(), files.display());
+/// The folder with the elim and the hooks, below the prefix of the installation.
+pub const FILES: &str = "lib/gpufence/lsf";
+
+/// For each queue: a key, our value, and the part by which it is recognised in a site's own.
+pub fn queue_settings(prefix: &Path) -> [(&'static str, String, &'static str); 2] {
+    let prefix = prefix.display();
+    [
+        ("PRE_EXEC", format!("{prefix}/bin/gpufence lsf pre-exec"), "gpufence lsf pre-exec"),
+        ("JOB_STARTER", format!(". {prefix}/{FILES}/starter.sh; %USRCMD"), "lsf/starter.sh"),
+    ]
+}
+
+pub fn stanzas(inventory: &Inventory, prefix: &Path) -> String {
+    let files = prefix.join(FILES).display().to_string();
+    let queue = queue_settings(prefix).map(|(key, value, _)| format!("{key} = {value}\n")).concat();
     let types: BTreeMap<_, _> =
         inventory.counts().into_keys().map(|name| (resources::of_type(name), name)).collect();
     let width = types.keys().map(String::len).chain([UNHEALTHY.len()]).max().unwrap_or_default();
@@ -47,9 +59,7 @@ Begin ReservationUsage
 
 ### lsb.queues
 # In each queue. Join a PRE_EXEC of your own with && after ours, and put your own starter before %USRCMD.
-PRE_EXEC = {command} lsf pre-exec
-JOB_STARTER = . {files}/starter.sh; %USRCMD
-
+{queue}
 ### commands
 # As root on each execution host, in LSF's environment. volclava wants the first link to be named elim.
 ln -sf {files}/elim.gpufence \"$LSF_SERVERDIR/elim.gpufence\"

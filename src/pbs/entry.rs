@@ -6,6 +6,7 @@ use super::event::Event;
 use super::orders::{Objection, Orders};
 use super::vnodes::{Attributes, Server};
 use crate::ffi::api::{self, copy_of};
+use crate::process::Process;
 
 type Describe = unsafe extern "C" fn(context: *mut c_void, vnode: *const c_char) -> *const c_char;
 
@@ -47,7 +48,7 @@ unsafe fn handle(raw: *const RawEvent, orders: &mut Orders) -> Result<(), Object
     let input = std::fs::read(&input_file)
         .map_err(|error| Objection::fail(format!("cannot read {input_file}: {error}")))?;
     // To a cgroup, 0 means the caller; and 1 has adopted a hook whose parent has died.
-    let parent = u32::try_from(raw.parent).ok().filter(|&pid| pid > 1);
+    let parent = u32::try_from(raw.parent).ok().filter(|&pid| pid > 1).and_then(Process::of);
     let event = Event {
         input: &input,
         mom_home: mom_home.ok_or_else(missing)?.into(),

@@ -7,11 +7,12 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use super::host::{self, Host};
 use super::job::PbsJob;
 use super::orders::{Objection, Orders};
 use super::vnodes::Server;
+use super::{Host, host};
 use crate::ffi;
+use crate::process::Process;
 
 /// PBS's exit status of a job that a launch hook sent back to the queue.
 const REQUEUED_BY_HOOK: i32 = -16;
@@ -20,7 +21,7 @@ pub struct Event<'a> {
     pub input: &'a [u8],
     pub mom_home: PathBuf,
     /// The hook's parent: the task to be in a launch, and MoM in any other event.
-    pub parent: u32,
+    pub parent: Process,
     /// The names in the hook's `vnode_list`, which a job can add to.
     pub vnodes: Vec<String>,
     pub server: Server<'a>,
@@ -34,18 +35,18 @@ impl Event<'_> {
         };
         let host = Host { name: last("pbs.get_local_nodename()")?, mom_home: self.mom_home.clone() };
         let refresh = |vnodes: &[String], server, orders: &mut Orders| {
-            host::refresh(&host, self.parent, vnodes, server, orders)
+            host::refresh(&host, &self.parent, vnodes, server, orders)
         };
         match last("pbs.event().type")?.as_str() {
             // MoM waits for this event, so the server is not asked.
             "exechost_startup" => refresh(&self.vnodes, None, orders),
             "exechost_periodic" => refresh(&self.vnodes, Some(self.server), orders),
-            "execjob_launch" => self.job(&host)?.launch(self.parent, orders),
+            "execjob_launch" => self.job(&host)?.launch(&self.parent, orders),
             "execjob_attach" => {
                 let owner: String = self.required("job.euser")?;
                 let (owner, _) = ffi::user_and_group(&owner)
                     .ok_or_else(|| Objection::Refuse(format!("there is no user {owner}")))?;
-                self.job(&host)?.attach(self.required("pid")?, owner, self.parent)
+                self.job(&host)?.attach(self.required("pid")?, owner, &self.parent)
             }
             "execjob_resize" => self.job(&host)?.resize().and_then(|()| refresh(&[], None, orders)),
             "execjob_end" => {

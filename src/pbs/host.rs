@@ -1,17 +1,17 @@
 //! The regular look at the host: denial by default, the ledger, and what to offer.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use super::orders::{Objection, Orders};
-use super::request;
 use super::vnodes::{self, Found, Offer, Server};
+use super::{Host, request};
 use crate::discover;
 use crate::fence::{Cgroup, Hierarchy, Version, denial};
 use crate::grant::Grant;
 use crate::inventory::Inventory;
 use crate::ledger::{self, Scheduler, admission};
 use crate::node::Node;
+use crate::process::Process;
 use crate::tree::Tree;
 
 /// Of the top-level cgroup in which PBS's own hooks keep jobs.
@@ -33,16 +33,10 @@ pub fn node(nvml_seconds: u64) -> Result<Option<Node>, Objection> {
     }
 }
 
-pub struct Host {
-    /// The name of the natural vnode.
-    pub name: String,
-    pub mom_home: PathBuf,
-}
-
 /// `listed` has MoM's vnodes, such as those from definition files.
 pub fn refresh(
     host: &Host,
-    mom: u32,
+    mom: &Process,
     listed: &[String],
     server: Option<Server>,
     orders: &mut Orders,

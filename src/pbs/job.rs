@@ -1,17 +1,16 @@
 //! The events of a job on one host.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use super::host::{self, Host};
 use super::orders::{Objection, Orders};
-use super::{UNITS_RESOURCE, request, session};
+use super::{Host, UNITS_RESOURCE, host, request, session};
 use crate::fence::verify::DeviceFiles;
 use crate::fence::{Cgroup, Hierarchy, denial};
 use crate::grant::Grant;
-use crate::inventory::Inventory;
 use crate::ledger::admission::{self, Place};
 use crate::ledger::{self, Job, Scheduler};
 use crate::node::Node;
+use crate::process::Process;
 
 /// A session that forks faster than it can be moved is refused after this many passes.
 const MAX_ATTACH_PASSES: usize = 20;
@@ -26,10 +25,10 @@ pub struct PbsJob<'a> {
 
 impl PbsJob<'_> {
     /// `task` is still root's, and is about to become the job script or a task.
-    pub fn launch(&self, task: u32, orders: &mut Orders) -> Result<(), Objection> {
+    pub fn launch(&self, task: &Process, orders: &mut Orders) -> Result<(), Objection> {
         self.with_grant(|node, grant| {
             let hierarchy = Hierarchy::find().map_err(Objection::fail)?;
-            let place = self.place(&hierarchy, task, task)?;
+            let place = self.place(&hierarchy, task.pid, task.pid)?;
             admission::admit(&self.ledger_job(), grant, place, &device_files()?, |cgroup| {
                 cgroup.take_in(task)
             })?;
@@ -45,42 +44,53 @@ impl PbsJob<'_> {
         })
     }
 
-    pub fn attach(&self, pid: u32, owner: u32, mom: u32) -> Result<(), Objection> {
+    pub fn attach(&self, pid: u32, owner: u32, mom: &Process) -> Result<(), Objection> {
         self.with_grant(|_, grant| {
             let (hierarchy, job) = (Hierarchy::find().map_err(Objection::fail)?, self.ledger_job());
-            let others: Vec<_> = ledger::entries().flatten().filter(|entry| entry.job != job).collect();
-            let mut moved = BTreeSet::new();
             for _ in 0..MAX_ATTACH_PASSES {
-                let mut members = session::processes(pid, owner)?;
-                members.retain(|&member| moved.insert(member));
-                if members.is_empty() {
+                let outsiders = self.outsiders(&hierarchy, session::processes(pid, owner)?)?;
+                if outsiders.is_empty() {
                     log::info!("job {} holds {grant}, now with the session of process {pid}", self.id);
                     return Ok(());
                 }
-                // It would keep what it has open, while the ledger took its job for finished.
-                let mut cgroups = members.iter().filter_map(|&member| hierarchy.cgroup_of(member).ok());
-                if let Some(other) =
-                    cgroups.find_map(|cgroup| others.iter().find(|entry| entry.encloses(&cgroup)))
-                {
-                    return Err(Objection::Refuse(format!("process {pid} belongs to {}", other.job)));
-                }
+                let enter = |cgroup: &Cgroup| {
+                    let take_in = |process: &Process| {
+                        cgroup
+                            .take_in(process)
+                            .or_else(|error| if process.exists() { Err(error) } else { Ok(()) })
+                    };
+                    outsiders.iter().try_for_each(take_in)
+                };
                 admission::admit(
                     &job,
                     grant,
-                    self.place(&hierarchy, pid, mom)?,
+                    self.place(&hierarchy, pid, mom.pid)?,
                     &device_files()?,
-                    |cgroup| {
-                        let has_ended = |member| hierarchy.cgroup_of(member).is_err();
-                        members.iter().try_for_each(|&member| {
-                            cgroup
-                                .take_in(member)
-                                .or_else(|error| if has_ended(member) { Ok(()) } else { Err(error) })
-                        })
-                    },
+                    enter,
                 )?;
             }
             Err(Objection::Refuse(format!("the session of process {pid} forks too fast to be fenced")))
         })
+    }
+
+    /// Those that are not yet inside the job's fence. What was forked inside it is.
+    fn outsiders(&self, hierarchy: &Hierarchy, processes: Vec<Process>) -> Result<Vec<Process>, Objection> {
+        let (own, entries) = (self.ledger_job().file_name(), Vec::from_iter(ledger::entries().flatten()));
+        let mut outsiders = Vec::new();
+        for process in processes.into_iter().filter(|process| !process.is_ending) {
+            let Ok(cgroup) = hierarchy.cgroup_of(process.pid) else { continue };
+            let of_ledger =
+                entries.iter().find(|entry| entry.encloses(&cgroup)).map(|entry| entry.job.clone());
+            match of_ledger.or_else(|| Job::of_cgroup(&cgroup)) {
+                None => outsiders.push(process),
+                Some(job) if job.file_name() == own => {}
+                // It would keep what it has open, while the ledger took its job for finished.
+                Some(other) => {
+                    return Err(Objection::Refuse(format!("process {} belongs to {other}", process.pid)));
+                }
+            }
+        }
+        Ok(outsiders)
     }
 
     /// `exec_vnode` has lost some vnodes, whose units stay the job's until its processes are gone.
@@ -110,10 +120,9 @@ impl PbsJob<'_> {
                 None => Ok(()),
             };
         }
-        // Later tasks get what the first got, whatever has become of the names or the GPU's health.
-        if let Some(entry) = ledger::find(&self.ledger_job()).map_err(Objection::fail)? {
-            let as_granted = Inventory { gpus: entry.gpus, ..inventory };
-            return act(&node, &Grant::of_all(&as_granted));
+        // Later tasks get what the first got. A damaged entry is rebuilt on admission.
+        if let Ok(Some(entry)) = ledger::find(&self.ledger_job()) {
+            return act(&node, &Grant::of_all(&entry.as_granted(&inventory)));
         }
         if self.run > 1 {
             // An earlier run may have missed its end.

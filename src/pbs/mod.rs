@@ -8,11 +8,19 @@ mod host;
 mod job;
 mod labels;
 mod orders;
-mod request;
+pub(crate) mod request;
 mod session;
 pub mod settings;
 pub mod site_config;
-mod vnodes;
+pub(crate) mod vnodes;
+
+use std::path::PathBuf;
 
 /// The resource in which a job's `resources_used` names its units.
 const UNITS_RESOURCE: &str = "gpu_units";
+
+pub(crate) struct Host {
+    /// The name of the natural vnode.
+    name: String,
+    mom_home: PathBuf,
+}

@@ -1,8 +1,9 @@
 //! What the hook is to do, as lines of tab-separated fields. `c_headers/gpufence.h` lists them.
 
+use crate::fence::FenceError;
 use crate::ffi::api::Message;
 use crate::grant::{GrantError, Variable};
-use crate::ledger::admission::AdmissionError;
+use crate::ledger::LedgerError;
 
 /// Why an event is not accepted.
 #[derive(Debug, PartialEq)]
@@ -25,16 +26,14 @@ impl From<GrantError> for Objection {
     }
 }
 
-impl From<AdmissionError> for Objection {
-    fn from(error: AdmissionError) -> Self {
+impl From<LedgerError> for Objection {
+    fn from(error: LedgerError) -> Self {
         match &error {
             // The lock is busy, which passes.
-            AdmissionError::Unwritable(unwritten)
-                if unwritten.cause.kind() == std::io::ErrorKind::TimedOut =>
-            {
+            LedgerError::Unwritable(unwritten) if unwritten.is_timeout() => Self::Refuse(error.to_string()),
+            LedgerError::Held { .. } | LedgerError::Lost(_) | LedgerError::Fence(FenceError::Ended(_)) => {
                 Self::Refuse(error.to_string())
             }
-            AdmissionError::Held { .. } => Self::Refuse(error.to_string()),
             _ => Self::fail(error),
         }
     }

@@ -1,14 +1,17 @@
 //! Where this host's PBS is, by `/etc/pbs.conf`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use crate::tree;
+use crate::lines;
 
-/// `name` is `PBS_EXEC` or `PBS_HOME`. For commands that a person runs, since the environment has a say.
-pub fn folder(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name).map(PathBuf::from).or_else(|| {
-        let path = std::env::var_os("PBS_CONF_FILE").unwrap_or("/etc/pbs.conf".into());
-        let text = tree::read_text(Path::new(&path)).ok()??;
-        text.lines().rev().find_map(|line| Some(line.trim().strip_prefix(name)?.strip_prefix('=')?.into()))
+/// `name` is `PBS_EXEC` or the like. For commands that a person runs, since the environment has a say.
+pub fn get(name: &str) -> Option<String> {
+    std::env::var(name).ok().or_else(|| {
+        let path = PathBuf::from(std::env::var_os("PBS_CONF_FILE").unwrap_or("/etc/pbs.conf".into()));
+        Some(lines::setting(&lines::read(&path).ok()?, name)?.1.to_owned())
     })
+}
+
+pub fn commands() -> Option<PathBuf> {
+    Some(PathBuf::from(get("PBS_EXEC")?).join("bin"))
 }

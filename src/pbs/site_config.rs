@@ -5,9 +5,11 @@ use std::path::Path;
 use super::UNITS_RESOURCE;
 use crate::config::PbsConfig;
 
-const HOOK: &str = "gpufence";
+/// Below the prefix of the installation.
+pub const HOOK_FILE: &str = "share/gpufence/pbs_hook.py";
+pub const HOOK: &str = "gpufence";
 /// No prologue or epilogue: a hook with those events would replace the site's scripts.
-const EVENTS: &str =
+pub const EVENTS: &str =
     "execjob_launch,execjob_attach,execjob_resize,execjob_end,exechost_startup,exechost_periodic";
 
 const PREAMBLE: &str = r#"set -e

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::host::Host;
+use super::Host;
 use super::labels::{self, Resource, Resources};
 use super::orders::Orders;
 use super::request::{unit_of, vnode_of};
@@ -19,7 +19,7 @@ const COMMENT_PREFIX: &str = "gpufence: ";
 const RESOURCE_PREFIX: &str = "resources_available.";
 const HOST: &str = "resources_available.host";
 /// Attributes that a child must share with the natural vnode, and that a hook cannot set.
-const BINDINGS: [&str; 2] = ["queue", "partition"];
+pub const BINDINGS: [&str; 2] = ["queue", "partition"];
 const MAX_NUMA_VNODES: usize = 256;
 
 /// By name. An empty value is the same as none.

@@ -1,6 +1,7 @@
 //! Slurm's version numbers, and what differs between them.
 
 use std::fmt;
+use std::str::FromStr;
 
 /// `major << 16 | minor << 8 | micro`
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,10 +41,29 @@ impl Release {
         self >= Self::new(23, 11, 0)
     }
 
+    /// Before, Slurm's own device filter for cgroup v2 did not load with more than about 24 files.
+    pub fn loads_a_long_filter(self) -> bool {
+        self >= Self::new(23, 2, 4)
+    }
+
     /// Before, the shard and MPS plugins split a record of several files, even when none are
     /// configured, and jobs got devices of the wrong type.
     pub fn keeps_several_files_together(self) -> bool {
         self >= Self::new(23, 2, 7)
+    }
+}
+
+/// Reads `24.11.5`, or a series such as `25.05`.
+impl FromStr for Release {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let numbers = text.trim().split(['.', '-']).take(3).map(|number| number.parse().ok());
+        match numbers.collect::<Option<Vec<_>>>().as_deref() {
+            Some(&[major, minor]) => Ok(Self::new(major, minor, 0)),
+            Some(&[major, minor, micro]) => Ok(Self::new(major, minor, micro)),
+            _ => Err(format!("{text:?} is not a release such as 25.05 or 24.11.5")),
+        }
     }
 }
 
@@ -64,5 +84,9 @@ mod tests {
         assert!(Release::new(21, 8, 8).require_known().is_err());
         assert!(Release::new(26, 11, 0).require_known().is_err());
         assert_eq!(Release(0x16_05_08).to_string(), "22.05.8");
+        assert_eq!(
+            ("22.05.8-1".parse(), "25.05".parse()),
+            (Ok(Release(0x16_05_08)), Ok(Release(0x19_05_00)))
+        );
     }
 }

@@ -2,6 +2,7 @@
 //! the reason.
 
 mod captures;
+mod check;
 mod cluster;
 mod fence;
 mod hardware;
@@ -9,11 +10,13 @@ mod health;
 mod library;
 mod list;
 mod lsf;
+mod packages;
 mod pbs;
 mod slurm;
+mod stress;
 mod suite;
 
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use libtest_mimic::Arguments;
 use testbed::supplies;
@@ -21,12 +24,8 @@ use testbed::supplies;
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
     if !arguments.list {
-        // What is tested is what `make install` would install.
-        supplies::run(
-            Command::new(env!("CARGO"))
-                .args(["build", "--release", "--locked"])
-                .current_dir(supplies::project()),
-        );
+        // What is tested is what the packages hold.
+        supplies::make(&["portable"]);
     }
     let mut suite = suite::Suite::new();
     list::register(&mut suite);
@@ -34,6 +33,9 @@ fn main() -> ExitCode {
     health::register(&mut suite);
     captures::register(&mut suite);
     library::register(&mut suite);
+    packages::register(&mut suite);
+    check::register(&mut suite);
+    stress::register(&mut suite);
     cluster::register(&mut suite);
     fence::register(&mut suite);
     pbs::register(&mut suite);

@@ -27,7 +27,7 @@ pub struct Suite {
 /// Where a test that needs a sandbox runs.
 #[derive(Clone)]
 pub struct Site {
-    platform: Platform,
+    pub platform: Platform,
     payload: Arc<OnceLock<TempDir>>,
 }
 
@@ -36,7 +36,8 @@ impl Site {
         Machine::start(&self.platform, self.payload(), hardware)
     }
 
-    fn payload(&self) -> &Path {
+    /// Its `opt` is the sandbox's `/opt`.
+    pub fn payload(&self) -> &Path {
         let make = || {
             let payload = supplies::payload();
             supplies::add_api_test(payload.path());

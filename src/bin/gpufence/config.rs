@@ -2,7 +2,7 @@
 
 mod slurm;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -13,20 +13,25 @@ use gpufence::{lsf, pbs};
 use crate::output;
 use crate::source::Source;
 
-const HOOK_UNDER_PREFIX: &str = "share/gpufence/pbs_hook.py";
-const DEFAULT_PREFIX: &str = "/usr/local";
+/// Of `make install`, and of the packages.
+const USUAL_PREFIXES: [&str; 2] = ["/usr/local", "/usr"];
 
 #[derive(clap::Subcommand)]
 pub enum Scheduler {
     /// Lines for Slurm's files, and the renames that keep the site's types
+    #[command(
+        after_help = "Examples:\n  gpufence config slurm\n  gpufence config slurm --root gpu01.json --node 'gpu[01-16]'"
+    )]
     Slurm(slurm::Arguments),
     /// A shell script of qmgr commands, for the PBS server's host
+    #[command(after_help = "Example:\n  gpufence config pbs | sudo sh")]
     Pbs {
         /// Print the script that takes gpufence out again
         #[arg(long)]
         remove: bool,
     },
     /// Stanzas for lsf.shared, lsf.cluster, lsb.resources and the queues
+    #[command(after_help = "Example:\n  gpufence config lsf")]
     Lsf(Source),
 }
 
@@ -35,20 +40,17 @@ pub fn main(scheduler: &Scheduler, node: &Node) -> Result<ExitCode> {
         Scheduler::Slurm(arguments) => return slurm::main(arguments, node),
         Scheduler::Lsf(source) => return lsf(source, node),
         Scheduler::Pbs { remove: true } => output::print(&pbs::site_config::removal(&node.config.pbs)),
-        Scheduler::Pbs { remove: false } => {
-            output::print(&pbs::site_config::set_up(&node.config.pbs, &prefix()?.join(HOOK_UNDER_PREFIX)))
-        }
+        Scheduler::Pbs { remove: false } => output::print(&pbs::site_config::set_up(
+            &node.config.pbs,
+            &prefix()?.join(pbs::site_config::HOOK_FILE),
+        )),
     }?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn lsf(source: &Source, node: &Node) -> Result<ExitCode> {
     let inventory = source.whole_machine(node)?;
-    output::print(&lsf::site_config::stanzas(
-        &inventory,
-        &prefix()?.join("bin/gpufence"),
-        &prefix()?.join("lib/gpufence/lsf"),
-    ))?;
+    output::print(&lsf::site_config::stanzas(&inventory, &prefix()?))?;
     Ok(report_problems(&inventory))
 }
 
@@ -61,9 +63,10 @@ fn report_problems(inventory: &Inventory) -> ExitCode {
     output::status(is_whole)
 }
 
-/// The one that this command is installed in, or else where `make install` would put it.
+/// The one that this command is installed in, or else that of another installation, or the default.
 pub fn prefix() -> Result<PathBuf> {
     let command = std::env::current_exe().context("cannot find the gpufence command")?;
-    let ours = command.ancestors().nth(2).filter(|prefix| prefix.join("lib/gpufence").exists());
-    Ok(ours.unwrap_or(DEFAULT_PREFIX.as_ref()).to_owned())
+    let mut prefixes = command.ancestors().nth(2).into_iter().chain(USUAL_PREFIXES.map(Path::new));
+    let installed = prefixes.find(|prefix| prefix.join("lib/libgpufence.so").exists());
+    Ok(installed.unwrap_or(USUAL_PREFIXES[0].as_ref()).to_owned())
 }

@@ -14,14 +14,19 @@ use crate::output;
 #[derive(clap::Subcommand)]
 pub enum Part {
     /// As root, give starting jobs their units
+    #[command(after_help = "Example:\n  ExecStart=/usr/bin/gpufence lsf service")]
     Service,
     /// As root, close the GPUs to whatever LSF's running daemons start outside a fence
+    #[command(after_help = "Example:\n  sudo gpufence lsf deny")]
     Deny,
     /// For LSF's eexec: ask the service for this job's units
+    #[command(after_help = "Example:\n  gpufence lsf eexec </dev/null")]
     Eexec,
     /// For a queue's PRE_EXEC: fail unless this job has its units
+    #[command(after_help = "Example:\n  PRE_EXEC = /usr/bin/gpufence lsf pre-exec")]
     PreExec,
     /// For the job starter: print shell commands that set this job's variables
+    #[command(after_help = "Example:\n  eval \"$(gpufence lsf variables || echo exit 1)\"")]
     Variables,
 }
 

@@ -1,10 +1,12 @@
 //! The `gpufence` command.
 
+mod check;
 mod cluster;
 mod config;
 mod elim;
 mod list;
 mod lsf;
+mod manual;
 #[allow(unsafe_code)]
 mod nvml;
 mod output;
@@ -18,13 +20,16 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use gpufence::config::Config;
 use gpufence::node::{Caller, Node};
 
 /// Reports GPUs and GPU partitions by type, and has the kernel keep each job to its own.
 #[derive(Parser)]
-#[command(version, after_help = "Exit status: 0 fine, 1 a finding, 2 could not run.")]
+#[command(
+    version,
+    after_help = "Examples:\n  gpufence list\n  sudo gpufence check\n\nExit status: 0 fine, 1 a finding, 2 could not run."
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -36,35 +41,59 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Show this node's GPUs and units; inside a job, the job's own
+    #[command(after_help = "Examples:\n  gpufence list --long\n  gpufence list --root gpu01.json")]
     List(list::Arguments),
     /// Print the lines that a scheduler needs for this node; change nothing
+    #[command(after_help = "Example:\n  gpufence config slurm")]
     #[command(subcommand)]
     Config(config::Scheduler),
+    /// Find mistakes in the hardware, the kernel and the scheduler's configuration, with their cures
+    #[command(
+        after_help = "Examples:\n  sudo gpufence check\n  sudo gpufence check slurm --release 25.11\n  sudo gpufence check --health"
+    )]
+    Check(check::Arguments),
     /// As root, run a command that can open only the given units
+    #[command(
+        after_help = "Example:\n  sudo gpufence run --units gpu0p1,gpu2 -- runuser -u nobody -- ./train"
+    )]
     Run(run::Arguments),
     /// Inside a job, check that what opens and the variables match the grant
+    #[command(after_help = "Example:\n  srun --gpus=1 gpufence verify")]
     Verify(verify::Arguments),
     /// Save what discovery reads, for a bug report or for --root on another machine
+    #[command(after_help = "Example:\n  gpufence capture gpu01.json")]
     Capture {
+        /// Where to save it
         file: PathBuf,
         #[command(flatten)]
         source: source::Source,
     },
     /// Count the cluster's GPUs by type: present, free and usable, and what keeps the rest
+    #[command(after_help = "Example:\n  gpufence avail --nodes")]
     Avail(cluster::AvailArguments),
     /// Say why a job or pod waits, and what would start it
+    #[command(
+        after_help = "Examples:\n  gpufence why 1234\n  gpufence why team/trainer --from cluster.json\n  gpufence why --gres gpu:h100:9"
+    )]
     Why(cluster::WhyArguments),
-    /// For Slurm's HealthCheckProgram: drain this node if a GPU is unhealthy
+    /// For Slurm's HealthCheckProgram: drain this node if `check --health` fails
+    #[command(after_help = "Example:\n  HealthCheckProgram=/usr/lib/gpufence/slurm-health")]
     SlurmHealth,
     /// For slurmd's ExecStartPre: wait until the configured units exist
+    #[command(
+        after_help = "Example:\n  ExecStartPre=-/usr/bin/gpufence slurm-wait --timeout 120 -- $SLURMD_OPTIONS"
+    )]
     SlurmWait(slurm::WaitArguments),
     #[command(hide = true, name = gpufence::slurm::controller::SUBCOMMAND)]
     SlurmDrain(slurm::DrainArguments),
     /// The parts that LSF and systemd start
+    #[command(after_help = "Example:\n  sudo gpufence lsf deny")]
     #[command(subcommand)]
     Lsf(lsf::Part),
     #[command(hide = true, name = gpufence::discover::nvml::SUBCOMMAND)]
     NvmlReport(nvml::Arguments),
+    #[command(hide = true)]
+    WriteManual { share: PathBuf },
 }
 
 fn main() -> ExitCode {
@@ -72,21 +101,18 @@ fn main() -> ExitCode {
     if program.file_stem().is_some_and(|name| name == "elim") {
         return elim::main();
     }
-    // Every job waits for this one, so it does without the parser.
-    if std::env::args_os().skip(1).eq(["lsf", "eexec"]) {
-        gpufence::lsf::hooks::eexec();
-        return ExitCode::SUCCESS;
-    }
     let arguments = Arguments::parse();
     output::show_logged_errors();
-    let node = || {
+    let config = || {
         let path = arguments.config.as_deref().unwrap_or(gpufence::config::DEFAULT_PATH.as_ref());
         anyhow::ensure!(arguments.config.is_none() || path.exists(), "{} does not exist", path.display());
-        Ok(Node::new(Config::load(path)?, Caller::Person))
+        Ok(path)
     };
+    let node = || Ok(Node::new(Config::load(config()?)?, Caller::Person));
     let outcome = match &arguments.command {
         Command::List(arguments) => node().and_then(|node| list::main(arguments, &node)),
         Command::Config(scheduler) => node().and_then(|node| config::main(scheduler, &node)),
+        Command::Check(arguments) => config().and_then(|path| check::main(arguments, path)),
         Command::Run(arguments) => node().and_then(|node| run::main(arguments, &node)),
         Command::Verify(arguments) => node().and_then(|node| verify::main(arguments, &node)),
         Command::Capture { file, source } => node().and_then(|node| {
@@ -95,14 +121,34 @@ fn main() -> ExitCode {
         }),
         Command::Avail(arguments) => node().and_then(|node| cluster::avail(arguments, &node.config)),
         Command::Why(arguments) => node().and_then(|node| cluster::why(arguments, &node.config)),
-        Command::SlurmHealth => slurm::check_health(node()),
+        Command::SlurmHealth => config().and_then(slurm::check_health),
         Command::SlurmWait(arguments) => Ok(slurm::wait(arguments)),
         Command::SlurmDrain(arguments) => slurm::drain(arguments),
         Command::Lsf(part) => lsf::main(part, node),
         Command::NvmlReport(arguments) => nvml::main(arguments),
+        Command::WriteManual { share } => manual::write(Arguments::command(), share),
     };
     outcome.unwrap_or_else(|error| {
         output::complain(&format!("{error:#}"));
         ExitCode::from(2)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_help_of_each_command_has_an_example() {
+        let mut commands = vec![Arguments::command()];
+        while let Some(command) = commands.pop() {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(
+                help.starts_with("Example") && help.contains(command.get_name()),
+                "{}",
+                command.get_name()
+            );
+            commands.extend(command.get_subcommands().filter(|below| !below.is_hide_set()).cloned());
+        }
+    }
 }

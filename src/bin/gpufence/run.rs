@@ -48,7 +48,7 @@ pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
 
     // Caught from here on, so that we live to remove the cgroup.
     let signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
-    let home = denial::outside(Hierarchy::find()?.cgroup_of(std::process::id())?);
+    let home = denial::outside(Hierarchy::find()?.own_cgroup()?);
     // Process ids come round again.
     let run = SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64;
     let job = Job { scheduler: Scheduler::Run, id: std::process::id().to_string(), run, witness: None };

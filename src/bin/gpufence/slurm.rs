@@ -1,15 +1,16 @@
 //! The commands that slurmd, slurmstepd and systemd start.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Error, Result};
-use gpufence::node::Node;
-use gpufence::slurm::{boot, controller, health};
+use gpufence::check::Severity;
+use gpufence::config::Config;
+use gpufence::slurm::{boot, controller};
 
-use crate::output;
+use crate::{check, output};
 
 #[derive(clap::Args)]
 pub struct WaitArguments {
@@ -31,11 +32,12 @@ pub struct DrainArguments {
     cause: String,
 }
 
-/// A malformed configuration is a fault of the node too.
-pub fn check_health(node: Result<Node>) -> Result<ExitCode> {
-    let outcome = node
-        .map_or_else(|error| controller::drain(&error.to_string()), |node| health::drain_if_unhealthy(&node));
-    outcome.map(|()| ExitCode::SUCCESS).map_err(Error::msg)
+/// Slurm cannot drain one GPU, so any fault drains the node.
+pub fn check_health(config: &Path) -> Result<ExitCode> {
+    let faults = check::problems(&check::health(config)?, Severity::Error);
+    let is_audit = Config::load(config).is_ok_and(|config| config.slurm.is_audit());
+    faults.filter(|_| !is_audit).map(|faults| controller::drain(&faults)).transpose().map_err(Error::msg)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 pub fn wait(arguments: &WaitArguments) -> ExitCode {

@@ -40,7 +40,7 @@ impl Source {
     }
 }
 
-fn require_outside_fence() -> Result<()> {
+pub fn require_outside_fence() -> Result<()> {
     ensure!(
         !node::is_any_file_denied(),
         "only part of the node can be seen from inside a job; run this outside"

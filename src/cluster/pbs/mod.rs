@@ -1,7 +1,7 @@
 //! Reads `pbsnodes -av`, `qstat -f`, `-Qf` and `-Bf`, and `qmgr`'s list of resources.
 
 mod job;
-mod records;
+pub mod records;
 mod resources;
 
 use std::collections::{BTreeMap, HashMap, HashSet};

@@ -17,7 +17,7 @@ pub fn compare_files(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     let hierarchy = Hierarchy::find()?;
     let grantable = step::require_grantable(context, plan, &of_step);
     // So that the units keep their numbers if the node is switched over under this step.
-    step::record(context, &of_step, step::cgroup(&hierarchy)?);
+    step::record(context, plan, &of_step, step::cgroup(&hierarchy)?);
     grantable?;
     if context.is_extern_step() {
         return Ok(());

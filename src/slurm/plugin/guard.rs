@@ -72,7 +72,7 @@ fn fence_step(context: &Context, plan: &Plan, grant: &Grant) -> Result<Fenced, R
     }
     fence::apply(&cgroup, &grant.rules())?;
     log::info!("step {} holds {grant}", context.step_name());
-    step::record(context, grant, cgroup);
+    step::record(context, plan, grant, cgroup);
     Ok(Fenced { hierarchy, files: DeviceFiles::find()? })
 }
 

@@ -19,9 +19,9 @@ use crate::node::{Caller, Node};
 use crate::slurm::affinity;
 use crate::slurm::boot::WITHDRAWN;
 use crate::slurm::gres::{self, Agreement, Gres};
-use crate::slurm::health::Registration;
 use crate::slurm::numbering::{self, Numbering, Pin};
 use crate::slurm::records::{self, Files, Record};
+use crate::slurm::registration::Registration;
 use crate::tree::Tree;
 
 /// What Slurm is told in place of what it made of the configuration.
@@ -63,6 +63,7 @@ pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl Fn())
         register(Registration {
             withdrawn: withdrawn.clone().filter(|_| is_configured),
             layout: inventory.layout.clone(),
+            gres: Some(configured.iter().map(Gres::to_string).collect::<Vec<_>>().join(",")),
         });
     }
     Plan { inventory, naming: node.config.nvidia.visible_devices, withdrawn, is_audit }

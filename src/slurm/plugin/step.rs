@@ -151,7 +151,7 @@ pub fn require_grantable(context: &Context, plan: &Plan, grant: &Grant) -> Resul
 
 /// slurmstepd sits in `step_N` on cgroup v1 and in `step_N/slurm` on v2. Any other cgroup is not ours to change.
 pub fn cgroup(hierarchy: &Hierarchy) -> Result<Cgroup, Refusal> {
-    let own = hierarchy.cgroup_of(std::process::id())?;
+    let own = hierarchy.own_cgroup()?;
     let mut nearest =
         own.path.ancestors().take(2).map(|path| Cgroup { version: own.version, path: path.to_owned() });
     let found = nearest.find(|cgroup| cgroup.name().starts_with("step_"));
@@ -159,11 +159,12 @@ pub fn cgroup(hierarchy: &Hierarchy) -> Result<Cgroup, Refusal> {
 }
 
 /// Slurm arbitrates, so the step does not depend on this.
-pub fn record(context: &Context, grant: &Grant, cgroup: Cgroup) {
+pub fn record(context: &Context, plan: &Plan, grant: &Grant, cgroup: Cgroup) {
     if !grant.units().is_empty() {
         let numbering = Devices::current().numbering;
         let mut entry = Entry::new(ledger_job(context), grant, vec![Seat::new(cgroup, false)]);
         entry.slurm_indices = grant.units().iter().filter_map(|held| numbering.index_of(held.unit)).collect();
+        entry.is_unfenced = plan.is_audit;
         ledger::record(&entry).unwrap_or_else(|error| log::warn!("{error}"));
     }
 }

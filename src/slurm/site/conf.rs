@@ -3,12 +3,11 @@
 use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use crate::tree::{self, ReadError};
+use crate::lines::{self, MAX_BYTES, Place};
+use crate::tree::ReadError;
 
-/// Both are for a file together with all that it includes.
-const MAX_BYTES: u64 = 64 << 20;
+/// This and `MAX_BYTES` are for a file together with all that it includes.
 const MAX_FILES: usize = 4096;
 const MAX_DEPTH: usize = 16;
 
@@ -20,13 +19,6 @@ pub enum ConfError {
     Malformed(Place, String),
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Place {
-    pub file: Arc<Path>,
-    /// The first, if the line is continued.
-    pub line: usize,
-}
-
 /// A line of `Key=value` pairs, of which there is at least one.
 #[derive(Clone, Debug)]
 pub struct Line {
@@ -34,9 +26,13 @@ pub struct Line {
     pub pairs: Vec<(String, String)>,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Line {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.file.display(), self.line)
+        let pair = |(key, value): &(String, String)| {
+            let quote = if value.is_empty() || value.contains(char::is_whitespace) { "\"" } else { "" };
+            format!("{key}={quote}{}{quote}", value.replace('#', "\\#"))
+        };
+        f.write_str(&self.pairs.iter().map(pair).collect::<Vec<_>>().join(" "))
     }
 }
 
@@ -47,6 +43,16 @@ impl Line {
             .rev()
             .find(|(own, _)| own.eq_ignore_ascii_case(key))
             .map(|(_, value)| value.as_str())
+    }
+
+    /// The same line with another value for `key`.
+    pub fn with(&self, key: &str, value: &str) -> Self {
+        let mut line = self.clone();
+        match line.pairs.iter_mut().rfind(|(own, _)| own.eq_ignore_ascii_case(key)) {
+            Some((_, own)) => value.clone_into(own),
+            None => line.pairs.push((key.to_owned(), value.to_owned())),
+        }
+        line
     }
 
     pub fn starts_with(&self, key: &str) -> bool {
@@ -78,13 +84,9 @@ struct Reader {
 
 impl Reader {
     fn read(&mut self, path: &Path, depth: usize) -> Result<(), ConfError> {
-        let bytes =
-            tree::read_bytes(path, MAX_BYTES).map_err(|cause| ReadError { path: path.to_owned(), cause })?;
-        (self.bytes, self.files) = (self.bytes + bytes.len() as u64, self.files + 1);
-        let file = Arc::from(path);
-        // Slurm lets a comment hold any bytes.
-        for (line, text) in logical_lines(&String::from_utf8_lossy(&bytes)) {
-            let place = Place { file: Arc::clone(&file), line };
+        let text = lines::text(path)?;
+        (self.bytes, self.files) = (self.bytes + text.len() as u64, self.files + 1);
+        for (place, text) in lines::logical(path, &text) {
             let malformed = |problem: String| ConfError::Malformed(place.clone(), problem);
             match text
                 .split_once(char::is_whitespace)
@@ -113,28 +115,7 @@ impl Reader {
     }
 }
 
-/// Without comments and blank lines, and joined where they end in a backslash. Each has its number.
-pub fn logical_lines(text: &str) -> Vec<(usize, String)> {
-    let mut lines: Vec<(usize, String)> = Vec::new();
-    let mut is_continued = false;
-    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
-        let comment = line.match_indices('#').map(|(at, _)| at).find(|&at| !line[..at].ends_with('\\'));
-        let content = line[..comment.unwrap_or(line.len())].trim_end().replace("\\#", "#");
-        let part = content.strip_suffix('\\').unwrap_or(&content);
-        match lines.last_mut().filter(|_| is_continued) {
-            Some((_, start)) => start.push_str(part),
-            None => lines.push((number, part.to_owned())),
-        }
-        is_continued = part.len() < content.len();
-    }
-    let trimmed = lines.into_iter().map(|(number, line)| (number, line.trim().to_owned()));
-    trimmed.filter(|(_, line)| !line.is_empty()).collect()
-}
-
 fn pairs(mut text: &str) -> Result<Vec<(String, String)>, String> {
-    if text.contains('\0') {
-        return Err("it has NUL bytes; is the file saved as UTF-16?".to_owned());
-    }
     let mut pairs = Vec::new();
     while !text.is_empty() {
         let is_key =
@@ -169,6 +150,8 @@ mod tests {
         assert_eq!((lines.len(), lines[0].get("clustername")), (2, Some("Big")));
         assert_eq!((lines[1].get("Gres"), lines[1].get("Reason")), (Some("gpu:4"), Some("a # b")));
         assert!(lines[1].starts_with("NodeName") && lines[1].place.to_string().ends_with("/big.conf:2"));
+        assert_eq!(lines[1].place.last_line, 4);
+        assert_eq!(lines[1].with("Gres", "gpu:2").to_string(), r#"nodename=n1 Reason="a \# b" GRES=gpu:2"#);
     }
 
     #[test]

@@ -9,9 +9,10 @@ use crate::slurm::controller::CONF_VARIABLE;
 use crate::slurm::gres::Gres;
 use crate::tree::ReadError;
 
-/// The first is the cache of a configless slurmd, which it uses whatever else is there.
+/// A configless slurmd uses this, whatever else is there.
+pub const CACHE: &str = "/run/slurm/conf/slurm.conf";
 const USUAL_PLACES: [&str; 5] = [
-    "/run/slurm/conf/slurm.conf",
+    CACHE,
     "/etc/slurm/slurm.conf",
     "/etc/slurm-llnl/slurm.conf",
     "/usr/local/etc/slurm.conf",
@@ -22,18 +23,21 @@ const RECORDS: [&str; 4] = ["NodeName", "PartitionName", "NodeSet", "DownNodes"]
 
 #[derive(Default)]
 pub struct Existing {
+    pub path: PathBuf,
     pub slurm_conf: Vec<Line>,
     /// The node's, in Slurm.
     pub name: Option<String>,
     /// The node's line, with the pairs of `NodeName=DEFAULT` before its own.
     pub node: Option<Line>,
-    /// gres.conf's lines for GPUs of the node.
-    pub gpu_lines: Vec<GpuLine>,
+    /// gres.conf's lines for the node.
+    pub gres_lines: Vec<GresLine>,
 }
 
-pub struct GpuLine {
+pub struct GresLine {
     pub line: Line,
-    files: HostList,
+    /// In lower case.
+    pub name: String,
+    pub files: HostList,
 }
 
 /// This machine's slurm.conf.
@@ -49,16 +53,16 @@ impl Existing {
         let slurm_conf = conf::read(path)?.ok_or_else(missing)?;
         let found = node_line(&slurm_conf, name)?;
         let name = found.as_ref().map_or(name, |(name, _)| name);
-        let mut gpu_lines = Vec::new();
+        let mut gres_lines = Vec::new();
         for line in conf::read(&path.with_file_name("gres.conf"))?.unwrap_or_default() {
             let is_for_node = line.get("NodeName").is_none() || list(&line, "NodeName")?.contains(name);
-            if is_for_node && line.get("Name").is_some_and(|name| name.eq_ignore_ascii_case("gpu")) {
+            if let Some(name) = line.get("Name").filter(|_| is_for_node).map(str::to_ascii_lowercase) {
                 let key = ["Files", "MultipleFiles"].into_iter().find(|key| line.get(key).is_some());
-                gpu_lines.push(GpuLine { files: list(&line, key.unwrap_or("File"))?, line });
+                gres_lines.push(GresLine { name, files: list(&line, key.unwrap_or("File"))?, line });
             }
         }
         let (name, node) = found.unzip();
-        Ok(Self { name, node, slurm_conf, gpu_lines })
+        Ok(Self { path: path.to_owned(), name, node, slurm_conf, gres_lines })
     }
 
     /// The line that sets `key` for the whole cluster. The last one wins.
@@ -81,13 +85,21 @@ impl Existing {
     }
 
     pub fn line_for(&self, unit: &Unit) -> Option<&Line> {
-        let names_it =
-            |listed: &&GpuLine| unit.unshared_files().any(|file| listed.files.contains(&file.path()));
-        self.gpu_lines.iter().find(names_it).map(|listed| &listed.line)
+        self.gpu_lines().find(|listed| listed.names(unit)).map(|listed| &listed.line)
+    }
+
+    pub fn gpu_lines(&self) -> impl Iterator<Item = &GresLine> {
+        self.gres_lines.iter().filter(|listed| listed.name == "gpu")
     }
 }
 
-fn list(line: &Line, key: &str) -> Result<HostList, ConfError> {
+impl GresLine {
+    pub fn names(&self, unit: &Unit) -> bool {
+        unit.unshared_files().any(|file| self.files.contains(&file.path()))
+    }
+}
+
+pub fn list(line: &Line, key: &str) -> Result<HostList, ConfError> {
     line.get(key).unwrap_or_default().parse().map_err(|problem: String| line.malformed(problem))
 }
 

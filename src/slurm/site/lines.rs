@@ -11,6 +11,8 @@ use crate::inventory::Inventory;
 use crate::slurm::gres::{self, Agreement};
 
 pub const PLUGINS_UNDER_PREFIX: &str = "lib/gpufence/slurm";
+pub const PLUGIN: &str = "gres_gpu.so";
+pub const STOCK_PLUGINS_UNKNOWN: &str = "/SLURMS/OWN/PLUGIN/FOLDER";
 const DROP_IN: &str = "/etc/systemd/system/slurmd.service.d/gpufence.conf";
 
 #[derive(Debug, Serialize)]
@@ -32,7 +34,7 @@ pub struct SiteConfig {
 /// Where gpufence and Slurm are installed.
 pub struct Paths {
     pub prefix: PathBuf,
-    pub stock_plugins: PathBuf,
+    pub stock_plugins: Option<PathBuf>,
 }
 
 impl Paths {
@@ -46,11 +48,15 @@ impl Paths {
         let theirs = existing.setting("PluginDir").into_iter().flat_map(|value| value.split(':'));
         let mut folders: Vec<_> = theirs.map(Path::new).filter(|folder| *folder != ours).collect();
         if folders.is_empty() {
-            folders.push(&self.stock_plugins);
+            folders.push(self.stock_plugins.as_deref().unwrap_or(STOCK_PLUGINS_UNKNOWN.as_ref()));
         }
         folders
             .iter()
             .fold(ours.display().to_string(), |value, folder| format!("{value}:{}", folder.display()))
+    }
+
+    pub fn health_program(&self) -> PathBuf {
+        self.our_plugins().with_file_name("slurm-health")
     }
 
     /// It matches nothing on a host that has only the empty folder.
@@ -70,7 +76,7 @@ pub fn gres_value(inventory: &Inventory, existing: &Existing) -> String {
 }
 
 impl Kept {
-    fn toml(&self) -> Vec<String> {
+    pub fn toml(&self) -> Vec<String> {
         let withhold = (!self.withhold.is_empty()).then(|| format!("withhold = {:?}", self.withhold));
         let types = (!self.renames.is_empty()).then(|| "[types]".to_owned());
         let renames = self.renames.iter().map(|(ours, theirs)| format!("{ours:?} = {theirs:?}"));
@@ -95,10 +101,7 @@ impl SiteConfig {
                 with("PrologFlags", "Contain"),
             ],
             health_check: vec![
-                format!(
-                    "HealthCheckProgram={}",
-                    paths.our_plugins().with_file_name("slurm-health").display()
-                ),
+                format!("HealthCheckProgram={}", paths.health_program().display()),
                 "HealthCheckInterval=60".to_owned(),
             ],
             static_node: gres_setting.iter().map(|gres| format!("NodeName={node} {gres}")).collect(),
@@ -201,5 +204,5 @@ pub fn find_stock_plugins() -> Option<PathBuf> {
     ];
     prefixes
         .flat_map(|prefix| below.clone().map(|below| prefix.join(below)))
-        .find(|folder| folder.join("gres_gpu.so").exists())
+        .find(|folder| folder.join(PLUGIN).exists())
 }

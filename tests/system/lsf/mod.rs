@@ -1,7 +1,7 @@
 //! The elim, the hooks and the service: on a real volclava, and on a stand-in for IBM's LSF.
 
 mod elim;
-mod stand_in;
+pub mod stand_in;
 mod volclava;
 
 use testbed::lsf;
@@ -11,6 +11,10 @@ use testbed::supplies::Root;
 use crate::suite::Suite;
 
 const NOT_INSTALLED: &str = "volclava is not installed: there is no LSF_SERVERDIR or /opt/volclava";
+
+pub fn lack() -> Option<&'static str> {
+    lsf::installation().is_none().then_some(NOT_INSTALLED)
+}
 
 pub fn register(suite: &mut Suite) {
     for cgroups in [Cgroups::V1, Cgroups::V2] {
@@ -23,11 +27,6 @@ pub fn register(suite: &mut Suite) {
             suite.in_sandbox("lsf_elim", &platform, elim::TESTS);
         }
         let platform = Platform { root: Root::Host, cgroups, in_guest: false };
-        suite.in_sandbox_unless(
-            lsf::installation().is_none().then_some(NOT_INSTALLED),
-            "lsf",
-            &platform,
-            volclava::TESTS,
-        );
+        suite.in_sandbox_unless(lack(), "lsf", &platform, volclava::TESTS);
     }
 }

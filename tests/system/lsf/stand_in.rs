@@ -13,12 +13,14 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     jobs_get_close_units_and_the_ledger_outlives_the_service,
     a_caller_gets_nothing_but_its_own_jobs_reservation,
     what_cannot_be_granted_is_refused_by_name,
+    a_stranger_who_gets_the_starters_id_is_left_alone,
+    garbage_on_the_socket_gains_nothing_and_leaves_nothing,
 ];
 pub const IN_IBMS_TREE: &[Named<fn(&Site)>] =
     named![a_grant_overrides_the_trees_denial_and_leaves_the_job_in_place];
 
 /// `sbatchd` forks a child for each line of /run/jobs-to-start, which does what LSF's does for a job.
-const STAND_IN: &str = r#"
+pub const STAND_IN: &str = r#"
     mkdir -p /run/lsf/{etc,bin,jobs}; cd /run/lsf
     install -o daemon /dev/null etc/lsf.conf
     cp /bin/bash etc/sbatchd
@@ -153,6 +155,39 @@ fn what_cannot_be_granted_is_refused_by_name(site: &Site) {
     // Under the name of another of its addresses.
     tell_lsf(&machine, 3, "nobody", "localhost:n2", "2*{select[a]} + 2*{select[b]}");
     Probe::one(&start(&machine, 3, "", "open-probe").stdout).assert("", "CUDA= ROCR=");
+}
+
+fn a_stranger_who_gets_the_starters_id_is_left_alone(site: &Site) {
+    let machine = host(site);
+    reserve(&machine, 1, 1);
+    // LSF is slow to answer.
+    machine.ok("cd /run/lsf; mv jobs/1 record; mkfifo -m 666 jobs/1");
+    machine.write("/run/lsf/next", "export LSB_JOBID=1; echo $BASHPID >/run/starter");
+    let cgroups = machine.ok("echo /tmp/out >/run/jobs-to-start; exec 9>/run/lsf/jobs/1
+        starter=$(</run/starter); kill -9 $starter; while [[ -e /proc/$starter ]]; do sleep 0.02; done; sleep 0.02
+        echo $((starter - 1)) >/proc/sys/kernel/ns_last_pid; sleep 100 9>&- &
+        [[ $! == $starter ]]; cat /run/lsf/record >&9; exec 9>&-; mv /run/lsf/record /run/lsf/jobs/1
+        until grep -q 'job 1 ' /var/log/gpufence.out; do sleep 0.02; done; cat /proc/$!/cgroup /var/log/gpufence.out");
+    assert!(!cgroups.contains("gpufence-lsf") && cgroups.contains("has ended"), "{cgroups}");
+}
+
+/// From where a hook would call, since the service reads nothing from anyone else.
+fn garbage_on_the_socket_gains_nothing_and_leaves_nothing(site: &Site) {
+    let machine = host(site);
+    reserve(&machine, 1, 1);
+    let seconds = if crate::stress::is_long() { 120 } else { 2 };
+    let descriptors = || machine.ok("sleep 0.3; ls /proc/$(</run/started-gpufence)/{fd,task} | wc -l");
+    let before = descriptors();
+    let output = start(
+        &machine,
+        1,
+        &format!("$as_owner python3 /opt/testbed/socket_noise.py {seconds}"),
+        "open-probe",
+    );
+    assert_contains(&output.stdout, "all were refused");
+    Probe::one(&output.stdout).assert("renderD128", "ROCR=0");
+    assert_eq!(descriptors(), before);
+    assert!(!machine.ok("cat /var/log/gpufence.out").contains("panicked"));
 }
 
 fn a_grant_overrides_the_trees_denial_and_leaves_the_job_in_place(site: &Site) {

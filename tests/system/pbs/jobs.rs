@@ -79,6 +79,18 @@ fn only_the_owners_free_processes_are_attached(site: &Site) {
     };
     assert_eq!(Probe::one(&attach("open-probe").stdout).open, Probe::one(&pbs.output(&first)).open);
 
+    // It forks all the while, and each of its processes must end up inside.
+    let forker = pbs.ok(&format!(
+        "setsid {} &>/dev/null & echo -n $!",
+        as_user("while :; do sleep 0.5 & sleep 0.002; done")
+    ));
+    pbs.wait_until(&format!("(($(pgrep --count --session {forker}) > 20))"));
+    assert_eq!(attach(&format!("-p {forker}")).status, 0);
+    let outside = format!(
+        "for pid in $(pgrep --session {forker} --runstates R,S); do grep -Ls gpufence-pbs /proc/$pid/cgroup || true; done; kill {forker}"
+    );
+    assert_eq!(pbs.ok(&outside), "");
+
     let of_root = pbs.ok("setsid sleep 1000 &>/dev/null & echo $!");
     for (pid, reason) in [
         (of_root, "is not the job owner's".to_owned()),

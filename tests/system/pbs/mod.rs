@@ -5,6 +5,8 @@ mod jobs;
 mod stand_in;
 mod vnodes;
 
+use std::process::Command;
+
 use testbed::hardware::Hardware;
 use testbed::machine::{Cgroups, Platform};
 use testbed::pbs::{self, Complex};
@@ -22,8 +24,18 @@ pub fn register(suite: &mut Suite) {
     for cgroups in [Cgroups::V1, Cgroups::V2] {
         let platform = Platform { root: Root::Debian13, cgroups, in_guest: !cgroups.is_mounted_here() };
         suite.in_sandbox("pbs_stand_in", &platform, stand_in::TESTS);
+        if cgroups == Cgroups::V2 {
+            suite.in_sandbox("pbs_stand_in", &platform, stand_in::ON_V2);
+        }
 
         let platform = Platform { root: Root::Host, cgroups, in_guest: false };
+        let valgrind = Command::new("valgrind").arg("--version").output();
+        suite.in_sandbox_unless(
+            valgrind.err().map(|_| "valgrind is not installed"),
+            "c_api",
+            &platform,
+            stand_in::UNDER_VALGRIND,
+        );
         let lack = lack();
         suite.in_sandbox_unless(lack, "pbs", &platform, jobs::TESTS);
         suite.in_sandbox_unless(lack, "pbs", &platform, faults::TESTS);

@@ -12,8 +12,10 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     a_unit_is_free_again_when_its_jobs_processes_are_gone,
     a_launch_that_fails_in_any_way_is_requeued,
     an_earlier_hooks_cgroup_is_fenced_where_it_is,
-    a_c_program_gets_the_inventory_and_a_fence,
+    a_stranger_who_gets_the_tasks_id_is_left_alone,
 ];
+pub const ON_V2: &[Named<fn(&Site)>] = named![a_filter_on_the_jobs_own_cgroup_is_never_lifted];
+pub const UNDER_VALGRIND: &[Named<fn(&Site)>] = named![a_c_program_gets_the_inventory_and_a_fence];
 
 /// A shell that stands for MoM, and has run the startup event. `event TYPE JOB RUN UNIT` runs the hook as a
 /// child of the calling shell; `task JOB RUN UNIT COMMAND` launches a task.
@@ -152,7 +154,39 @@ fn an_earlier_hooks_cgroup_is_fenced_where_it_is(site: &Site) {
     }
 }
 
+fn a_stranger_who_gets_the_tasks_id_is_left_alone(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    let script = "exec 9>>/run/gpufence/jobs.lock; flock 9
+        task 1.n1 1 gpu0p0 true 9>&- &
+        until hook=$(ls -l /proc/[0-9]*/fd/* 2>/dev/null | grep jobs.lock | grep -v /9.- | cut -d/ -f3) && [[ $hook ]]; do sleep 0.02; done
+        parent() { sed -n 's/^PPid:.//p' /proc/$1/status; }
+        task=$(parent $(parent $hook)); kill -9 $task; wait
+        echo $((task - 1)) >/proc/sys/kernel/ns_last_pid; sleep 100 9>&- &
+        flock --unlock 9; [[ $! == $task ]]
+        until [[ -s /run/result ]]; do sleep 0.02; done; cat /proc/$!/cgroup /run/result";
+    let output = in_mom(&machine, script);
+    assert!(!output.contains("gpufence-pbs"), "{output}");
+    assert_contains(result(&output)["rejected"].as_str().unwrap(), "has ended");
+}
+
+fn a_filter_on_the_jobs_own_cgroup_is_never_lifted(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    for (job, flag) in [(1, "multi"), (2, "override"), (3, "none")] {
+        let cgroup = format!("/sys/fs/cgroup/pbs_jobs.service/jobid/{job}.n1");
+        let script = format!(
+            "mkdir -p {cgroup}; filter-tool attach {cgroup} {flag}; echo $$ >{cgroup}/cgroup.procs; task {job}.n1 1 gpu{job}p0 open-probe /dev/full"
+        );
+        let output = in_mom(&machine, &script);
+        if flag == "multi" {
+            Probe::one(&output).assert("renderD136", "");
+        } else {
+            assert_contains(result(&output)["rejected"].as_str().unwrap(), "allows no other beside it");
+        }
+    }
+}
+
 fn a_c_program_gets_the_inventory_and_a_fence(site: &Site) {
     let machine = site.machine(&nodes::partitioned());
-    assert_eq!(machine.ok("LD_LIBRARY_PATH=/opt/gpufence/lib api-test"), "passed\n");
+    let valgrind = "valgrind --quiet --error-exitcode=9 --leak-check=full --child-silent-after-fork=yes";
+    assert_eq!(machine.ok(&format!("LD_LIBRARY_PATH=/opt/gpufence/lib {valgrind} api-test")), "passed\n");
 }

@@ -12,10 +12,10 @@ pub const SOCKETS: u32 = 2;
 pub const CORES_PER_SOCKET: u32 = 16;
 const CORES: u32 = SOCKETS * CORES_PER_SOCKET;
 const KFD_NODES: &str = "sys/devices/virtual/kfd/kfd/topology/nodes";
-const DRM: u32 = 226;
-const NVIDIA: u32 = 195;
+pub const DRM: u32 = 226;
+pub const NVIDIA: u32 = 195;
 /// Dynamic on a real node. These lie in the range that Linux leaves for local use.
-const CAPABILITIES: u32 = 120;
+pub const CAPABILITIES: u32 = 120;
 const KFD: u32 = 121;
 const UVM: u32 = 122;
 
@@ -176,12 +176,20 @@ impl Hardware {
 
     /// Gives the device the next card and render node, and returns the latter's minor.
     fn add_drm(&mut self, folder: &str) -> u32 {
-        let render_minor = 128 + self.render_nodes;
-        self.add_drm_file(folder, "card", self.cards);
+        let (card_minor, render_minor) = self.next_drm_minors();
+        self.add_drm_file(folder, "card", card_minor);
         self.add_drm_file(folder, "renderD", render_minor);
         self.cards += 1;
         self.render_nodes += 1;
         render_minor
+    }
+
+    /// Of the next card and render node. Past 64 of either, the kernel takes minors from 192 up.
+    pub fn next_drm_minors(&self) -> (u32, u32) {
+        let extended = 192 + self.cards.saturating_sub(64) + self.render_nodes.saturating_sub(64);
+        let (card, extended) =
+            if self.cards < 64 { (self.cards, extended) } else { (extended, extended + 1) };
+        (card, if self.render_nodes < 64 { 128 + self.render_nodes } else { extended })
     }
 
     fn add_drm_file(&mut self, owner: &str, stem: &str, minor: u32) {
@@ -192,8 +200,8 @@ impl Hardware {
         self.device(&format!("dri/{stem}{minor}"), DRM, minor);
     }
 
-    /// GPUs get their KFD nodes and minors in the order they are added, as on a real node.
-    pub fn add_amd(&mut self, gpu: &AmdGpu) {
+    /// GPUs get their KFD nodes and minors in the order they are added, as on a real node. Gives the render minors.
+    pub fn add_amd(&mut self, gpu: &AmdGpu) -> Vec<u32> {
         if self.kfd_nodes == 0 {
             self.add_kfd();
         }
@@ -223,7 +231,7 @@ impl Hardware {
             }
         }
         let (partitions, dies) = gpu.modes.map_or((1, 1), |modes| (modes.partitions, modes.dies));
-        for (partition, minor) in (0..partitions).zip(minors) {
+        for (partition, &minor) in (0..partitions).zip(&minors) {
             let properties = [
                 ("cpu_cores_count", 0),
                 ("simd_count", u64::from(128 * dies / partitions)),
@@ -249,6 +257,7 @@ impl Hardware {
             self.add_kfd_link(self.kfd_nodes - 1, gpu.numa_node);
             self.add_kfd_link(gpu.numa_node, self.kfd_nodes - 1);
         }
+        minors
     }
 
     fn add_kfd_link(&mut self, from: u32, to: u32) {
@@ -412,6 +421,6 @@ pub fn pci_folder(address: &str) -> String {
     format!("sys/devices/pci{}/{address}", &address[..7])
 }
 
-fn capability_minor(gpu_minor: u32, gpu_instance: u32) -> u32 {
+pub fn capability_minor(gpu_minor: u32, gpu_instance: u32) -> u32 {
     3 + 135 * gpu_minor + 9 * gpu_instance
 }

@@ -12,8 +12,6 @@ use tempfile::TempDir;
 use crate::hardware::Hardware;
 use crate::supplies::{self, Root};
 
-const NEWER_GLIBC_THAN_DEBIAN_12: &str = "[ $(getconf GNU_LIBC_VERSION | cut -d. -f2) -gt 36 ]";
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cgroups {
     V1,
@@ -75,8 +73,6 @@ impl Platform {
             "namespaces cannot be made here"
         } else if self.root != Root::Host && !succeeds("mmdebstrap", &["--version"]) {
             "mmdebstrap is not installed"
-        } else if self.root == Root::Debian12 && succeeds("sh", &["-c", NEWER_GLIBC_THAN_DEBIAN_12]) {
-            "what is built against this machine's glibc does not load on Debian 12"
         } else if self.in_guest
             && !(cfg!(target_arch = "x86_64") && succeeds("qemu-system-x86_64", &["--version"]))
         {

@@ -10,14 +10,18 @@ pub fn partitioned() -> Hardware {
 }
 
 pub fn mi355x(compute: &'static str, memory: &'static str, partitions: u32) -> Hardware {
+    mi355x_at(&[0x05, 0x15, 0x65, 0x75, 0x85, 0x95, 0xe5, 0xf5], compute, memory, partitions)
+}
+
+pub fn mi355x_at(buses: &[u32], compute: &'static str, memory: &'static str, partitions: u32) -> Hardware {
     let mut node = Hardware::new(2);
-    for (index, bus) in [0x05, 0x15, 0x65, 0x75, 0x85, 0x95, 0xe5, 0xf5].into_iter().enumerate() {
+    for (index, &bus) in buses.iter().enumerate() {
         node.add_amd(&AmdGpu {
             bus,
             device_id: 0x75a3,
-            numa_node: index as u32 / 4,
+            numa_node: (2 * index / buses.len()) as u32,
             memory_bytes: 309_220_868_096,
-            junction_c: JUNCTION_C[index],
+            junction_c: JUNCTION_C[index % 8],
             modes: Some(AmdModes { compute, memory, partitions, dies: 8 }),
         });
     }

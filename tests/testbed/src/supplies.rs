@@ -75,27 +75,33 @@ fn cached(name: &str, script: &str, arguments: &[&str], age: &str) -> PathBuf {
     folder
 }
 
-/// What a sandbox has in `/opt`: the release build as `make install` lays it out, and the testbed's tools.
+/// What a sandbox has in `/opt`: the portable build as `make install` lays it out, and the testbed's tools.
 pub fn payload() -> TempDir {
     let stage = tempfile::tempdir().unwrap();
     let destination = format!("DESTDIR={}", stage.path().display());
-    run(Command::new("make")
-        .args(["--silent", "install", "PREFIX=/opt/gpufence", &destination])
-        .env_remove("MAKEFLAGS")
-        .current_dir(project()));
+    make(&["install-portable", "PREFIX=/opt/gpufence", &destination]);
     let tools = stage.path().join("opt/testbed");
     run(Command::new("cp").arg("-r").arg(sources().join("scripts")).arg(&tools));
     compile("open_probe.c", &tools.join("open-probe"), &["-static"]);
+    for tool in ["filter-tool", "kill-at", "hold-units"] {
+        compile(&format!("{}.c", tool.replace('-', "_")), &tools.join(tool), &["-static"]);
+    }
     compile_nvml_stand_in(&tools, &[]);
     compile("rsmi_stand_in.c", &tools.join("librocm_smi64.so"), &["-shared", "-fPIC"]);
     compile("broken_library.c", &tools.join("crashes.so"), &["-shared", "-fPIC", "-DFAULT=abort()"]);
     compile("broken_library.c", &tools.join("hangs.so"), &["-shared", "-fPIC", "-DFAULT=pause()"]);
-    fs::copy(sources().join("python/pbs.py"), tools.join("pbs.py")).unwrap();
+    for script in ["pbs.py", "socket_noise.py"] {
+        fs::copy(sources().join("python").join(script), tools.join(script)).unwrap();
+    }
     run(Command::new("chmod").args(["-R", "a+rX"]).arg(stage.path().join("opt")));
     if let Some(programs) = kubernetes() {
         std::os::unix::fs::symlink(programs, stage.path().join("opt/kubernetes")).unwrap();
     }
     stage
+}
+
+pub fn make(arguments: &[&str]) {
+    run(Command::new("make").arg("--silent").args(arguments).env_remove("MAKEFLAGS").current_dir(project()));
 }
 
 /// The folder with etcd, kube-apiserver, kube-scheduler and kubectl, if there is one.
@@ -128,7 +134,7 @@ pub fn compile_nvml_stand_in(folder: &Path, flags: &[&str]) -> PathBuf {
     library
 }
 
-fn compile(source: &str, output: &Path, flags: &[&str]) {
+pub fn compile(source: &str, output: &Path, flags: &[&str]) {
     run(Command::new("cc")
         .args(["-Wall", "-Werror"])
         .arg(sources().join("c").join(source))

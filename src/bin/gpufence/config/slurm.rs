@@ -14,8 +14,6 @@ use gpufence::tree::Tree;
 use crate::output;
 use crate::source::Source;
 
-const STOCK_PLUGINS_UNKNOWN: &str = "/SLURMS/OWN/PLUGIN/FOLDER";
-
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -62,13 +60,10 @@ pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     Ok(super::report_problems(&inventory))
 }
 
-fn stock_plugins(arguments: &Arguments, existing: &Existing) -> PathBuf {
-    arguments.slurm_plugins.clone().or_else(find_stock_plugins).unwrap_or_else(|| {
-        if existing.setting("PluginDir").is_none() {
-            output::complain(
-                "Slurm's own plugins were not found here; name their folder with --slurm-plugins",
-            );
-        }
-        STOCK_PLUGINS_UNKNOWN.into()
-    })
+fn stock_plugins(arguments: &Arguments, existing: &Existing) -> Option<PathBuf> {
+    let found = arguments.slurm_plugins.clone().or_else(find_stock_plugins);
+    if found.is_none() && existing.setting("PluginDir").is_none() {
+        output::complain("Slurm's own plugins were not found here; name their folder with --slurm-plugins");
+    }
+    found
 }

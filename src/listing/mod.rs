@@ -1,5 +1,8 @@
 //! An inventory with the jobs that hold its units, as `gpufence list` and the C API show it.
 
+#[allow(unsafe_code)]
+mod entry;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;

@@ -1,0 +1,10 @@
+#!/bin/sh
+# Slurm refuses a PluginDir that names a missing folder, which would stop every Slurm command on this host.
+folder=/usr/lib/gpufence/slurm
+if grep -Rqsi "^[^#]*PluginDir.*$folder" /etc/slurm /etc/slurm-llnl /run/slurm/conf /usr/local/etc /opt/slurm/etc; then
+	mkdir -p $folder
+fi
+if [ -d /run/systemd/system ]; then
+	[ -e /usr/bin/gpufence ] || systemctl stop gpufence-lsf.service 2>/dev/null
+	systemctl daemon-reload || true
+fi

@@ -1,0 +1,101 @@
+//! Mistakes that any node can have.
+
+use testbed::machine::{Cgroups, as_user};
+use testbed::nodes;
+
+use super::{apply, cure_each, expect, ids};
+use crate::suite::{Named, Site, assert_contains, named};
+
+pub const TESTS: &[Named<fn(&Site)>] = named![
+    the_nodes_faults_are_named_and_cured,
+    a_running_job_whose_fence_is_gone_is_named,
+    health_is_one_line_and_fails_only_for_a_fault,
+];
+
+fn the_nodes_faults_are_named_and_cured(site: &Site) {
+    let machine = site.machine(&nodes::mig_and_whole());
+    machine.ok(
+        "gpufence run true; cp /run/nvml/answers /run/healthy; mkdir /etc/gpufence; chmod 660 /dev/nvidia?",
+    );
+    let heal = "cp /run/healthy /run/nvml/answers";
+    cure_each(
+        &machine,
+        "",
+        &[
+            (
+                "echo withold=1 >/etc/gpufence/config.toml",
+                "config-malformed",
+                "config.toml:1: error: unknown field",
+                "rm /etc/gpufence/*",
+            ),
+            (
+                "sed -i '/GPU-at-17/a health 3 3 0 0 0 40' /run/nvml/answers",
+                "gpu-unhealthy",
+                "gpu0: it has had uncorrectable",
+                heal,
+            ),
+            ("sed -i /^mig/d /run/nvml/answers", "gpu-warning", "advice: gpu1 offers nothing", heal),
+            (
+                "rm /dev/nvidia[03] /dev/nvidia-caps/*157",
+                "device-file-missing",
+                "/dev/nvidia0, /dev/nvidia3 and /dev/nvidia-caps/nvidia-cap157",
+                "[[ $(stat -c %a /dev/nvidia3) == 660 ]]",
+            ),
+            ("truncate --size=99 /run/gpufence/inventory.json", "snapshot-stale", "it is damaged", ""),
+            (
+                "mkdir /proc/driver/nvidia/capabilities/gpu1/mig/gi3",
+                "snapshot-stale",
+                "the GPU layout has changed",
+                "",
+            ),
+            ("echo { >/run/gpufence/jobs/pbs-9-1.json", "ledger-damaged", "pbs-9-1.json", ""),
+            (
+                "mount -t tmpfs -o ro tmpfs /run/gpufence/jobs",
+                "fence-fails",
+                "Read-only file system",
+                "umount /run/gpufence/jobs",
+            ),
+        ],
+    );
+    let without_rights = machine.run("setpriv --bounding-set -sys_admin,-net_admin,-bpf gpufence check");
+    assert_contains(&without_rights.stdout, "kernel: error [fence-fails]: cannot ");
+    machine.ok("chmod 666 /dev/nvidia?");
+    let of_user = machine.run(&as_user("gpufence check"));
+    assert!(of_user.status == 1 && of_user.stdout.contains("fence-unchecked"), "{of_user:?}");
+    assert_contains(&machine.run("gpufence run gpufence check").stderr, "run this outside");
+}
+
+fn a_running_job_whose_fence_is_gone_is_named(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    let job = machine.ok("mkfifo /run/up; gpufence run --units gpu0p1 sh -c 'echo >/run/up; exec sleep 1000' &>/dev/null & read </run/up; echo -n $!");
+    assert_eq!(ids(&machine, ""), "");
+    let cgroup = machine.ok("find /sys/fs/cgroup -name 'gpufence-run-*' -printf %p");
+    if site.platform.cgroups == Cgroups::V2 {
+        machine.ok(&format!("echo 1 >{cgroup}/cgroup.freeze"));
+        expect(&machine, "", "job-fence-unchecked", "is frozen");
+        machine.ok(&format!(
+            "echo 0 >{cgroup}/cgroup.freeze; filter-tool detach {cgroup} $(filter-tool list {cgroup})"
+        ));
+    } else {
+        machine.ok(&format!("echo 'c 226:130 rwm' >{cgroup}/devices.allow"));
+    }
+    assert_eq!(machine.run("gpufence check --health").status, 1);
+    apply(
+        &machine,
+        &expect(&machine, "", "job-fence-broken", &format!("run:{job}: error: for run:{job}, /dev/dri/")),
+    );
+    machine.wait_until("gpufence check");
+}
+
+fn health_is_one_line_and_fails_only_for_a_fault(site: &Site) {
+    let machine = site.machine(&nodes::four_k80());
+    // Neither the mistakes in this file nor a controller concern it.
+    machine.ok("echo nonsense >/etc/slurm/slurm.conf");
+    assert_eq!(machine.ok("gpufence check --health"), "gpufence: ok\n");
+    assert_contains(&machine.ok(&as_user("gpufence check --health")), "no fault was found, but only root");
+    let output =
+        machine.run("sed -i '/GPU-at-13/a lost' /run/nvml/answers; rm /dev/nvidia1; gpufence check --health");
+    let line =
+        "gpufence: gpu3: it has fallen off the bus; missing, or with the wrong device number: /dev/nvidia1\n";
+    assert_eq!((output.status, output.stdout.as_str()), (1, line));
+}

@@ -1,0 +1,206 @@
+//! What the faults need of each scheduler. The node has two GPUs of two units each.
+
+use std::ops::Deref;
+
+use testbed::cluster::Cluster;
+use testbed::lsf::{Lsf, START_SERVICE};
+use testbed::machine::{Machine, as_user};
+use testbed::pbs::Complex;
+
+pub trait Scheduler: Deref<Target = Machine> + Sized {
+    /// Gives the id of the daemon that runs our code.
+    const DAEMON: &str;
+    /// Whom `kill-at` is to kill, in one series each.
+    const VICTIMS: &[&str] = &["child"];
+    /// Whether a job is refused when the ledger cannot be written.
+    const NEEDS_THE_LEDGER: bool = true;
+
+    fn begin(machine: Machine) -> Self;
+    fn submit_for(&self, units: u32, script: &str) -> String;
+    /// A condition: the job has ended, has been sent back, or finds no room.
+    fn is_past(job: &str) -> String;
+    fn cancel(&self, job: &str);
+    /// Running jobs go on. The daemon may fail to start under `wrapper`.
+    fn restart(&self, signal: &str, wrapper: &str);
+    /// What an administrator does once a fault is gone.
+    fn resume(&self);
+    fn require_daemons(&self);
+    /// So that only jobs take steps.
+    fn set_rounds(&self, _: bool) {}
+}
+
+fn stop(signal: &str, pid: &str) -> String {
+    format!("pid={pid}; kill -{signal} $pid || true; while kill -0 $pid 2>/dev/null; do sleep 0.02; done")
+}
+
+impl Scheduler for Cluster {
+    const DAEMON: &str = "$(</run/started-slurmd)";
+    const NEEDS_THE_LEDGER: bool = false;
+
+    fn begin(machine: Machine) -> Self {
+        Self::start_with(machine, |files| {
+            files.replace_line("PrologFlags=", "");
+            files.replace_line("HealthCheckInterval=", "HealthCheckInterval=3600\nKillWait=1");
+        })
+    }
+
+    fn submit_for(&self, units: u32, script: &str) -> String {
+        self.user(&format!("sbatch --parsable --gpus={units} --output=/dev/null {script}")).trim().to_owned()
+    }
+
+    fn is_past(job: &str) -> String {
+        format!("! squeue --noheader --jobs={job} | grep -q . || sinfo --noheader --format=%t | grep -q ^dr")
+    }
+
+    fn cancel(&self, job: &str) {
+        self.ok(&format!("scancel {job}"));
+        self.wait_until(&format!("! squeue --noheader --jobs={job} | grep -q ."));
+    }
+
+    fn restart(&self, signal: &str, wrapper: &str) {
+        self.ok(&format!(
+            "{}; : >/var/log/slurmd.log; {wrapper} daemon.sh start slurmd -D",
+            stop(signal, Self::DAEMON)
+        ));
+        self.wait_until("grep -q 'slurmd started on' /var/log/slurmd.log && scontrol show slurmd");
+    }
+
+    fn resume(&self) {
+        self.ok("scontrol update nodename=n1 state=resume || true");
+    }
+
+    fn require_daemons(&self) {
+        self.ok("daemon.sh check slurmd; daemon.sh check slurmctld");
+    }
+}
+
+impl Scheduler for Complex {
+    const DAEMON: &str = "$(</var/spool/pbs/mom_priv/mom.lock)";
+    /// The process that has loaded the library, and then `pbs_python`, whose death PBS takes for consent.
+    const VICTIMS: &[&str] = &["child", "parent"];
+
+    fn begin(machine: Machine) -> Self {
+        Self::start(machine)
+    }
+
+    fn submit_for(&self, units: u32, script: &str) -> String {
+        self.submit(&format!("-l select=1:ncpus=0:mem=1mb:ngpus={units}"), &format!("exec {script}"))
+    }
+
+    fn is_past(job: &str) -> String {
+        format!("qstat -xfw {job} | grep -qE 'job_state = [FH]|Not Running|Can Never Run'")
+    }
+
+    fn cancel(&self, job: &str) {
+        self.wait_until(&format!("qstat -xfw {job} | grep -q 'job_state = F' || ! (qdel {job}; true)"));
+    }
+
+    fn restart(&self, signal: &str, wrapper: &str) {
+        let signal = signal.replace("TERM", "INT");
+        self.ok(&format!("pbs.sh stop-mom {signal}; {wrapper} pbs.sh start-mom -p"));
+        self.wait_until("! pbsnodes -v n1 | grep -qE 'state = .*(down|unknown)'");
+    }
+
+    fn resume(&self) {
+        self.wait_for_round();
+        self.ok("pbsnodes -r n1");
+    }
+
+    fn require_daemons(&self) {
+        self.ok(&format!("kill -0 {} $(</var/spool/pbs/sched_priv/sched.lock); qstat -B", Self::DAEMON));
+    }
+
+    fn set_rounds(&self, are_on: bool) {
+        self.qmgr(&format!(
+            "set hook gpufence event {}",
+            if are_on { "+= exechost_periodic, freq=2" } else { "-= exechost_periodic" }
+        ));
+        self.wait_until(&format!(
+            "(($(grep -c exechost_periodic /var/spool/pbs/mom_priv/hooks/gpufence.HK) == {}))",
+            u8::from(are_on)
+        ));
+    }
+}
+
+impl Scheduler for Lsf {
+    const DAEMON: &str = "$(</run/started-gpufence)";
+    const VICTIMS: &[&str] = &["any"];
+
+    fn begin(machine: Machine) -> Self {
+        Self::start(machine)
+    }
+
+    fn submit_for(&self, units: u32, script: &str) -> String {
+        self.submit(&format!("-R 'rusage[gres_mi355x_dpx={units}]'"), &format!("exec {script}"))
+    }
+
+    fn is_past(job: &str) -> String {
+        format!("bjobs -UF {job} | grep -qE 'Status <(DONE|EXIT)|pre-exec command exited|reserving resource'")
+    }
+
+    fn cancel(&self, job: &str) {
+        self.wait_until(&format!(
+            "bjobs -UF {job} | grep -qE 'Status <(DONE|EXIT)' || ! (bkill -s KILL {job}; true)"
+        ));
+    }
+
+    fn restart(&self, signal: &str, wrapper: &str) {
+        self.write("/run/start-service", START_SERVICE);
+        self.run(&format!("{}; {wrapper} bash -e /run/start-service", stop(signal, Self::DAEMON)));
+    }
+
+    /// As systemd would, if it was the service that was killed.
+    fn resume(&self) {
+        self.ok(&format!("daemon.sh check gpufence || {{ {START_SERVICE}; }}"));
+    }
+
+    fn require_daemons(&self) {
+        self.ok("pgrep -x lim; pgrep -x res; pgrep -x sbatchd; pgrep -x mbatchd");
+    }
+}
+
+/// No scheduler: a shell that starts `gpufence run` for each line of a pipe.
+pub struct ByHand(Machine);
+
+impl Deref for ByHand {
+    type Target = Machine;
+
+    fn deref(&self) -> &Machine {
+        &self.0
+    }
+}
+
+impl Scheduler for ByHand {
+    const DAEMON: &str = "$(</run/started-bash)";
+
+    fn begin(machine: Machine) -> Self {
+        let serve = "exec 3<>/run/jobs; while read -ru 3 id command; do (eval \"$command\" 3<&-; touch /run/ended-$id) & done";
+        machine.write("/run/serve", serve);
+        machine.ok("mkfifo /run/jobs; daemon.sh start bash /run/serve");
+        Self(machine)
+    }
+
+    fn submit_for(&self, units: u32, script: &str) -> String {
+        let units = if units == 1 { "gpu0p0" } else { "gpu0p1,gpu1p0,gpu1p1" };
+        self.write("/run/job", format!("gpufence run --units {units} -- {}", as_user(script)));
+        self.ok("echo \"$$ $(</run/job)\" >/run/jobs; echo -n $$")
+    }
+
+    fn is_past(job: &str) -> String {
+        format!("[[ -e /run/ended-{job} ]]")
+    }
+
+    fn cancel(&self, job: &str) {
+        self.wait_until(&Self::is_past(job));
+    }
+
+    fn restart(&self, signal: &str, wrapper: &str) {
+        self.ok(&format!("{}; {wrapper} daemon.sh start bash /run/serve", stop(signal, Self::DAEMON)));
+    }
+
+    fn resume(&self) {}
+
+    fn require_daemons(&self) {
+        self.ok("daemon.sh check bash");
+    }
+}
