@@ -44,7 +44,9 @@ pub fn findings(subject: &Subject, vnodes: &Objects, resources: &Objects) -> Vec
             .flatten()
             .find_map(|host| by_name.get(host));
         for attribute in shared.iter().filter(|attribute| vnode.get(attribute).is_none()) {
-            if let Some(value) = natural.and_then(|natural| natural.get(attribute)) {
+            // To the scheduler, these are the same as no value.
+            let matters = |value: &&str| !["0", "0b", "0kb", "False"].contains(value);
+            if let Some(value) = natural.and_then(|natural| natural.get(attribute)).filter(matters) {
                 lacking.entry((attribute, value)).or_default().push(name.as_str());
             }
         }

@@ -21,6 +21,13 @@ fn pbs_mistakes_are_named_and_cured(site: &Site) {
         "pbs",
         &[
             (
+                "kill -STOP $(</var/spool/pbs/mom_priv/mom.lock); qmgr -c 'delete node n1[gpu2]'",
+                "pbs-vnode-outdated",
+                "n1[gpu2]",
+                &format!("kill -CONT $(</var/spool/pbs/mom_priv/mom.lock); {settle}"),
+            ),
+            ("qmgr -c 'set node n1 queue=workq'", "pbs-vnode-queue", "queue = workq", ""),
+            (
                 "sed -i '/^resources:/s/ngpus, //' /var/spool/pbs/sched_priv/sched_config",
                 "pbs-sched-config",
                 "`resources:` lacks ngpus",
@@ -45,32 +52,16 @@ fn pbs_mistakes_are_named_and_cured(site: &Site) {
                 "its script",
                 "",
             ),
-            (
-                &format!("{no_rounds}; {set_label}"),
-                "pbs-vnode-label",
-                "n1[gpu0], n1[gpu1], n1[gpu2] and n1[gpu3]: error: the natural vnode has resources_available.qlist = a,b",
-                "gpufence config pbs | sh",
-            ),
+            (&format!("{no_rounds}; {set_label}"), "pbs-vnode-label", "n1[gpu2]", "gpufence config pbs | sh"),
             (no_rounds, "pbs-hook-outdated", "lacks the event exechost_periodic", ""),
             (
-                "qmgr -c 'set hook gpufence freq=2'; qmgr -c 'set node n1 queue=workq'",
-                "pbs-vnode-queue",
-                "queue = workq",
-                "",
-            ),
-            (
-                "qmgr -c 'delete node n1[gpu2]'",
-                "pbs-vnode-outdated",
-                "n1[gpu2]",
-                &format!(
-                    "until qmgr -c 'set node n1[gpu2] queue=workq'; do ((SECONDS < 60)); sleep 0.5; done; {settle}"
-                ),
+                "qmgr -c 'unset node @default resources_available.ngpus'; qmgr -c 'set resource ngpus flag=h'",
+                "pbs-resource-misdefined",
+                "ngpus is not consumable",
+                &format!("pbs.sh stop-mom INT; pbs.sh start-mom; {settle}"),
             ),
         ],
     );
-    pbs.ok(&format!("{no_rounds}; qmgr -c 'unset node @default resources_available.ngpus'; qmgr -c 'set resource ngpus flag=h'"));
-    apply(&pbs, &expect(&pbs, "pbs", "pbs-resource-misdefined", "ngpus is not consumable"));
-    pbs.ok(&format!("qmgr -c 'set hook gpufence event += exechost_periodic, freq=2'; pbs.sh stop-mom INT; pbs.sh start-mom; {settle}"));
 
     pbs.enable_stock_hook(&["devices"], false);
     apply(&pbs, &expect(&pbs, "pbs", "pbs-cgroups-devices", "devices section"));

@@ -12,6 +12,7 @@ const PROCESSES: usize = 64;
 
 /// A process asks for random units until it has been granted some `$2` times. Only a held unit may be refused.
 const WORKER: &str = r#"
+    for inherited in {3..63}; do exec {inherited}>&-; done
     RANDOM=$1 granted=0
     while ((granted < $2)); do
         first=$((RANDOM % 64)) second=$((RANDOM % 256))

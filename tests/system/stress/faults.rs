@@ -88,12 +88,18 @@ impl<S: Scheduler> Trial<S> {
     fn recovers(&self, fault: &str) {
         self.scheduler.ok("gpufence check --health || true");
         self.scheduler.resume();
+        self.must_run(fault);
+    }
+
+    #[track_caller]
+    fn must_run(&self, fault: &str) {
         let job = self.scheduler.submit_for(3, "/tmp/probe");
-        self.scheduler.wait_until(&format!("[[ -s /tmp/seen/others ]] # after {fault}\n"));
+        self.scheduler.wait_until(&format!(": 'after {fault}'; [[ -s /tmp/seen/others ]]"));
         self.scheduler.wait_until(&S::is_past(&job));
         self.scheduler.cancel(&job);
         let probe = Probe::one(&self.scheduler.ok("cat /tmp/seen/others; rm /tmp/seen/others"));
         assert_eq!(Self::gpu_files(&probe), self.free, "after {fault}");
+        assert_eq!(Self::of_holder(&self.scheduler), self.held);
     }
 
     fn end(self) {
@@ -118,9 +124,12 @@ fn files<S: Scheduler>(site: &Site) {
         ("mount --bind -o ro . .", "umount --lazy /run/gpufence", !is_arbitrated),
     ] {
         trial.scheduler.ok(&format!("cd /run/gpufence; {fault}"));
-        assert_eq!(trial.runs(fault, "false"), runs, "{fault}");
-        trial.scheduler.ok(repair);
-        if !runs {
+        if runs {
+            trial.must_run(fault);
+            trial.scheduler.ok(repair);
+        } else {
+            assert!(!trial.runs(fault, "false"), "{fault}");
+            trial.scheduler.ok(repair);
             trial.recovers(fault);
         }
     }
@@ -188,6 +197,7 @@ fn hardware<S: Scheduler>(site: &Site) {
 
 fn kills<S: Scheduler>(site: &Site) {
     let trial = Trial::<S>::begin(site);
+    trial.scheduler.stop_rounds();
     let mut random = fastrand::Rng::with_seed(9);
     for victim in S::VICTIMS {
         let steps = if is_long() {
@@ -197,7 +207,6 @@ fn kills<S: Scheduler>(site: &Site) {
         };
         let mut kills = 0;
         for step in steps {
-            trial.scheduler.set_rounds(false);
             trial.scheduler.ok(&format!(
                 "kill-at {step} {} {victim} >/run/killed & echo $! >/run/killer
                 until grep -q ready /run/killed; do sleep 0.01; done",
@@ -205,7 +214,6 @@ fn kills<S: Scheduler>(site: &Site) {
             ));
             trial.runs(&format!("step {step}"), "grep -q killed /run/killed");
             let killed = trial.scheduler.ok("kill $(</run/killer) || true; grep killed /run/killed || true");
-            trial.scheduler.set_rounds(true);
             trial.recovers(&format!("step {step}, {}", killed.trim()));
             if killed.is_empty() {
                 break;

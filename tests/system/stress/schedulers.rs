@@ -26,7 +26,7 @@ pub trait Scheduler: Deref<Target = Machine> + Sized {
     fn resume(&self);
     fn require_daemons(&self);
     /// So that only jobs take steps.
-    fn set_rounds(&self, _: bool) {}
+    fn stop_rounds(&self) {}
 }
 
 fn stop(signal: &str, pid: &str) -> String {
@@ -101,8 +101,11 @@ impl Scheduler for Complex {
         self.wait_until("! pbsnodes -v n1 | grep -qE 'state = .*(down|unknown)'");
     }
 
+    /// The signal runs the startup event.
     fn resume(&self) {
-        self.wait_for_round();
+        let turn = "grep -o '\"turn\":[0-9]*' /var/spool/pbs/mom_priv/gpufence.json";
+        let before = self.ok(&format!("{turn}; kill -HUP {}", Self::DAEMON));
+        self.wait_until(&format!("[[ $({turn}) != '{}' ]]", before.trim()));
         self.ok("pbsnodes -r n1");
     }
 
@@ -110,15 +113,9 @@ impl Scheduler for Complex {
         self.ok(&format!("kill -0 {} $(</var/spool/pbs/sched_priv/sched.lock); qstat -B", Self::DAEMON));
     }
 
-    fn set_rounds(&self, are_on: bool) {
-        self.qmgr(&format!(
-            "set hook gpufence event {}",
-            if are_on { "+= exechost_periodic, freq=2" } else { "-= exechost_periodic" }
-        ));
-        self.wait_until(&format!(
-            "(($(grep -c exechost_periodic /var/spool/pbs/mom_priv/hooks/gpufence.HK) == {}))",
-            u8::from(are_on)
-        ));
+    fn stop_rounds(&self) {
+        self.qmgr("set hook gpufence event -= exechost_periodic");
+        self.wait_until("! grep -q exechost_periodic /var/spool/pbs/mom_priv/hooks/gpufence.HK");
     }
 }
 
@@ -135,7 +132,9 @@ impl Scheduler for Lsf {
     }
 
     fn is_past(job: &str) -> String {
-        format!("bjobs -UF {job} | grep -qE 'Status <(DONE|EXIT)|pre-exec command exited|reserving resource'")
+        format!(
+            "bjobs -UF {job} | grep -qE 'Status <(DONE|EXIT)|pre-exec command exited' || ! lsload -I gres_mi355x_dpx | grep -q ' [34].0$'"
+        )
     }
 
     fn cancel(&self, job: &str) {

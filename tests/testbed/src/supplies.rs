@@ -41,7 +41,7 @@ impl Root {
             Self::Debian13 => {
                 ("trixie", ",python3,systemd,dbus,slurmdbd,mariadb-server-core,mariadb-client-core")
             }
-            Self::Benchmark => ("trixie", ",rocm-smi,hyperfine,jq,time"),
+            Self::Benchmark => ("trixie", ",rocm-smi,hyperfine,jq,time,strace"),
             Self::Host => return "/".into(),
             Self::Own(path) => return path.clone(),
         };

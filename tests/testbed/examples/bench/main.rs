@@ -3,6 +3,7 @@
 
 mod cluster;
 mod command;
+mod fence;
 mod lsf;
 mod pbs;
 mod slurm;
@@ -17,6 +18,7 @@ use testbed::supplies::{self, Root};
 type Part = (&'static str, fn(&Platform, &Path));
 const PARTS: &[Part] = &[
     ("command", command::run),
+    ("fence", fence::run),
     ("slurm", slurm::run),
     ("pbs", pbs::run),
     ("lsf", lsf::run),
@@ -24,6 +26,11 @@ const PARTS: &[Part] = &[
 ];
 
 fn main() -> ExitCode {
+    let chosen: Vec<_> = std::env::args().skip(1).collect();
+    if chosen == [fence::APPLY] {
+        fence::apply();
+        return ExitCode::SUCCESS;
+    }
     let platform = Platform::for_slurm(Root::Benchmark, Cgroups::for_slurm_here());
     if let Some(obstacle) = platform.obstacle() {
         eprintln!("The benchmark cannot run: {obstacle}.");
@@ -31,8 +38,6 @@ fn main() -> ExitCode {
     }
     let payload = supplies::payload();
     println!("Medians in milliseconds, on synthetic nodes and cgroup {}.", platform.cgroups.name());
-
-    let chosen: Vec<_> = std::env::args().skip(1).collect();
     for (_, run) in PARTS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|one| one == name))
     {
         println!();

@@ -13,24 +13,32 @@ use crate::timing::{alternate, hyperfine, parse_times};
 const SRUN: &str = "srun --gpus=1 true";
 
 pub fn run(platform: &Platform, payload: &Path) {
-    println!("{SRUN:<40}{:>10}{:>14}{:>12}", "gpufence", "stock Slurm", "difference");
-    for (name, node) in [
-        ("32 AMD partitions", nodes::partitioned()),
-        ("64 AMD partitions", nodes::mi355x("CPX", "NPS1", 8)),
-        ("4 NVIDIA GPUs", nodes::four_k80()),
-    ] {
-        for (suffix, prolog_flags) in [("", ""), (", with an extern step", "PrologFlags=Contain")] {
+    println!(
+        "{SRUN:<40}{:>10}{:>14}{:>12}{:>22}",
+        "gpufence", "stock Slurm", "difference", "slurmstepd's more kB"
+    );
+    let amd = [1, 8, 32, 64, 640].map(|units| (format!("{units} AMD units"), crate::command::node(units)));
+    for (name, node) in amd.into_iter().chain([("4 NVIDIA GPUs".to_owned(), nodes::four_k80())]) {
+        let kinds = [("", ""), (", with an extern step", "PrologFlags=Contain")];
+        for (suffix, prolog_flags) in kinds.into_iter().take(if name.starts_with("32") { 2 } else { 1 }) {
             let [ours, stock] =
                 [false, true].map(|is_stock| cluster(platform, payload, &node, prolog_flags, is_stock));
             let srun = |cluster: &Cluster| parse_times(&cluster.ok(&as_user(&hyperfine(SRUN, 10))));
-            let [ours, stock] = alternate(20, [&|| srun(&ours), &|| srun(&stock)]);
+            let more_memory = resident_kilobytes(&ours) - resident_kilobytes(&stock);
+            let [ours, stock] = alternate(15, [&|| srun(&ours), &|| srun(&stock)]);
             println!(
-                "{:<40}{ours:>10.1}{stock:>14.1}{:>+11.1}%",
+                "{:<40}{ours:>10.1}{stock:>14.1}{:>+11.1}%{more_memory:>22}",
                 format!("{name}{suffix}"),
                 100.0 * (ours / stock - 1.0)
             );
         }
     }
+}
+
+/// Of the task's parent, with the pages of files that other processes share.
+fn resident_kilobytes(cluster: &Cluster) -> i64 {
+    let status = cluster.user("srun --gpus=1 sh -c 'sleep 0.3; grep VmRSS /proc/$PPID/status'");
+    status.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
 /// Stock Slurm gets a gres.conf with the one file of each unit.
