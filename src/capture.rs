@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::discover::nvml::{NvmlSource, Report};
 use crate::discover::{self, Sources};
 use crate::inventory::{Gpu, Inventory};
-use crate::stored;
-use crate::tree::{self, ReadError, Transcript, Tree};
+use crate::os::stored;
+use crate::os::tree::{self, ReadError, Transcript, Tree};
 
 const MAX_BYTES: u64 = 16 << 20;
 
@@ -62,7 +62,7 @@ mod tests {
 
     use super::*;
     use crate::grant::Grant;
-    use crate::tree::Answer;
+    use crate::os::tree::Answer;
 
     /// Of a synthetic node with GPUs of all three vendors.
     fn format_1() -> Capture {
@@ -75,6 +75,14 @@ mod tests {
         let expected =
             [("a100_1g.5gb", 1), ("flex_170_vf2", 2), ("max_1550", 1), ("mi300x_dpx", 2), ("t4", 1)];
         assert_eq!((inventory.counts(), inventory.problems()), (expected.into(), Vec::new()));
+    }
+
+    #[test]
+    fn two_units_of_one_gpu_behind_one_file_are_not_offered() {
+        let text = include_str!("../tests/formats/capture-1.json").replace("renderD141", "renderD140");
+        let inventory = stored::decode::<Capture>(text.as_bytes()).unwrap().replay(Path::new("/"));
+        assert_eq!(inventory.all_faults(), ["gpu4: /dev/dri/renderD140 is said to be another unit's too"]);
+        assert_eq!(inventory.counts().get("flex_170_vf2"), None);
     }
 
     proptest! {

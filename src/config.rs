@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::hostlist::{self, HostList};
 use crate::inventory::{Gpu, Inventory, PciAddress};
-use crate::tree::{self, ReadError};
+use crate::os::tree::{self, ReadError};
+use crate::text::hostlist::{self, HostList};
 
 pub const DEFAULT_PATH: &str = "/etc/gpufence/config.toml";
 

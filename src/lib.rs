@@ -11,24 +11,17 @@ pub mod capture;
 pub mod check;
 pub mod cluster;
 pub mod config;
-mod deadline;
 pub mod discover;
 pub mod fence;
 #[allow(unsafe_code)]
 mod ffi;
 pub mod grant;
-pub mod hostlist;
 pub mod inventory;
 pub mod ledger;
-pub mod lines;
 pub mod listing;
 pub mod lsf;
 pub mod node;
+pub mod os;
 pub mod pbs;
-pub mod process;
 pub mod slurm;
-mod stored;
-pub mod tree;
-mod words;
-
-pub use stored::make_run_folder;
+pub mod text;

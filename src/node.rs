@@ -12,11 +12,12 @@ use crate::capture::Capture;
 use crate::config::{self, Config, ConfigError};
 use crate::discover::{self, Sources, nvml::NvmlSource};
 use crate::fence::verify::{DeviceFiles, try_unit_here};
+use crate::ffi;
 use crate::grant::Grant;
 use crate::inventory::Inventory;
 use crate::inventory::layout::LayoutChanged;
-use crate::tree::{ReadError, Tree};
-use crate::{ffi, stored};
+use crate::os::stored;
+use crate::os::tree::{ReadError, Tree};
 
 pub const SNAPSHOT: &str = "/run/gpufence/inventory.json";
 

@@ -11,9 +11,9 @@ use crate::grant::Grant;
 use crate::inventory::{DeviceFile, Inventory};
 use crate::ledger::{self, Entry, LedgerError, Scheduler, admission};
 use crate::node::{self, SNAPSHOT};
+use crate::os::tree::Tree;
 use crate::slurm::registration::Registration;
-use crate::tree::Tree;
-use crate::words::{quoted, some_of};
+use crate::text::words::{quoted, some_of};
 
 const CONFIG: Kind = error("config-malformed", "no GPU is offered, and jobs are refused");
 const UNHEALTHY: Kind =

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::model::{BarKind, Cluster, Gpus, Node, Part, Scheduler};
 use super::resource::{CPU, MIB, Resource};
-use crate::words::{counted, some_of};
+use crate::text::words::{counted, some_of};
 
 /// With less than this free, a node can start no useful GPU job.
 const LEAST_CPU: u64 = CPU;

@@ -11,7 +11,7 @@ use super::model::{Cluster, Scheduler};
 use super::request::Job;
 use super::{kubernetes, pbs, slurm};
 use crate::config::PbsConfig;
-use crate::deadline;
+use crate::os::deadline;
 
 const UNKNOWN: &str =
     "it is not the output of `scontrol show`, `pbsnodes -av`, `qstat -f`, `qmgr` or `kubectl get -o json`";

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::model::{Bar, Exclusivity, Part, Taint};
 use super::resource::{Amounts, Resource};
-use crate::words::some_of;
+use crate::text::words::some_of;
 
 pub struct Job {
     pub name: String,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::words::counted;
+use crate::text::words::counted;
 
 /// CPUs are counted in thousandths, as Kubernetes does.
 pub const CPU: u64 = 1000;
@@ -66,7 +66,7 @@ pub fn describe_all(amounts: &Amounts) -> String {
         .iter()
         .filter(|(resource, amount)| **amount > 0 && **resource != Resource::Other("pods".into()));
     let wanted = telling(wanted.collect(), |(resource, _)| Some(resource));
-    crate::words::all_of(wanted.into_iter().map(|(resource, &amount)| resource.describe(amount)))
+    crate::text::words::all_of(wanted.into_iter().map(|(resource, &amount)| resource.describe(amount)))
 }
 
 fn size(bytes: u64) -> String {

@@ -8,7 +8,7 @@ use super::{Fault, drm, health};
 use crate::inventory::layout::Witness;
 use crate::inventory::types::{self, Model};
 use crate::inventory::{DeviceFile, Gpu, Inventory, PciAddress, Unit, UnitKind, Vendor};
-use crate::tree::Tree;
+use crate::os::tree::Tree;
 
 pub struct Driver<'a> {
     tree: &'a Tree,

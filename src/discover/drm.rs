@@ -6,7 +6,7 @@ use std::path::Path;
 use super::pci;
 use crate::inventory::layout::Witness;
 use crate::inventory::{DRM_MAJOR, DeviceFile, GuardedMajor, Inventory, PciAddress};
-use crate::tree::{ReadError, Tree};
+use crate::os::tree::{ReadError, Tree};
 
 const CLASS: &str = "sys/class/drm";
 const LAST_CLASSIC_MINOR: u32 = 255;

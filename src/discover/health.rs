@@ -6,7 +6,7 @@
 use super::nvml::HealthReport;
 use super::pci::Device;
 use crate::inventory::Gpu;
-use crate::tree::Tree;
+use crate::os::tree::Tree;
 
 pub const OFF_THE_BUS: &str = "it has fallen off the bus";
 pub const NEEDS_RESET: &str = "its driver asks for a GPU reset";

@@ -4,7 +4,7 @@ use super::pci::{Bus, Device};
 use super::{Fault, drm, health};
 use crate::inventory::layout::Witness;
 use crate::inventory::{DeviceFile, Gpu, Inventory, PciAddress, Unit, UnitKind, Vendor, types};
-use crate::tree::Tree;
+use crate::os::tree::Tree;
 
 /// Device 2 of bus 0.
 const INTEGRATED: u16 = 2 << 3;

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use crate::inventory::{Inventory, PciAddress};
-use crate::tree::{ReadError, Tree};
+use crate::os::tree::{ReadError, Tree};
 
 const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
 /// The graphics of Ryzen and Athlon processors. MI300A shares a package with processors too, but is the node's GPU.

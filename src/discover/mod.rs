@@ -12,7 +12,7 @@ mod pci;
 use std::collections::BTreeMap;
 
 use crate::inventory::{Gpu, GuardedMajor, Inventory, PciAddress, Vendor};
-use crate::tree::Tree;
+use crate::os::tree::Tree;
 pub use health::{NEEDS_RESET, OFF_THE_BUS, is_lost};
 
 pub struct Sources<'a> {
@@ -125,20 +125,29 @@ fn explain(
     }
 }
 
-/// Two GPUs behind one file could not be kept apart.
+/// Two units behind one file could not be kept apart. Only MIG instances of one GPU share some of theirs.
 fn refuse_shared_files(inventory: &mut Inventory) {
     let mut owners = BTreeMap::new();
     for gpu in inventory.gpus.iter_mut().filter(|gpu| gpu.fault.is_none()) {
-        let mut files = gpu.units.iter().flat_map(|unit| unit.all_files());
-        let taken = files.find(|file| *owners.entry(file.number()).or_insert(gpu.pci) != gpu.pci);
-        gpu.fault = taken.map(|file| format!("{} is said to be another GPU's too", file.path()));
+        let files = || gpu.units.iter().flat_map(|unit| unit.all_files());
+        let of_other_gpu = files().find(|file| *owners.entry(file.number()).or_insert(gpu.pci) != gpu.pci);
+        let of_other_unit = || {
+            gpu.units
+                .iter()
+                .flat_map(|unit| unit.unshared_files())
+                .find(|own| files().filter(|file| file.number() == own.number()).count() > 1)
+        };
+        if let Some(file) = of_other_gpu.or_else(of_other_unit) {
+            gpu.fault = Some(format!("{} is said to be another unit's too", file.path()));
+            gpu.units.clear();
+        }
     }
 }
 
 /// Whether the node has or may have a GPU, without asking a driver's library.
-pub fn may_have_gpus(tree: &Tree) -> bool {
+pub fn may_have_gpus() -> bool {
     let mut faults = Vec::new();
-    !pci::gpus(tree, &mut faults).is_empty() || !faults.is_empty()
+    !pci::gpus(&Tree::live(), &mut faults).is_empty() || !faults.is_empty()
 }
 
 /// Why a GPU cannot be offered, in an administrator's words.

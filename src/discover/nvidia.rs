@@ -10,7 +10,7 @@ use crate::inventory::{
     DeviceFile, DeviceNumber, Gpu, GuardedMajor, Inventory, NVIDIA_MAJOR, PciAddress, Unit, UnitKind, Vendor,
     types,
 };
-use crate::tree::Tree;
+use crate::os::tree::Tree;
 
 const GPUS: &str = "proc/driver/nvidia/gpus";
 const MIG_MINORS: &str = "proc/driver/nvidia-caps/mig-minors";

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::inventory::{PciAddress, Vendor};
-use crate::tree::{ReadError, Tree};
+use crate::os::tree::{ReadError, Tree};
 
 const DISPLAY_CLASS: u32 = 0x03;
 /// Some Instinct parts, MI300A among them, have no display function.

@@ -9,7 +9,7 @@ use super::program::{self, Subjects};
 use super::verify::{self, DeviceFiles};
 use super::{Cgroup, FenceError, Hierarchy, Version, v2};
 use crate::grant::Grant;
-use crate::process::Process;
+use crate::os::process::Process;
 
 const PREFIX: &str = "gpufence-denied-";
 

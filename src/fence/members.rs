@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Cgroup, FenceError, Hierarchy, Version};
-use crate::process::Process;
+use crate::os::process::Process;
 
 impl Hierarchy {
     /// The kernel makes a move between cgroups wait about 10 ms for an RCU grace period, unless another

@@ -16,7 +16,7 @@ use std::io;
 use std::path::PathBuf;
 
 use crate::grant::Rules;
-use crate::tree::ReadError;
+use crate::os::tree::ReadError;
 pub use cgroup::{Cgroup, Hierarchy, Version};
 use program::Subjects;
 

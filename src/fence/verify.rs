@@ -10,7 +10,7 @@ use super::probe::{self, Question};
 use super::{Cgroup, FenceError};
 use crate::grant::Grant;
 use crate::inventory::{DeviceFile, DeviceNumber, Unit};
-use crate::tree::{ReadError, Tree};
+use crate::os::tree::{ReadError, Tree};
 
 const MAX_NAMED: usize = 4;
 const NOBODY: u32 = 65534;

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::tree::{ReadError, Tree};
+use crate::os::tree::{ReadError, Tree};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Layout(Vec<(Witness, Option<String>)>);

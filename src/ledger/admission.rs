@@ -7,8 +7,8 @@ use crate::discover;
 use crate::fence::verify::{self, DeviceFiles};
 use crate::fence::{self, Cgroup, FenceError, Hierarchy, denial};
 use crate::grant::Grant;
-use crate::process::Process;
-use crate::tree::Tree;
+use crate::os::process::Process;
+use crate::os::tree::Tree;
 
 /// A process that held much GPU memory takes seconds to end.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);

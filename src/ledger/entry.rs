@@ -213,7 +213,7 @@ mod tests {
     #[test]
     fn an_entry_of_format_1_opens_whole() {
         let stored = include_bytes!("../../tests/formats/ledger-1.json");
-        let entry: Entry = crate::stored::decode(stored).unwrap();
+        let entry: Entry = crate::os::stored::decode(stored).unwrap();
         assert_eq!(entry.job.file_name(), "pbs-7[2].server-3");
         assert_eq!(entry.units().map(|held| held.unit.name.as_str()).collect::<Vec<_>>(), ["gpu0p1"]);
         assert_eq!((entry.seats[0].inode, entry.taken_back.len()), (Some(41), 1));

@@ -18,8 +18,8 @@ use rustix::io::Errno;
 
 use crate::discover::OFF_THE_BUS;
 use crate::fence::FenceError;
-use crate::stored::{self, WriteError};
-use crate::tree::{ReadError, Tree};
+use crate::os::stored::{self, WriteError};
+use crate::os::tree::{ReadError, Tree};
 pub use entry::{Entry, Job, Scheduler, Seat};
 
 const FOLDER: &str = "/run/gpufence/jobs";

@@ -7,7 +7,7 @@ use super::{Entry, FOLDER, Job, LedgerError, Lock, Seat};
 use crate::fence::Cgroup;
 use crate::fence::verify::DeviceFiles;
 use crate::grant::Grant;
-use crate::stored;
+use crate::os::stored;
 
 /// All entries, with those of the jobs whose cgroups we made below `home`. `any` is a grant on this node.
 pub fn whole_ledger(

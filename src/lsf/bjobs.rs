@@ -7,17 +7,16 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::fork;
 use super::protocol::JobId;
+use super::{PATIENCE, fork};
 use crate::config::LsfConfig;
-use crate::process::Process;
-use crate::{deadline, ffi};
+use crate::ffi;
+use crate::os::deadline;
+use crate::os::process::Process;
 
-pub const PATIENCE: Duration = Duration::from_secs(20);
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
 const LOCATIONS: [&str; 4] = ["LSF_ENVDIR", "LSF_SERVERDIR", "LSF_BINDIR", "LSF_LIBDIR"];
 
@@ -110,12 +109,26 @@ impl Bjobs {
     pub fn job(&self, id: JobId) -> Result<Option<Record>, String> {
         let id = id.to_string();
         if self.is_fork {
-            return fork::job(self, &id);
+            return self.job_of_fork(&id);
         }
         self.record("user stat exec_host effective_resreq", &id)
     }
 
-    pub(super) fn record(&self, fields: &str, id: &str) -> Result<Option<Record>, String> {
+    fn job_of_fork(&self, id: &str) -> Result<Option<Record>, String> {
+        let (record, long) = std::thread::scope(|scope| {
+            let long = scope.spawn(|| self.run(&["-UF", id]));
+            (self.record("user stat exec_host", id), long.join())
+        });
+        let Some(mut record) = record? else { return Ok(None) };
+        let (long, _) = long.map_err(|_| "internal error")??;
+        record.effective_resreq = fork::requirement(&long)
+            .ok_or("its resource requirement is missing from bjobs -UF, or imitated there")?
+            .to_owned();
+        record.exec_host.extend(fork::hosts(&long).map(|host| format!(":{host}")));
+        Ok(Some(record))
+    }
+
+    fn record(&self, fields: &str, id: &str) -> Result<Option<Record>, String> {
         let (stdout, stderr) = self.run(&["-json", "-o", fields, id])?;
         let is_unknown = |message: &str| message.contains("is not found");
         match serde_json::from_str(&stdout).map(|listing: Listing| <[Record; 1]>::try_from(listing.records)) {
@@ -131,7 +144,7 @@ impl Bjobs {
     }
 
     /// With an empty environment, since most of LSF's settings can be overridden there.
-    pub(super) fn run(&self, arguments: &[&str]) -> Result<(String, String), String> {
+    fn run(&self, arguments: &[&str]) -> Result<(String, String), String> {
         let mut command = Command::new(&self.program);
         command.args(arguments).env_clear().envs(&self.locations).current_dir("/");
         if let Some((user, group)) = self.user {

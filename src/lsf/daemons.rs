@@ -7,7 +7,7 @@ use crate::grant::Grant;
 use crate::inventory::Inventory;
 use crate::ledger::{LedgerError, admission};
 use crate::node::Node;
-use crate::process::Process;
+use crate::os::process::Process;
 
 /// The top of the tree into which IBM's LSF moves its jobs: `lsf/CLUSTER/job.ID.N.TIME`.
 const JOB_TREE: &str = "lsf";

@@ -1,37 +1,21 @@
 //! All that the code knows of volclava, an open descendant of LSF: its `bjobs -o` has no requirement,
 //! and only the first of a job's hosts.
 
-use super::bjobs::{Bjobs, Record};
-
 const HEADING: &str = "\n RESOURCE REQUIREMENT DETAILS:\n";
 
 pub fn is_named_in(version: &str) -> bool {
     version.to_ascii_lowercase().contains("volclava")
 }
 
-pub fn job(bjobs: &Bjobs, id: &str) -> Result<Option<Record>, String> {
-    let (record, long) = std::thread::scope(|scope| {
-        let long = scope.spawn(|| bjobs.run(&["-UF", id]));
-        (bjobs.record("user stat exec_host", id), long.join())
-    });
-    let Some(mut record) = record? else { return Ok(None) };
-    let (long, _) = long.map_err(|_| "internal error")??;
-    record.effective_resreq = requirement(&long)
-        .ok_or("its resource requirement is missing from bjobs -UF, or imitated there")?
-        .to_owned();
-    record.exec_host.extend(hosts(&long).map(|host| format!(":{host}")));
-    Ok(Some(record))
-}
-
 /// From `Started on 2 Hosts/Processors <a> <b>;`. A job that imitates this can only have itself refused.
-fn hosts(long_form: &str) -> impl Iterator<Item = &str> {
+pub fn hosts(long_form: &str) -> impl Iterator<Item = &str> {
     let lists =
         long_form.split(" Hosts/Processors ").skip(1).filter_map(|rest| rest.split([';', ',', '\n']).next());
     lists.flat_map(|list| list.split_whitespace().map_while(|host| host.strip_prefix('<')?.strip_suffix('>')))
 }
 
 /// The job's name and command are printed too, with any line ends. They can repeat the heading but not remove it.
-fn requirement(long_form: &str) -> Option<&str> {
+pub fn requirement(long_form: &str) -> Option<&str> {
     let [_, details] = long_form.split(HEADING).collect::<Vec<_>>()[..] else { return None };
     let [_combined, effective] = details.trim_end().lines().collect::<Vec<_>>()[..] else { return None };
     effective.strip_prefix(" Effective: ")

@@ -15,8 +15,8 @@ use crate::inventory::{Inventory, UnitRef};
 use crate::ledger::admission::{self, Place};
 use crate::ledger::{self, Entry, Job, LedgerError, Scheduler};
 use crate::node::Node;
-use crate::process::Process;
-use crate::tree::ReadError;
+use crate::os::process::Process;
+use crate::os::tree::ReadError;
 
 const OF_ANOTHER_JOB: &str = "the caller belongs to another job";
 const STARTED_STATES: [&str; 4] = ["RUN", "USUSP", "SSUSP", "UNKWN"];

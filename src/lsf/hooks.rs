@@ -3,17 +3,17 @@
 
 use std::process::Command;
 
-use super::bjobs::{self, Bjobs};
+use super::bjobs::Bjobs;
 use super::protocol::{self, JobId, SOCKET};
-use super::{Outcome, granting};
+use super::{Outcome, PATIENCE, granting};
+use crate::discover;
 use crate::fence::Hierarchy;
 use crate::fence::verify::{self, DeviceFiles};
 use crate::grant::{Grant, Variable};
 use crate::inventory::Inventory;
 use crate::ledger::{self, Entry};
 use crate::node::Node;
-use crate::tree::Tree;
-use crate::{deadline, discover};
+use crate::os::deadline;
 
 fn job_id() -> Option<JobId> {
     let variable = |name| std::env::var(name).ok();
@@ -34,7 +34,7 @@ pub fn pre_exec(node: &Node) -> Outcome<()> {
     let may_run_commands = !rustix::process::geteuid().is_root();
     let outcome = match protocol::ask(Some(id)) {
         Ok(answer) => answer,
-        Err(_) if !discover::may_have_gpus(&Tree::live()) => Ok(()),
+        Err(_) if !discover::may_have_gpus() => Ok(()),
         Err(_) if may_run_commands && needs_no_service(id, node).unwrap_or(false) => Ok(()),
         Err(error) => Err(format!("the service at {SOCKET} does not answer: {error}")),
     };
@@ -43,7 +43,7 @@ pub fn pre_exec(node: &Node) -> Outcome<()> {
         let mut bpost = Command::new(std::path::Path::new(&folder).join("bpost"));
         let _ = deadline::output(
             bpost.args(["-d", &format!("gpufence: {reason}"), &id.to_string()]),
-            bjobs::PATIENCE,
+            PATIENCE,
             1 << 20,
         );
     }

@@ -17,6 +17,11 @@ pub mod resources;
 pub mod service;
 pub mod site_config;
 
+use std::time::Duration;
+
 pub use daemons::deny_all;
+
+/// With one of LSF's commands.
+const PATIENCE: Duration = Duration::from_secs(20);
 
 pub type Outcome<T> = Result<T, Box<dyn std::error::Error>>;

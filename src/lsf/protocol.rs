@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::str::FromStr;
 
-use super::bjobs;
+use super::PATIENCE;
 
 pub const SOCKET: &str = "/run/gpufence/lsf.sock";
 const MAX_LINE_BYTES: u64 = 4096;
@@ -43,7 +43,7 @@ impl FromStr for JobId {
 /// The inner error is the service's reason why the job cannot start now. `None` is a task of no job.
 pub fn ask(job: Option<JobId>) -> io::Result<Result<(), String>> {
     let mut stream = UnixStream::connect(SOCKET)?;
-    stream.set_read_timeout(Some(3 * bjobs::PATIENCE))?;
+    stream.set_read_timeout(Some(3 * PATIENCE))?;
     // The service may have answered and closed already.
     let _ = stream.write_all(format!("{}\n", job.map(|id| id.to_string()).unwrap_or_default()).as_bytes());
     match read_line(&stream)? {

@@ -17,10 +17,11 @@ use super::daemons::{self, Lineage};
 use super::granting::{self, Caller, Claim};
 use super::protocol::{self, SOCKET};
 use crate::fence::{Hierarchy, denial};
+use crate::ffi;
 use crate::ledger::{self, admission};
 use crate::node::{self, Node};
-use crate::process::Process;
-use crate::{ffi, stored};
+use crate::os::process::Process;
+use crate::os::stored;
 
 const LOCK: &str = "/run/gpufence/lsf.lock";
 const ROUND: Duration = Duration::from_secs(30);

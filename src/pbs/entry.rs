@@ -6,7 +6,7 @@ use super::event::Event;
 use super::orders::{Objection, Orders};
 use super::vnodes::{Attributes, Server};
 use crate::ffi::api::{self, copy_of};
-use crate::process::Process;
+use crate::os::process::Process;
 
 type Describe = unsafe extern "C" fn(context: *mut c_void, vnode: *const c_char) -> *const c_char;
 

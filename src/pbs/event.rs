@@ -12,7 +12,7 @@ use super::orders::{Objection, Orders};
 use super::vnodes::Server;
 use super::{Host, host};
 use crate::ffi;
-use crate::process::Process;
+use crate::os::process::Process;
 
 /// PBS's exit status of a job that a launch hook sent back to the queue.
 const REQUEUED_BY_HOOK: i32 = -16;

@@ -11,8 +11,7 @@ use crate::grant::Grant;
 use crate::inventory::Inventory;
 use crate::ledger::{self, Scheduler, admission};
 use crate::node::Node;
-use crate::process::Process;
-use crate::tree::Tree;
+use crate::os::process::Process;
 
 /// Of the top-level cgroup in which PBS's own hooks keep jobs.
 pub const JOB_TREE_PREFIX: &str = "pbs_jobs";
@@ -28,7 +27,7 @@ pub fn node(nvml_seconds: u64) -> Result<Option<Node>, Objection> {
             node.config.nvidia.shorten_timeout(nvml_seconds);
             Ok(Some(node))
         }
-        Err(error) if discover::may_have_gpus(&Tree::live()) => Err(Objection::fail(error)),
+        Err(error) if discover::may_have_gpus() => Err(Objection::fail(error)),
         Err(_) => Ok(None),
     }
 }

@@ -10,7 +10,7 @@ use crate::grant::Grant;
 use crate::ledger::admission::{self, Place};
 use crate::ledger::{self, Job, Scheduler};
 use crate::node::Node;
-use crate::process::Process;
+use crate::os::process::Process;
 
 /// A session that forks faster than it can be moved is refused after this many passes.
 const MAX_ATTACH_PASSES: usize = 20;

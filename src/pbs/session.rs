@@ -1,7 +1,7 @@
 //! The processes that `pbs_attach` adds to a job: the owner's, in one session.
 
 use super::orders::Objection;
-use crate::process::Process;
+use crate::os::process::Process;
 
 /// MoM runs the hook before it checks the process, so the check is ours.
 pub fn processes(pid: u32, owner: u32) -> Result<Vec<Process>, Objection> {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::lines;
+use crate::text::lines;
 
 /// `name` is `PBS_EXEC` or the like. For commands that a person runs, since the environment has a say.
 pub fn get(name: &str) -> Option<String> {

@@ -12,7 +12,8 @@ use super::labels::{self, Resource, Resources};
 use super::orders::Orders;
 use super::request::{unit_of, vnode_of};
 use crate::config::PbsConfig;
-use crate::{stored, tree};
+use crate::os::stored;
+use crate::os::tree;
 
 /// Marks the comments that we may change.
 const COMMENT_PREFIX: &str = "gpufence: ";

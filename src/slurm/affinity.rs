@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use crate::inventory::UnitRef;
-use crate::tree::Tree;
+use crate::os::tree::Tree;
 
 pub trait Processors {
     /// As the node registers with the controller.

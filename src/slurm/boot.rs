@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use crate::deadline;
+use crate::os::deadline;
 
 /// The plugin logs this, and then the cause.
 pub const WITHDRAWN: &str = "this node offers no GPUs: ";

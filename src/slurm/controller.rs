@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::deadline;
-use crate::process::Process;
+use crate::os::deadline;
+use crate::os::process::Process;
 
 /// What slurmstepd runs when it refuses a step.
 pub const SUBCOMMAND: &str = "slurm-drain";

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::affinity::Socket;
 use super::gres::Gres;
-use crate::hostlist::HostList;
 use crate::inventory::{DeviceFile, UnitKind, UnitRef, Vendor};
+use crate::text::hostlist::HostList;
 
 #[derive(Clone, Debug)]
 pub struct Record {
@@ -37,7 +37,13 @@ pub fn records(
     files: Files,
     configured: &[Gres],
 ) -> Vec<Record> {
-    let any_linked = units.iter().any(|from| units.iter().any(|to| link_count(from, to) > 0));
+    // Equal links tell Slurm nothing, and it copies the whole table to every step.
+    let mut counts = units
+        .iter()
+        .flat_map(|from| units.iter().map(move |to| link_count(from, to)))
+        .filter(|&count| count >= 0);
+    let first = counts.next();
+    let do_links_differ = counts.any(|count| Some(count) != first);
     let record = |held: &UnitRef| {
         let UnitRef { gpu, unit } = *held;
         let files: Vec<_> = match files {
@@ -56,7 +62,7 @@ pub fn records(
             type_name: unit.type_name.clone(),
             files: files.into_iter().map(DeviceFile::path).collect(),
             socket: sockets.and_then(|sockets| sockets.get(&gpu.numa_node?).cloned()),
-            links: any_linked.then(links),
+            links: do_links_differ.then(links),
             mig_uuid: unit.uuid.clone().filter(|_| unit.kind == UnitKind::Mig),
             is_explicit: configured.iter().filter(describes_it).any(|gres| gres.is_explicit),
         }
@@ -153,5 +159,6 @@ mod tests {
         assert_eq!(records[0].links.as_deref(), Some("-1,3,0,0,0,0"));
         assert_eq!(records[5].links.as_deref(), Some("0,0,0,0,1,-1"));
         assert_eq!(records[2].files, ["/dev/nvidia-caps/nvidia-cap67"]);
+        assert_eq!(super::records(&node.offered()[4..], None, Files::Own, &[])[0].links, None);
     }
 }

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::inventory::layout::Layout;
-use crate::stored;
-use crate::tree::Tree;
+use crate::os::stored;
+use crate::os::tree::Tree;
 
 const REGISTRATION: &str = "/run/gpufence/slurmd.json";
 

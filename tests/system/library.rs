@@ -1,4 +1,4 @@
-//! The installed files.
+//! The library as a whole.
 
 use std::process::Command;
 
@@ -7,7 +7,13 @@ use testbed::supplies;
 use crate::suite::{Suite, named};
 
 pub fn register(suite: &mut Suite) {
-    suite.plain("library", named![it_exports_only_what_slurm_looks_up_and_the_header_declares]);
+    suite.plain(
+        "library",
+        named![
+            it_exports_only_what_slurm_looks_up_and_the_header_declares,
+            each_part_uses_only_those_before_it
+        ],
+    );
 }
 
 fn it_exports_only_what_slurm_looks_up_and_the_header_declares() {
@@ -34,4 +40,23 @@ fn it_exports_only_what_slurm_looks_up_and_the_header_declares() {
         [15, 5, 3, 23 + declared.len()],
         "{symbols}"
     );
+}
+
+fn each_part_uses_only_those_before_it() {
+    let order = "os text ffi inventory config discover capture grant fence ledger node listing slurm pbs lsf cluster check";
+    let order: Vec<_> = order.split(' ').collect();
+    let uses = supplies::run(
+        Command::new("grep")
+            .args(["-roP", r"\bcrate::(\w+|\{[\w, ]+)", "."])
+            .current_dir(supplies::project().join("src")),
+    );
+    let rank = |name: &str| {
+        order.iter().position(|part| *part == name).unwrap_or_else(|| panic!("{name} is no part"))
+    };
+    for (file, used) in
+        uses.lines().filter(|line| !line.starts_with("./bin/")).filter_map(|line| line.split_once(":crate::"))
+    {
+        let own = rank(file.split(['/', '.']).nth(2).unwrap());
+        assert!(used.trim_start_matches('{').split(", ").all(|name| rank(name) <= own), "{file} uses {used}");
+    }
 }

@@ -59,7 +59,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     }
     // Only root can open it, so no user can keep the node's GPUs from being seen.
     let open = || {
-        gpufence::make_run_folder()
+        gpufence::os::stored::make_run_folder()
             .and_then(|()| File::options().append(true).create(true).mode(0o600).open(STUCK))
     };
     let stuck = arguments.unless_stuck.then(open).and_then(Result::ok);

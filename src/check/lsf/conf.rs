@@ -3,8 +3,8 @@
 use std::io;
 use std::path::Path;
 
-use crate::lines::{self, Place};
-use crate::tree::ReadError;
+use crate::os::tree::ReadError;
+use crate::text::lines::{self, Place};
 
 const MAX_FILES: usize = 256;
 

@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use super::Subject;
 use super::finding::{Finding, Kind, advice, error, other, replace, run, unchecked};
 use crate::fence::{Hierarchy, denial};
-use crate::lines;
 use crate::lsf::protocol::SOCKET;
 use crate::lsf::{self, daemons, site_config};
-use crate::tree::{ReadError, Tree};
-use crate::words::quoted;
+use crate::os::tree::{ReadError, Tree};
+use crate::text::lines;
+use crate::text::words::quoted;
 use conf::Lines;
 
 const UNREADABLE: Kind = unchecked("lsf-unreadable");

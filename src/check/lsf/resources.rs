@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::conf::{self, Lines, Section};
 use crate::check::finding::{Finding, Kind, append, error, replace};
-use crate::hostlist;
+use crate::text::hostlist;
 
 const UNDECLARED: Kind = error("lsf-resource-undeclared", "no job can reserve units of the type");
 const MISDECLARED: Kind = error(

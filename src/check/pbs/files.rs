@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use super::{UNREADABLE, qmgr};
 use crate::check::Subject;
 use crate::check::finding::{Finding, Kind, Step, advice, append, error, other, replace, run};
-use crate::lines::{self, Place};
+use crate::os::tree::ReadError;
 use crate::pbs::settings;
 use crate::pbs::site_config::{EVENTS, HOOK, HOOK_FILE};
-use crate::tree::ReadError;
-use crate::words::quoted;
+use crate::text::lines::{self, Place};
+use crate::text::words::quoted;
 
 const IGNORED: Kind =
     error("pbs-sched-config", "the scheduler ignores the resource, and starts GPU jobs on any host");

@@ -12,9 +12,9 @@ use super::finding::{Finding, Kind, Step, error, other, run, unchecked};
 use crate::cluster::input::Input;
 use crate::cluster::pbs::records::{self, Attributes};
 use crate::config::PbsConfig;
-use crate::deadline;
+use crate::os::deadline;
 use crate::pbs::settings;
-use crate::words::quoted;
+use crate::text::words::quoted;
 
 const UNREADABLE: Kind = unchecked("pbs-unreadable");
 const UNDEFINED: Kind =

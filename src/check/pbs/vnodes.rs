@@ -6,10 +6,10 @@ use super::{Objects, qmgr};
 use crate::check::Subject;
 use crate::check::finding::{Finding, Kind, error, other};
 use crate::cluster::pbs::records::Attributes;
-use crate::hostlist;
 use crate::pbs::vnodes::BINDINGS;
 use crate::pbs::{request, settings};
-use crate::words::some_of;
+use crate::text::hostlist;
+use crate::text::words::some_of;
 
 const UNPUBLISHED: Kind =
     error("pbs-vnode-outdated", "jobs cannot have the unit, or are given one that is refused");

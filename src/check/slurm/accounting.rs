@@ -7,7 +7,7 @@ use crate::check::finding::{Finding, Kind, advice, error, replace};
 use crate::slurm::gres::Gres;
 use crate::slurm::site::conf::Line;
 use crate::slurm::site::lines::has_word;
-use crate::words::{respelling, some_of};
+use crate::text::words::{respelling, some_of};
 
 const UNTRACKED: Kind =
     advice("slurm-tres-untracked", "usage of the type is not recorded, and no limit or weight can name it");

@@ -5,7 +5,6 @@ use std::path::Path;
 use super::Site;
 use crate::check::finding::{Finding, Kind, Step, advice, append, delete, error, other, replace, unchecked};
 use crate::config;
-use crate::hostlist;
 use crate::inventory::Inventory;
 use crate::node::{Caller, Node};
 use crate::slurm::gres::{self, Agreement, Gres};
@@ -13,6 +12,7 @@ use crate::slurm::registration::Registration;
 use crate::slurm::site::conf::Line;
 use crate::slurm::site::existing::{self, GresLine};
 use crate::slurm::site::{lines, names};
+use crate::text::hostlist;
 
 const DIFFERS: Kind = error("slurm-gres-differs", "slurmd offers no GPU, and the node drains");
 const UNTYPED: Kind = error("slurm-gres-untyped", "jobs that ask for a type fail");

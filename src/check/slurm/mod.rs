@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 
 use super::Subject;
 use super::finding::{Finding, Kind, Step, advice, append, error, other, replace, unchecked};
-use crate::hostlist;
 use crate::slurm::release::Release;
 use crate::slurm::site::conf::{self, ConfError};
 use crate::slurm::site::existing::{self, Existing};
 use crate::slurm::site::lines::{Paths, find_stock_plugins, has_word, with_word};
+use crate::text::hostlist;
 
 const UNREADABLE: Kind = unchecked("slurm-unreadable");
 const GRES_TYPES: Kind =

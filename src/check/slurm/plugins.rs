@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use super::{Site, unreadable};
 use crate::check::finding::{Finding, Kind, append, error, other, replace};
-use crate::lines::{self, Place};
 use crate::slurm::site::conf::ConfError;
 use crate::slurm::site::lines::{PLUGIN, STOCK_PLUGINS_UNKNOWN};
+use crate::text::lines::{self, Place};
 
 const NOT_INSTALLED: Kind =
     error("slurm-not-installed", "this host runs stock Slurm, and gpufence fences nothing");
@@ -104,7 +104,9 @@ fn read_stack(
         // Slurm takes these words in lower case only.
         match (words.next(), words.next()) {
             (Some("include"), Some(pattern)) => {
-                let found = glob::glob(&path.with_file_name("").join(pattern).to_string_lossy());
+                // To Slurm, `**` is no more than `*`.
+                let pattern = path.with_file_name("").join(pattern).to_string_lossy().replace("**", "*");
+                let found = glob::glob(&pattern);
                 for included in found.map_err(|error| malformed(error.to_string()))?.flatten() {
                     *files += 1;
                     if *files > MAX_PLUGSTACK_FILES {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::Site;
 use crate::check::finding::{Finding, Kind, advice, error, other, unchecked};
-use crate::deadline;
 use crate::fence::{Hierarchy, Version};
+use crate::os::deadline;
 use crate::slurm::gres::{self, Gres};
 use crate::slurm::release::Release;
 use crate::slurm::site::lines::has_word;

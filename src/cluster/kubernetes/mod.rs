@@ -11,7 +11,7 @@ use super::input::{Input, Outcome, Query};
 use super::model::{Bar, BarKind, Cluster, Gpus, Holder, Node, Part, Scheduler, Taint};
 use super::request::Job;
 use super::resource::Resource;
-use crate::words::some_of;
+use crate::text::words::some_of;
 use usage::{Object, Quantities};
 
 /// The key under which `matchFields` finds a node's name. No label can have it.

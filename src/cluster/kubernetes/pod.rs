@@ -13,7 +13,7 @@ use crate::cluster::request::{
     Chunk, Condition, Cure, Dialect, Fix, Job, Objection, Request, Test, Toleration,
 };
 use crate::cluster::resource::{self, Amounts, Resource};
-use crate::words::quoted;
+use crate::text::words::quoted;
 
 const NODE_TERMS: &str =
     "/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";

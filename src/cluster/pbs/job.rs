@@ -10,7 +10,7 @@ use crate::cluster::request::{
     Arrangement, Chunk, Condition, Cure, Dialect, Fix, Job, Objection, Request, Scope, Test,
 };
 use crate::cluster::resource::{CPU, Resource};
-use crate::words::quoted;
+use crate::text::words::quoted;
 
 const MAX_CHUNKS: usize = 4096;
 /// They say how to start processes, and take nothing.

@@ -10,9 +10,9 @@ use crate::cluster::request::{
     Arrangement, Chunk, Condition, Cure, Dialect, Fix, Job, Leeway, Objection, Request, Test, Toleration,
 };
 use crate::cluster::resource::{Amounts, CPU, MIB, Resource};
-use crate::hostlist::HostList;
 use crate::slurm::gres::Gres;
-use crate::words::quoted;
+use crate::text::hostlist::HostList;
+use crate::text::words::quoted;
 
 const REASONS_OF_ROOM: [&str; 4] = ["Resources", "ReqNodeNotAvail", "Nodes_required", "BadConstraints"];
 

@@ -9,8 +9,8 @@ use super::input::{Input, Outcome, Query};
 use super::model::{Bar, BarKind, Cluster, Gpus, Holder, Node, Part, Scheduler, Taint};
 use super::request::Job;
 use super::resource::{self, Amounts, CPU, MIB, Resource};
-use crate::hostlist::HostList;
 use crate::slurm::gres::Gres;
+use crate::text::hostlist::HostList;
 use record::Record;
 
 const STARTS: [&str; 7] = [

@@ -6,7 +6,7 @@ use crate::cluster::fit::{self, Load, Obstacle, Share, View};
 use crate::cluster::model::{BarKind, Node, Part};
 use crate::cluster::request::{Chunk, Condition, Fix, Request};
 use crate::cluster::resource::{Amounts, CPU, MIB, Resource};
-use crate::words::{all_of, respelling, some_of};
+use crate::text::words::{all_of, respelling, some_of};
 
 /// What stands between the cluster as it is and `shares`, which were found in a more lenient view.
 pub fn fixes<'a>(shares: &[Share<'a>], request: &Request) -> Vec<Fix<'a>> {

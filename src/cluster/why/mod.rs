@@ -10,7 +10,7 @@ use super::model::{Cluster, Node, Scheduler};
 use super::request::{Chunk, Fix, Objection, Request};
 pub use super::request::{Cure, Job};
 use super::resource::{self, Resource};
-use crate::words::{all_of, counted, some_of};
+use crate::text::words::{all_of, counted, some_of};
 pub use nearest::Group;
 use nearest::{Distance, Lack};
 

@@ -8,7 +8,7 @@ use crate::cluster::fit::{self, Load, Obstacle, View};
 use crate::cluster::model::{Cluster, Node, Part};
 use crate::cluster::request::{Chunk, Condition, Request};
 use crate::cluster::resource::{self, Resource};
-use crate::words::{all_of, counted, some_of};
+use crate::text::words::{all_of, counted, some_of};
 
 const MAX_GROUPS: usize = 6;
 const MAX_HOLDERS: usize = 4;

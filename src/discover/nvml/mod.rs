@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::NvidiaConfig;
 use crate::inventory::PciAddress;
-use crate::tree::Tree;
+use crate::os::tree::Tree;
 pub use helper::{SUBCOMMAND, no_answer_within};
 
 /// Where a folder that stands for `/` keeps its report.
@@ -93,7 +93,7 @@ impl NvmlSource<'_> {
     }
 }
 
-fn saved_report(tree: &Tree) -> Result<Report, crate::tree::ReadError> {
+fn saved_report(tree: &Tree) -> Result<Report, crate::os::tree::ReadError> {
     let text = tree
         .text(SAVED_REPORT)?
         .ok_or_else(|| tree.malformed(SAVED_REPORT, "NVML's answers were not saved there"))?;

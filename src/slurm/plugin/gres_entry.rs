@@ -13,7 +13,7 @@ use super::slurm_data::{Devices, PrologEnvironment, RecordList};
 use super::step::{self, Duty};
 use super::{guard, node};
 use crate::ffi::guarded;
-use crate::stored;
+use crate::os::stored;
 
 fn with_stock<T: Copy>(on_failure: T, body: impl FnOnce(&Stock) -> T) -> T {
     guarded(on_failure, || host::stock().map_or(on_failure, body))

@@ -11,7 +11,7 @@ use crate::fence::verify::{self, DeviceFiles};
 use crate::fence::{self, FenceError, Hierarchy};
 use crate::ffi;
 use crate::grant::Grant;
-use crate::process::Process;
+use crate::os::process::Process;
 
 /// What fencing the step leaves for its tasks.
 struct Fenced {

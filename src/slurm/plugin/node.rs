@@ -16,13 +16,13 @@ use crate::discover;
 use crate::inventory::{Inventory, UnitRef};
 use crate::ledger::admission;
 use crate::node::{Caller, Node};
+use crate::os::tree::Tree;
 use crate::slurm::affinity;
 use crate::slurm::boot::WITHDRAWN;
 use crate::slurm::gres::{self, Agreement, Gres};
 use crate::slurm::numbering::{self, Numbering, Pin};
 use crate::slurm::records::{self, Files, Record};
 use crate::slurm::registration::Registration;
-use crate::tree::Tree;
 
 /// What Slurm is told in place of what it made of the configuration.
 #[derive(Default)]
@@ -71,7 +71,7 @@ pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl Fn())
 
 /// On a series that we do not know the records stay as they are, and the guard refuses the steps.
 pub fn stand_back(reason: String) {
-    if discover::may_have_gpus(&Tree::live()) {
+    if discover::may_have_gpus() {
         log::error!("{reason}");
         register(Registration { withdrawn: Some(reason), ..Registration::default() });
     }

@@ -5,8 +5,8 @@ use std::process::{Command, Stdio};
 use crate::fence::FenceError;
 use crate::ffi;
 use crate::inventory::layout::LayoutChanged;
+use crate::os::tree::ReadError;
 use crate::slurm::controller::{self, CONF_VARIABLE, NODE_VARIABLE};
-use crate::tree::ReadError;
 
 pub const NEEDS_DEVICE_CGROUP: &str = "jobs cannot be fenced without task/cgroup in slurm.conf's TaskPlugin and ConstrainDevices=yes in cgroup.conf";
 

@@ -11,6 +11,7 @@ use super::abi::{
     self, BufferStart, CpuFunctions, GresDevice, GresRecord, Internals, RangeConverter, SlurmdConf,
 };
 use super::host::{self, c_string};
+use crate::ffi::api::copy_of;
 use crate::grant::Variable;
 use crate::inventory::{DeviceNumber, Vendor};
 use crate::slurm::affinity::Processors;
@@ -127,22 +128,15 @@ impl Internals {
 }
 
 /// # Safety
-/// `text` must be null or a C string.
-unsafe fn owned_text(text: *const c_char) -> Option<String> {
-    // SAFETY: as the caller promised.
-    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
-}
-
-/// # Safety
 /// The record's strings must be null or valid.
 unsafe fn describe(record: &GresRecord) -> Gres {
     // SAFETY: as the caller promised.
     unsafe {
         Gres {
-            name: owned_text(record.name).unwrap_or_default().to_ascii_lowercase(),
-            type_name: owned_text(record.type_name),
+            name: copy_of(record.name).unwrap_or_default().to_ascii_lowercase(),
+            type_name: copy_of(record.type_name),
             count: record.count,
-            files: owned_text(record.files),
+            files: copy_of(record.files),
             is_explicit: record.flags & abi::EXPLICIT != 0,
         }
     }
@@ -222,7 +216,7 @@ impl PrologEnvironment {
 
     pub fn get(&self, name: &CStr) -> Option<String> {
         // SAFETY: Slurm takes a null array as an empty one, and answers with null or a C string.
-        unsafe { owned_text((self.0.slurm_getenvp)(*self.1, name.as_ptr())) }
+        unsafe { copy_of((self.0.slurm_getenvp)(*self.1, name.as_ptr())) }
     }
 
     pub fn apply(&self, (name, value): &Variable) {
@@ -253,7 +247,7 @@ impl SlurmdProcessors {
         // SAFETY: Slurm reads the range and may allocate an answer, which goes back to its allocator.
         unsafe {
             let succeeded = converter(c_string(range).as_ptr(), &mut converted) == abi::SUCCESS;
-            let text = owned_text(converted).filter(|_| succeeded);
+            let text = copy_of(converted).filter(|_| succeeded);
             (self.0.slurm_xfree)(&mut converted);
             text
         }

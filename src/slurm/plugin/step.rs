@@ -16,7 +16,7 @@ use crate::fence::{Cgroup, Hierarchy};
 use crate::grant::{Grant, Variable};
 use crate::inventory::Unit;
 use crate::ledger::{self, Entry, Job, Scheduler, Seat};
-use crate::tree::Tree;
+use crate::os::tree::Tree;
 use crate::{discover, ffi};
 
 /// For each of the node's offered units, whether it is held.
@@ -63,7 +63,7 @@ pub fn duty() -> Result<Duty, Refusal> {
         Ok(plan) if plan.inventory.is_empty() => Ok(Duty::None),
         Ok(plan) if plan.is_audit => Ok(Duty::Audit(plan)),
         Ok(plan) => Ok(Duty::Enforce(plan)),
-        Err(reason) if discover::may_have_gpus(&Tree::live()) && !is_audit() => Err(Refusal::Other(reason)),
+        Err(reason) if discover::may_have_gpus() && !is_audit() => Err(Refusal::Other(reason)),
         Err(_) => Ok(Duty::None),
     }
 }

@@ -4,8 +4,8 @@ use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::lines::{self, MAX_BYTES, Place};
-use crate::tree::ReadError;
+use crate::os::tree::ReadError;
+use crate::text::lines::{self, MAX_BYTES, Place};
 
 /// This and `MAX_BYTES` are for a file together with all that it includes.
 const MAX_FILES: usize = 4096;

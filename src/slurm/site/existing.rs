@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use super::conf::{self, ConfError, Line};
-use crate::hostlist::HostList;
 use crate::inventory::Unit;
+use crate::os::tree::ReadError;
 use crate::slurm::controller::CONF_VARIABLE;
 use crate::slurm::gres::Gres;
-use crate::tree::ReadError;
+use crate::text::hostlist::HostList;
 
 /// A configless slurmd uses this, whatever else is there.
 pub const CACHE: &str = "/run/slurm/conf/slurm.conf";

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::existing::Existing;
-use crate::hostlist::HostList;
 use crate::inventory::{Inventory, UnitKind, UnitRef, Vendor};
+use crate::os::tree::Tree;
 use crate::slurm::affinity::Socket;
 use crate::slurm::gres::{self, Agreement, Gres};
 use crate::slurm::records::{self, Files, Record};
-use crate::tree::Tree;
+use crate::text::hostlist::HostList;
 
 /// `tree` is for the processors, if the node is this machine.
 pub fn gres_conf(inventory: &Inventory, node: &str, existing: &Existing, tree: Option<&Tree>) -> String {

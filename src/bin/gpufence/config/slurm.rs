@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use gpufence::hostlist::{self, HostList};
 use gpufence::node::{Caller, Node};
+use gpufence::os::tree::Tree;
 use gpufence::slurm::site::existing::{self, Existing};
 use gpufence::slurm::site::lines::{Paths, SiteConfig, find_stock_plugins};
 use gpufence::slurm::site::{names, stock};
-use gpufence::tree::Tree;
+use gpufence::text::hostlist::{self, HostList};
 
 use crate::output;
 use crate::source::Source;

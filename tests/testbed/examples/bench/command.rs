@@ -37,7 +37,7 @@ pub fn run(platform: &Platform, payload: &Path) {
         let verify =
             median(crate::timing::parse_times(&machine.ok(&format!("gpufence run bash -c \"{in_job}\""))));
         machine.ok(TRACE);
-        // rocm-smi does not find the units past the first 64.
+        // It must do the whole job.
         let has_peer = machine.run(ROCM_SMI).stdout.matches("PCI Bus: 0000").count() == units;
         let [ours, floor, theirs] = alternate(
             10,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
-use crate::tree::{self, ReadError};
+use crate::os::tree::{self, ReadError};
 
 pub const RUN_FOLDER: &str = "/run/gpufence";
 const FORMAT: u32 = 1;
@@ -111,14 +111,13 @@ fn make_folder(folder: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inventory::{Inventory, examples};
 
     #[test]
     fn another_format_is_told_from_damage() {
-        let whole = encode(&examples::mixed_node()).unwrap();
-        assert_eq!(decode::<Inventory>(&whole).unwrap().offered().len(), 6);
-        assert!(matches!(decode::<Inventory>(&whole[..100]), Err(DecodeError::Damaged(_))));
+        let whole = encode(&vec![7; 99]).unwrap();
+        assert_eq!(decode::<Vec<u8>>(&whole).unwrap().len(), 99);
+        assert!(matches!(decode::<Vec<u8>>(&whole[..100]), Err(DecodeError::Damaged(_))));
         let later = br#"{"format": 2, "content": "something else"}"#;
-        assert!(matches!(decode::<Inventory>(later), Err(DecodeError::UnknownFormat(2))));
+        assert!(matches!(decode::<Vec<u8>>(later), Err(DecodeError::UnknownFormat(2))));
     }
 }

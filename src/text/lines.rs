@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::tree::{self, ReadError};
+use crate::os::tree::{self, ReadError};
 
 pub const MAX_BYTES: u64 = 64 << 20;
 
