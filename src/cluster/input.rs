@@ -106,7 +106,7 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// Each line, without its end. An error from `take` gets the line's number.
+    /// Each line, without white space at its end. An error from `take` gets the line's number.
     pub fn for_lines(&mut self, mut take: impl FnMut(&str) -> Outcome<()>) -> Outcome<()> {
         loop {
             let end = match memchr::memchr(b'\n', self.rest()) {
@@ -115,7 +115,7 @@ impl<'a> Input<'a> {
                 None if self.rest().is_empty() => return Ok(()),
                 None => self.rest().len(),
             };
-            take(String::from_utf8_lossy(&self.rest()[..end]).trim_end_matches(['\n', '\r']))
+            take(String::from_utf8_lossy(&self.rest()[..end]).trim_end())
                 .map_err(|problem| self.problem(problem))?;
             self.skip(end);
         }

@@ -12,6 +12,7 @@ use super::request::Job;
 use super::{kubernetes, pbs, slurm};
 use crate::config::PbsConfig;
 use crate::os::deadline;
+use crate::text::lines;
 
 const UNKNOWN: &str =
     "it is not the output of `scontrol show`, `pbsnodes -av`, `qstat -f`, `qmgr` or `kubectl get -o json`";
@@ -116,6 +117,9 @@ impl<'a> Reader<'a> {
                 while input.peek()?.is_some() {
                     self.read_json(&mut input)?;
                 }
+            }
+            Some(_) if input.rest().contains(&b'\r') && !input.rest().contains(&b'\n') => {
+                return Err(lines::ONLY_CARRIAGE_RETURNS.to_owned());
             }
             Some(_) if slurm::recognises(input.rest()) => {
                 self.claim(Scheduler::Slurm)?;

@@ -81,6 +81,25 @@ impl Cgroup {
         }
     }
 
+    /// Whether it is gone. A process that has just been reaped keeps it busy a moment longer.
+    pub fn remove_once_ended(&self) -> bool {
+        let is_over = |pid: &str| {
+            pid.parse().is_ok_and(|pid| pid != 0 && Process::of(pid).is_none_or(|member| member.is_ending))
+        };
+        let are_all_over = |cgroup: &Self| {
+            fs::read_to_string(cgroup.path.join("cgroup.procs"))
+                .is_ok_and(|members| members.lines().all(is_over))
+        };
+        let deadline = Instant::now() + Duration::from_millis(200);
+        while !self.remove() {
+            if Instant::now() > deadline || !self.inhabited().iter().all(are_all_over) {
+                return false;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        true
+    }
+
     /// Kills every process in it or below it, and says whether they were gone in time.
     pub fn kill_all(&self, patience: Duration) -> bool {
         let deadline = Instant::now() + patience;

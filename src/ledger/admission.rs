@@ -158,7 +158,8 @@ pub fn dismiss_run(entry: &Entry) -> Result<bool, LedgerError> {
     amend(&entry.job, |entry| entry.taken_back = entry.unit_names().collect()).map(|()| false)
 }
 
-fn forget_if_vacant(job: &Job) -> Result<bool, LedgerError> {
+/// Says whether the job had no process left.
+pub fn forget_if_vacant(job: &Job) -> Result<bool, LedgerError> {
     let _lock = Lock::take()?;
     let is_vacant = super::find(job)?.is_none_or(|entry| entry.vacate());
     if is_vacant {

@@ -202,7 +202,9 @@ impl Entry {
     /// Whether the job has no process left. Removing a cgroup proves that where a listing could miss one.
     pub(super) fn vacate(&self) -> bool {
         let mut seats = self.seats.iter().filter(|seat| seat.exists());
-        seats.all(|seat| if seat.is_ours { seat.cgroup.remove() } else { !seat.cgroup.is_populated() })
+        seats.all(
+            |seat| if seat.is_ours { seat.cgroup.remove_once_ended() } else { !seat.cgroup.is_populated() },
+        )
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crate::os::tree::{self, ReadError};
 
 pub const MAX_BYTES: u64 = 64 << 20;
+pub const ONLY_CARRIAGE_RETURNS: &str = "its lines end in carriage returns, with no line feed";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Place {
@@ -28,6 +29,9 @@ pub fn text(path: &Path) -> Result<String, ReadError> {
     let bytes = tree::read_bytes(path, MAX_BYTES).map_err(failure)?;
     if bytes.contains(&0) {
         return Err(failure(std::io::Error::other("it has NUL bytes; is it saved as UTF-16?")));
+    }
+    if bytes.contains(&b'\r') && !bytes.contains(&b'\n') {
+        return Err(failure(std::io::Error::other(ONLY_CARRIAGE_RETURNS)));
     }
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

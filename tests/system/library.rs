@@ -43,7 +43,7 @@ fn it_exports_only_what_slurm_looks_up_and_the_header_declares() {
 }
 
 fn each_part_uses_only_those_before_it() {
-    let order = "os text ffi inventory config discover capture grant fence ledger node listing slurm pbs lsf cluster check";
+    let order = "os text ffi inventory config discover grant capture fence ledger node listing slurm pbs lsf cluster check";
     let order: Vec<_> = order.split(' ').collect();
     let uses = supplies::run(
         Command::new("grep")

@@ -103,7 +103,8 @@ fn the_deb_takes_stock_slurm_to_fenced_jobs_and_back(site: &Site) {
     cluster.user(&format!("sbatch --gpus=1 --output=/tmp/job.out --wrap='{script}'"));
     cluster.wait_until("[[ -e /tmp/up ]]");
     cluster.ok(&format!("{install}; grep -q 'libgpufence.so.*deleted' /proc/$(</run/started-slurmd)/maps"));
-    Probe::one(&cluster.user("srun --gpus=1 open-probe")).assert("renderD129", "ROCR=0");
+    let beside = Probe::one(&cluster.user("srun --gpus=1 open-probe"));
+    assert!(beside.open.len() == 1 && beside.denied.contains("renderD128"), "{beside:?}");
     cluster.ok("touch /tmp/on");
     cluster.wait_for_empty_queue();
     let [batch, step] = Probe::all(&cluster.ok("cat /tmp/job.out")).try_into().unwrap();

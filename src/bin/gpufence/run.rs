@@ -10,7 +10,7 @@ use gpufence::fence::verify::DeviceFiles;
 use gpufence::fence::{Hierarchy, denial};
 use gpufence::grant::Grant;
 use gpufence::ledger::admission::{self, Place};
-use gpufence::ledger::{self, Job, Scheduler};
+use gpufence::ledger::{Job, Scheduler};
 use gpufence::node::Node;
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -60,8 +60,10 @@ pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
         home.enter()?;
         wait(child.with_context(cannot_run)?, signals)
     })();
-    // This also cleans up after earlier runs that were killed or left processes behind.
-    if admission::sweep().is_ok() && ledger::find(&job).is_ok_and(|entry| entry.is_some()) {
+    // Earlier runs may have been killed, or left processes behind.
+    let is_vacant =
+        admission::forget_if_vacant(&job).and_then(|is_vacant| admission::sweep().map(|()| is_vacant));
+    if is_vacant.is_ok_and(|is_vacant| !is_vacant) {
         output::complain("processes that the command left behind stay fenced, and keep its units");
     }
     let status = status?;

@@ -161,6 +161,7 @@ mod tests {
             (b"\nInclude gone.conf", "slurm.conf:2: cannot read "),
             (b"Include slurm.conf", "slurm.conf:1: Include goes past the limit"),
             (b"\xff\xfeA\0=\0", "UTF-16"),
+            (b"# A\rA=1\r", "carriage returns"),
         ] {
             let error = read_files(&[("slurm.conf", text)]).unwrap_err();
             assert!(error.contains(expected), "{error}");

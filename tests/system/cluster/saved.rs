@@ -133,6 +133,7 @@ fn files_are_read_however_they_were_saved() {
         for variant in [
             vec![windows.as_bytes()],
             vec![&utf16[..]],
+            vec![text.replace('\n', " \t\n").as_bytes()],
             vec![text.trim_end().as_bytes()],
             vec![text.as_bytes(); 2],
         ] {
@@ -166,6 +167,7 @@ fn other_input_is_refused_with_the_file_and_the_cause() {
     let posing = format!("JobId=1 JobName=x\n\n{SLURM_NODES}");
     for (contents, expected) in [
         (vec![""], "file0: it is empty"),
+        (vec![&SLURM_NODES.replace('\n', "\r")], "file0: its lines end in carriage returns"),
         (vec!["apiVersion: v1\nitems:\n- kind: Node\n"], "file0: it is not the output of"),
         (vec![r#"{"meta": {}, "nodes": []}"#], "file0: it is Slurm's JSON"),
         (vec![&pbs_nodes[..1000]], "file0: line 28: the output ends in the middle"),

@@ -13,6 +13,8 @@ use super::schedulers::Scheduler;
 use crate::suite::{Named, Site};
 
 const BUSES: [u32; 2] = [0x05, 0x85];
+/// Ended jobs are cleaned up first, since that would make room.
+const FILL: &str = "until gpufence check --health && (($(ls jobs | wc -l) <= 1)); do sleep 0.1; done; cat /dev/zero >filler || true";
 const STEPS_IN_THE_SHORT_FORM: usize = 3;
 
 pub fn tests<S: Scheduler>() -> [Named<fn(&Site)>; 4] {
@@ -120,7 +122,7 @@ fn files<S: Scheduler>(site: &Site) {
         ("truncate --size=90 jobs/*", "", true),
         ("rm -f jobs/*; cp /run/stale/run-* jobs", "", true),
         ("rm -r jobs inventory.json", "", true),
-        ("cat /dev/zero >filler || true", "rm /run/gpufence/filler", !is_arbitrated),
+        (FILL, "rm /run/gpufence/filler", !is_arbitrated),
         ("mount --bind -o ro . .", "umount --lazy /run/gpufence", !is_arbitrated),
     ] {
         trial.scheduler.ok(&format!("cd /run/gpufence; {fault}"));
@@ -221,7 +223,7 @@ fn kills<S: Scheduler>(site: &Site) {
             kills += 1;
         }
         println!(
-            "{} on {}: {kills} kills of the {victim} process",
+            "{} on {}: {kills} kills ({victim})",
             std::any::type_name::<S>(),
             site.platform.cgroups.name()
         );

@@ -53,8 +53,8 @@ impl Scheduler for Cluster {
     }
 
     fn cancel(&self, job: &str) {
-        self.ok(&format!("scancel {job}"));
-        self.wait_until(&format!("! squeue --noheader --jobs={job} | grep -q ."));
+        // A requeue can overtake it.
+        self.wait_until(&format!("scancel --quiet {job}; ! squeue --noheader --jobs={job} | grep -q ."));
     }
 
     fn restart(&self, signal: &str, wrapper: &str) {
