@@ -25,7 +25,7 @@ const STALE: Kind =
 const LEDGER: Kind = error("ledger-damaged", "no unit is granted under PBS, LSF or `gpufence run`");
 const BROKEN_FENCE: Kind = error("job-fence-broken", "the job can use GPUs that others are given");
 const JOB_UNCHECKED: Kind = unchecked("job-fence-unchecked");
-const TRIAL: Kind = error("fence-fails", "every job is refused");
+const TRIAL: Kind = error("fence-fails", "jobs are refused, and a Slurm node drains");
 const TRIAL_UNCHECKED: Kind = unchecked("fence-unchecked");
 const SLURMD: Kind = error("slurmd-outdated", "the node drains, or offers no GPU");
 
@@ -125,8 +125,13 @@ fn snapshot() -> Option<Finding> {
 fn job(entry: &Entry, inventory: &Inventory) -> Option<Finding> {
     let as_granted = entry.as_granted(inventory);
     let grant = Grant::of_all(&as_granted);
-    let look =
-        || entry.cgroups().flat_map(Cgroup::inhabited).try_for_each(|cgroup| look_inside(&cgroup, &grant));
+    // The fence binds all that is below it alike, so one cgroup stands for all.
+    let look = || {
+        entry
+            .cgroups()
+            .filter_map(|seat| seat.inhabited().next())
+            .try_for_each(|cgroup| look_inside(&cgroup, &grant))
+    };
     // A fence that is being made, or a job that is ending, looks wrong for a moment.
     let error = look().err().and_then(|_| admission::exclusively(look).err()).filter(|_| entry.is_live())?;
     let (job, id) = (&entry.job, quoted(&entry.job.id));
@@ -150,5 +155,5 @@ fn look_inside(cgroup: &Cgroup, grant: &Grant) -> Result<(), FenceError> {
 }
 
 fn trial(inventory: &Inventory) -> Result<(), LedgerError> {
-    admission::try_out(denial::outside(Hierarchy::find()?.own_cgroup()?), &Grant::new(inventory, []))
+    admission::try_out(denial::outside(Hierarchy::find()?.own_cgroup()?), inventory)
 }

@@ -1,5 +1,6 @@
 //! The processes in a cgroup: moving them in, and ending them.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::Path;
@@ -10,6 +11,9 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Cgroup, FenceError, Hierarchy, Version};
 use crate::os::process::Process;
+
+/// Slurm 22.05 lets a job make any number of them.
+const MAX_CGROUPS_IN_A_JOB: usize = 4096;
 
 impl Hierarchy {
     /// The kernel makes a move between cgroups wait about 10 ms for an RCU grace period, unless another
@@ -57,11 +61,14 @@ impl Cgroup {
             .map_err(FenceError::at("move a process into", &self.path))
     }
 
-    /// It and those below it, as far as they have processes of their own.
-    pub fn inhabited(&self) -> Vec<Self> {
-        let has_members = fs::read(self.path.join("cgroup.procs")).is_ok_and(|members| !members.is_empty());
-        let below = self.children().into_iter().flat_map(|child| child.inhabited());
-        has_members.then(|| self.clone()).into_iter().chain(below).collect()
+    /// It and those below it that have processes of their own, the nearest first.
+    pub fn inhabited(&self) -> impl Iterator<Item = Self> + use<> {
+        let mut unseen = VecDeque::from([self.clone()]);
+        let all =
+            std::iter::from_fn(move || unseen.pop_front().inspect(|cgroup| unseen.extend(cgroup.children())));
+        all.take(MAX_CGROUPS_IN_A_JOB).filter(|cgroup| {
+            fs::read(cgroup.path.join("cgroup.procs")).is_ok_and(|members| !members.is_empty())
+        })
     }
 
     /// Whatever enters a frozen cgroup stops.
@@ -92,7 +99,7 @@ impl Cgroup {
         };
         let deadline = Instant::now() + Duration::from_millis(200);
         while !self.remove() {
-            if Instant::now() > deadline || !self.inhabited().iter().all(are_all_over) {
+            if Instant::now() > deadline || !self.inhabited().all(|cgroup| are_all_over(&cgroup)) {
                 return false;
             }
             std::thread::sleep(Duration::from_millis(1));

@@ -52,11 +52,6 @@ impl<'a> Grant<'a> {
         Self::new(self.inventory, [])
     }
 
-    /// The grant of a job on the same node that holds these units.
-    pub fn of_those(&self, is_held: impl Fn(&UnitRef) -> bool) -> Self {
-        Self::new(self.inventory, self.inventory.units().filter(is_held))
-    }
-
     pub fn gpus(&self) -> impl Iterator<Item = &'a Gpu> {
         self.units.chunk_by(|first, second| first.gpu.pci == second.gpu.pci).map(|held| held[0].gpu)
     }

@@ -7,6 +7,7 @@ use crate::discover;
 use crate::fence::verify::{self, DeviceFiles};
 use crate::fence::{self, Cgroup, FenceError, Hierarchy, denial};
 use crate::grant::Grant;
+use crate::inventory::Inventory;
 use crate::os::process::Process;
 use crate::os::tree::Tree;
 
@@ -24,6 +25,7 @@ pub enum Place {
 
 /// Records the grant, applies and checks the fence, and has `enter` move the job's process in.
 pub fn admit(
+    node: &Inventory,
     job: &Job,
     grant: &Grant,
     place: Place,
@@ -39,7 +41,7 @@ pub fn admit(
     };
     let lock = Lock::take()?;
     if !grant.units().is_empty() || super::find(job).is_err() {
-        require_free(job, grant, &cgroup, recovery::whole_ledger(&lock, &home, grant, files)?)?;
+        require_free(job, grant, &cgroup, recovery::whole_ledger(&lock, &home, node, files)?)?;
     }
     let mut entry = match super::find(job)? {
         Some(entry) => Entry { job: job.clone(), ..entry },
@@ -85,26 +87,27 @@ pub fn exclusively<T>(act: impl FnOnce() -> Result<T, FenceError>) -> Result<T, 
 }
 
 /// Puts a scheduler's daemon under the [`denial`], cleans up, and tries whether a job could be admitted beside it.
-pub fn prepare_host(daemon: &Process, nothing: &Grant) -> Result<(), LedgerError> {
+pub fn prepare_host(daemon: &Process, node: &Inventory) -> Result<(), LedgerError> {
     let hierarchy = Hierarchy::find()?;
-    exclusively(|| denial::impose(&hierarchy, daemon, nothing))?;
+    exclusively(|| denial::impose(&hierarchy, daemon, &Grant::new(node, [])))?;
     let home = denial::outside(hierarchy.cgroup_of(daemon.pid)?);
-    recover(&home, nothing);
+    recover(&home, node);
     sweep()?;
-    try_out(home, nothing)
+    try_out(home, node)
 }
 
 /// What stays damaged is reported by each grant that it stops.
-pub fn recover(home: &Cgroup, any: &Grant) {
-    let rebuild = || recovery::whole_ledger(&Lock::take()?, home, any, &DeviceFiles::find()?);
+pub fn recover(home: &Cgroup, node: &Inventory) {
+    let rebuild = || recovery::whole_ledger(&Lock::take()?, home, node, &DeviceFiles::find()?);
     let _ = rebuild();
 }
 
-/// Admits a job that holds `nothing` and has no process, and forgets it again.
-pub fn try_out(home: Cgroup, nothing: &Grant) -> Result<(), LedgerError> {
+/// Admits a job that holds nothing and has no process, and forgets it again.
+pub fn try_out(home: Cgroup, node: &Inventory) -> Result<(), LedgerError> {
     let run = rustix::thread::gettid().as_raw_nonzero().get().unsigned_abs().into();
     let trial = Job { scheduler: Scheduler::Run, id: "trial".to_owned(), run, witness: None };
-    let outcome = admit(&trial, nothing, Place::Below(home), &DeviceFiles::find()?, |_| Ok(()));
+    let outcome =
+        admit(node, &trial, &Grant::new(node, []), Place::Below(home), &DeviceFiles::find()?, |_| Ok(()));
     outcome.and(forget_if_vacant(&trial).map(drop))
 }
 

@@ -7,13 +7,14 @@ use super::{Entry, FOLDER, Job, LedgerError, Lock, Seat};
 use crate::fence::Cgroup;
 use crate::fence::verify::DeviceFiles;
 use crate::grant::Grant;
+use crate::inventory::Inventory;
 use crate::os::stored;
 
-/// All entries, with those of the jobs whose cgroups we made below `home`. `any` is a grant on this node.
+/// All entries, with those of the jobs whose cgroups we made below `home`.  `node` must have all units.
 pub fn whole_ledger(
     _: &Lock,
     home: &Cgroup,
-    any: &Grant,
+    node: &Inventory,
     files: &DeviceFiles,
 ) -> Result<Vec<Entry>, LedgerError> {
     let known: Vec<_> = super::entries().collect();
@@ -36,9 +37,12 @@ pub fn whole_ledger(
             }
             continue;
         }
-        let seen = files.observe_inside(&cgroup, &any.emptied())?;
+        let seen = files.observe_inside(&cgroup, &Grant::new(node, []))?;
         let opens = |number| seen.iter().any(|file| file.number == number && file.answer.is_ok());
-        let grant = any.of_those(|held| held.unit.own_file().is_some_and(|file| opens(file.number())));
+        let grant = Grant::new(
+            node,
+            node.units().filter(|held| held.unit.own_file().is_some_and(|file| opens(file.number()))),
+        );
         log::warn!("the ledger had lost {job}, which holds {grant}");
         let mut entry = Entry::new(job, &grant, earlier.map(|entry| entry.seats).unwrap_or_default());
         entry.add_seat(Seat::new(cgroup, true));

@@ -43,7 +43,7 @@ pub fn deny_all(inventory: &Inventory) -> Result<(), LedgerError> {
     if hierarchy.top().version == Version::V2 {
         admission::exclusively(|| denial::impose_overridable(&hierarchy.top().child(JOB_TREE), &nothing))?;
     }
-    outside_jobs(&hierarchy).try_for_each(|daemon| admission::prepare_host(&daemon, &nothing))
+    outside_jobs(&hierarchy).try_for_each(|daemon| admission::prepare_host(&daemon, inventory))
 }
 
 /// The `res` of an interactive job looks like a daemon once its sbatchd has restarted.
@@ -88,7 +88,7 @@ impl Lineage {
                 && !is_fenced(hierarchy, &cgroup)
                 && job_cgroup(hierarchy, &cgroup).is_none()
             {
-                admission::prepare_host(process, &Grant::new(&node.for_launch()?, []))?;
+                admission::prepare_host(process, &node.for_launch()?)?;
             }
         }
         Ok(())

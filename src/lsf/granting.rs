@@ -68,7 +68,12 @@ impl<'a> Claim<'a> {
             .flatten()
             .filter(|entry| entry.job.file_name() == self.job.file_name())
         {
-            return self.admit(&Grant::of_all(&entry.as_granted(&node.for_launch()?)), &DeviceFiles::find()?);
+            let inventory = node.for_launch()?;
+            return self.admit(
+                &inventory,
+                &Grant::of_all(&entry.as_granted(&inventory)),
+                &DeviceFiles::find()?,
+            );
         }
         if [&self.current, &self.hierarchy.cgroup_of(self.caller.pid)?].into_iter().any(admission::is_a_jobs)
         {
@@ -101,7 +106,7 @@ impl<'a> Claim<'a> {
             end_earlier_runs(&self.job, &holders)?;
             let grant = Grant::new(inventory, free_units(inventory, &reservation, &holders)?);
             *grants += 1;
-            self.admit(&grant, &files).map(|()| grant)
+            self.admit(inventory, &grant, &files).map(|()| grant)
         };
         let grant = attempt(Some(holders)).or_else(|error| {
             if matches!(error.downcast_ref(), Some(LedgerError::Lost(_))) {
@@ -109,7 +114,7 @@ impl<'a> Claim<'a> {
                 node.renew_snapshot();
                 return Err(error);
             }
-            admission::recover(&denial::outside(self.current.clone()), &Grant::new(inventory, []));
+            admission::recover(&denial::outside(self.current.clone()), inventory);
             ledger::entries().flatten().for_each(|holder| audit(&holder, bjobs));
             attempt(None)
         })?;
@@ -125,7 +130,7 @@ impl<'a> Claim<'a> {
         Ok(admission::amend(&self.job, |entry| entry.refusal = Some(refusal))?)
     }
 
-    fn admit(&self, grant: &Grant, files: &DeviceFiles) -> Outcome<()> {
+    fn admit(&self, inventory: &Inventory, grant: &Grant, files: &DeviceFiles) -> Outcome<()> {
         let process_in = self.current.clone();
         let place =
             match self.of_lsf.clone().or_else(|| Some(process_in.clone()).filter(admission::is_a_jobs)) {
@@ -134,7 +139,7 @@ impl<'a> Claim<'a> {
             };
         let enter =
             |cgroup: &Cgroup| if *cgroup == self.current { Ok(()) } else { cgroup.take_in(self.starter) };
-        Ok(admission::admit(&self.job, grant, place, files, enter)?)
+        Ok(admission::admit(inventory, &self.job, grant, place, files, enter)?)
     }
 
     fn require_own(&self, record: &Record) -> Outcome<()> {

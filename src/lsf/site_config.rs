@@ -63,7 +63,7 @@ Begin ReservationUsage
 ### commands
 # As root on each execution host, in LSF's environment. volclava wants the first link to be named elim.
 ln -sf {files}/elim.gpufence \"$LSF_SERVERDIR/elim.gpufence\"
-[ ! -e \"$LSF_SERVERDIR/eexec\" ] || [ \"$LSF_SERVERDIR/eexec\" -ef {files}/eexec ] || mv \"$LSF_SERVERDIR/eexec\" \"$LSF_SERVERDIR/eexec.site\"
+[ ! -e \"$LSF_SERVERDIR/eexec\" ] || readlink \"$LSF_SERVERDIR/eexec\" | grep -q {FILES}/eexec || mv \"$LSF_SERVERDIR/eexec\" \"$LSF_SERVERDIR/eexec.site\"
 ln -sf {files}/eexec \"$LSF_SERVERDIR/eexec\"
 mkdir -p /etc/systemd/system/lsfd.service.d
 ln -sf {files}/lsfd.conf /etc/systemd/system/lsfd.service.d/gpufence.conf

@@ -48,7 +48,7 @@ pub fn refresh(
     let inventory = node.renew_snapshot();
     if !inventory.is_empty() {
         let nothing = Grant::new(&inventory, []);
-        admission::prepare_host(mom, &nothing)?;
+        admission::prepare_host(mom, &inventory)?;
         // On cgroup v2, a hook that runs before ours takes a task out from under MoM's denial.
         let top = Hierarchy::find().map_err(Objection::fail)?.top();
         let is_job_tree =

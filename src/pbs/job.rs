@@ -7,6 +7,7 @@ use super::{Host, UNITS_RESOURCE, host, request, session};
 use crate::fence::verify::DeviceFiles;
 use crate::fence::{Cgroup, Hierarchy, denial};
 use crate::grant::Grant;
+use crate::inventory::Inventory;
 use crate::ledger::admission::{self, Place};
 use crate::ledger::{self, Job, Scheduler};
 use crate::node::Node;
@@ -26,10 +27,10 @@ pub struct PbsJob<'a> {
 impl PbsJob<'_> {
     /// `task` is still root's, and is about to become the job script or a task.
     pub fn launch(&self, task: &Process, orders: &mut Orders) -> Result<(), Objection> {
-        self.with_grant(|node, grant| {
+        self.with_grant(|node, inventory, grant| {
             let hierarchy = Hierarchy::find().map_err(Objection::fail)?;
             let place = self.place(&hierarchy, task.pid, task.pid)?;
-            admission::admit(&self.ledger_job(), grant, place, &device_files()?, |cgroup| {
+            admission::admit(inventory, &self.ledger_job(), grant, place, &device_files()?, |cgroup| {
                 cgroup.take_in(task)
             })?;
             log::info!("job {} holds {grant}", self.id);
@@ -45,7 +46,7 @@ impl PbsJob<'_> {
     }
 
     pub fn attach(&self, pid: u32, owner: u32, mom: &Process) -> Result<(), Objection> {
-        self.with_grant(|_, grant| {
+        self.with_grant(|_, inventory, grant| {
             let (hierarchy, job) = (Hierarchy::find().map_err(Objection::fail)?, self.ledger_job());
             for _ in 0..MAX_ATTACH_PASSES {
                 let outsiders = self.outsiders(&hierarchy, session::processes(pid, owner)?)?;
@@ -62,6 +63,7 @@ impl PbsJob<'_> {
                     outsiders.iter().try_for_each(take_in)
                 };
                 admission::admit(
+                    inventory,
                     &job,
                     grant,
                     self.place(&hierarchy, pid, mom.pid)?,
@@ -108,7 +110,10 @@ impl PbsJob<'_> {
     }
 
     /// Does nothing on a host without GPUs.
-    fn with_grant(&self, act: impl FnOnce(&Node, &Grant) -> Result<(), Objection>) -> Result<(), Objection> {
+    fn with_grant(
+        &self,
+        act: impl FnOnce(&Node, &Inventory, &Grant) -> Result<(), Objection>,
+    ) -> Result<(), Objection> {
         let Some(node) = host::node(host::NVML_SECONDS_WHILE_MOM_WAITS)? else { return Ok(()) };
         let inventory = node.for_launch().map_err(|changed| Objection::Refuse(changed.to_string()))?;
         if inventory.is_empty() {
@@ -122,7 +127,7 @@ impl PbsJob<'_> {
         }
         // Later tasks get what the first got. A damaged entry is rebuilt on admission.
         if let Ok(Some(entry)) = ledger::find(&self.ledger_job()) {
-            return act(&node, &Grant::of_all(&entry.as_granted(&inventory)));
+            return act(&node, &inventory, &Grant::of_all(&entry.as_granted(&inventory)));
         }
         if self.run > 1 {
             // An earlier run may have missed its end.
@@ -137,7 +142,7 @@ impl PbsJob<'_> {
                 return Err(Objection::Refuse(format!("it asked for {wanted}, but {name} is {type_name}")));
             }
         }
-        act(&node, &grant)
+        act(&node, &inventory, &grant)
     }
 
     fn unit_names(&self, node: &Node) -> Result<Vec<&str>, Objection> {

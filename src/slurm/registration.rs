@@ -13,6 +13,8 @@ pub struct Registration {
     /// Why it offers none of the GPUs that it is configured with.
     pub withdrawn: Option<String>,
     pub layout: Layout,
+    #[serde(default)]
+    pub is_audit: bool,
     /// Its `Gres=`, which a dynamic node has in no file.
     #[serde(default)]
     pub gres: Option<String>,

@@ -80,7 +80,9 @@ pub fn health(config: &Path) -> Result<Vec<Finding>> {
         admission::sweep().unwrap_or_else(|error| log::warn!("{error}"));
     }
     let subject = subject(config, if is_root { Node::renew_snapshot } else { Node::discover })?;
-    Ok(subject.map_or_else(|finding| vec![finding], |subject| check::node::findings(&subject)))
+    // On a node without GPUs, a malformed configuration stops no job.
+    let of_config = |finding| Vec::from_iter(gpufence::discover::may_have_gpus().then_some(finding));
+    Ok(subject.map_or_else(of_config, |subject| check::node::findings(&subject)))
 }
 
 pub fn problems(findings: &[Finding], severity: Severity) -> Option<String> {

@@ -53,9 +53,14 @@ pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     let run = SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64;
     let job = Job { scheduler: Scheduler::Run, id: std::process::id().to_string(), run, witness: None };
     let status = (|| {
-        admission::admit(&job, &grant, Place::Below(home.clone()), &DeviceFiles::find()?, |fenced| {
-            fenced.enter()
-        })?;
+        admission::admit(
+            &inventory,
+            &job,
+            &grant,
+            Place::Below(home.clone()),
+            &DeviceFiles::find()?,
+            |fenced| fenced.enter(),
+        )?;
         let child = command.spawn();
         home.enter()?;
         wait(child.with_context(cannot_run)?, signals)

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Error, Result};
 use gpufence::check::Severity;
 use gpufence::config::Config;
+use gpufence::slurm::registration::Registration;
 use gpufence::slurm::{boot, controller};
 
 use crate::{check, output};
@@ -35,7 +36,10 @@ pub struct DrainArguments {
 /// Slurm cannot drain one GPU, so any fault drains the node.
 pub fn check_health(config: &Path) -> Result<ExitCode> {
     let faults = check::problems(&check::health(config)?, Severity::Error);
-    let is_audit = Config::load(config).is_ok_and(|config| config.slurm.is_audit());
+    let is_audit = Config::load(config).map_or_else(
+        |_| Registration::load().is_some_and(|slurmd| slurmd.is_audit),
+        |config| config.slurm.is_audit(),
+    );
     faults.filter(|_| !is_audit).map(|faults| controller::drain(&faults)).transpose().map_err(Error::msg)?;
     Ok(ExitCode::SUCCESS)
 }

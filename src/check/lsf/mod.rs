@@ -54,7 +54,7 @@ pub fn findings(subject: &Subject) -> Vec<Finding> {
     let folder = |name| {
         std::env::var_os(name).map(PathBuf::from).or_else(|| Some(lines::setting(&settings, name)?.1.into()))
     };
-    let mut findings = native_gpus(&settings);
+    let mut findings = Vec::new();
     findings.extend(
         resources(subject, &folder("LSF_CONFDIR").unwrap_or(path.with_file_name("")))
             .unwrap_or_else(|error| vec![unreadable(error)]),
@@ -69,7 +69,7 @@ pub fn findings(subject: &Subject) -> Vec<Finding> {
         findings.extend(
             folder("LSF_SERVERDIR").map_or_else(|| vec![unknown()], |folder| links(subject, &folder)),
         );
-        findings.extend(service().into_iter().chain(denial()));
+        findings.extend(service().into_iter().chain(denial()).chain(native_gpus(&settings)));
     }
     findings
 }
@@ -115,7 +115,8 @@ fn native_gpus(settings: &Lines) -> Vec<Finding> {
             replace(place, ["LSF_GPU_AUTOCONFIG=N"]),
         )
     });
-    of_filter.into_iter().chain(of_pool).collect()
+    let caution = || other("Hosts that stay with `-gpu` need an lsf.conf of their own that keeps the line.");
+    of_filter.into_iter().chain(of_pool).map(|finding| finding.then(caution())).collect()
 }
 
 /// IBM keeps the file in `CLUSTER/configdir`, and volclava in the folder itself.
@@ -157,18 +158,34 @@ fn links(subject: &Subject, folder: &Path) -> Vec<Finding> {
             .is_ok_and(|file| fs::canonicalize(ours(name)).is_ok_and(|own| own == file))
     };
     let word = |path: PathBuf| quoted(&path.to_string_lossy());
-    let link = |name| run(format!("ln -sf {} {}", word(ours(name)), word(folder.join(name))));
+    let link = |link, name| run(format!("ln -sf {} {}", word(ours(name)), word(folder.join(link))));
+    // Another installation of ours is no file of the site's.
+    let is_the_sites = |link| {
+        folder.join(link).exists()
+            && !fs::read_link(folder.join(link))
+                .is_ok_and(|target| target.to_string_lossy().contains(site_config::FILES))
+    };
     let mut findings = Vec::new();
-    // volclava knows only the second name.
-    if !["elim.gpufence", "elim"].into_iter().any(|link| leads_to(link, "elim.gpufence")) {
-        findings.push(LINK.at(folder.display(), "our elim is not there", link("elim.gpufence")));
+    // IBM's MELIM starts every `elim.*`. volclava has none, and starts only `elim`.
+    let elim = if folder.join("melim").exists() { "elim.gpufence" } else { "elim" };
+    if !leads_to(elim, "elim.gpufence") {
+        let cure = if is_the_sites(elim) {
+            other(format!("Move your own {elim} away, and check again."))
+        } else {
+            link(elim, "elim.gpufence")
+        };
+        findings.push(LINK.at(folder.display(), format!("its {elim} is not our elim"), cure));
     }
     if !leads_to("eexec", "eexec") {
-        let mut finding = LINK.at(folder.display(), "its eexec is not ours", link("eexec"));
-        if folder.join("eexec").exists() {
+        let mut finding = LINK.at(folder.display(), "its eexec is not ours", link("eexec", "eexec"));
+        if is_the_sites("eexec") {
             finding.cure.insert(
                 0,
-                run(format!("mv {} {}", word(folder.join("eexec")), word(folder.join("eexec.site")))),
+                run(format!(
+                    "mv --backup=numbered {} {}",
+                    word(folder.join("eexec")),
+                    word(folder.join("eexec.site"))
+                )),
             );
         }
         findings.push(finding);

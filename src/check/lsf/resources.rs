@@ -5,6 +5,7 @@ use std::path::Path;
 use super::conf::{self, Lines, Section};
 use crate::check::finding::{Finding, Kind, append, error, replace};
 use crate::text::hostlist;
+use crate::text::lines::Place;
 
 const UNDECLARED: Kind = error("lsf-resource-undeclared", "no job can reserve units of the type");
 const MISDECLARED: Kind = error(
@@ -48,9 +49,16 @@ fn row(path: &Path, lines: &Lines, table: &str, name: &str, columns: &[Column]) 
         if heading == "RESOURCENAME" { name } else { column(heading).map_or("()", |&(_, value, _)| value) }
     };
     let sections = conf::sections(lines, table);
-    let Some((section, (place, cells))) =
-        sections.iter().find_map(|section| Some((section, section.row(name)?)))
-    else {
+    let found = sections.iter().find_map(|section| Some((section, section.row(name)?)));
+    let meant = found
+        .as_ref()
+        .map(|&(section, _)| section)
+        .or(sections.last())
+        .filter(|section| !section.body.is_empty());
+    if let Some(finding) = meant.and_then(|section| missing_column(section, columns)) {
+        return Some(finding);
+    }
+    let Some((section, (place, cells))) = found else {
         let fresh = |headings: &[String]| {
             headings.iter().map(|heading| printed(heading)).collect::<Vec<_>>().join("  ")
         };
@@ -84,4 +92,29 @@ fn row(path: &Path, lines: &Lines, table: &str, name: &str, columns: &[Column]) 
         (0..headings.len()).map(|index| kept(index).unwrap_or(printed(&headings[index]))).collect();
     let problem = format!("{name} has {} {}", headings[wrong], cells.get(wrong).unwrap_or(&"missing"));
     Some(MISDECLARED.in_file(problem, replace(place, [corrected.join("  ")])))
+}
+
+/// The defaults do not suit us: without `RELEASE`, a suspended job gives its units back.
+fn missing_column(section: &Section, columns: &[Column]) -> Option<Finding> {
+    let (headings, (first, _)) = (section.headings(), section.body.first()?);
+    let is_needed = |heading: &&str| !["CONSUMABLE", "DESCRIPTION"].contains(heading);
+    let missing = columns
+        .iter()
+        .map(|&(heading, ..)| heading)
+        .filter(is_needed)
+        .find(|heading| !headings.iter().any(|own| own == heading))?;
+    let position = headings.iter().position(|heading| heading == "DESCRIPTION").unwrap_or(headings.len());
+    let widen = |(place, line): &(Place, String)| {
+        let mut cells = conf::cells(line);
+        cells.insert(position.min(cells.len()), if place == first { missing } else { "()" });
+        replace(place, [cells.join("  ")])
+    };
+    // From the last row up, so that no step moves the lines of the next.
+    let cure = section.body.iter().rev().map(widen).collect();
+    Some(Finding {
+        kind: MISDECLARED,
+        place: first.to_string(),
+        problem: format!("the table has no column {missing}"),
+        cure,
+    })
 }

@@ -102,7 +102,14 @@ fn definitions(resources: &Objects, names: &PbsConfig) -> Vec<Finding> {
         };
         // PBS changes no definition while a vnode has a value.
         let unset = qmgr(&format!("unset node @default resources_available.{name}"));
-        Some(MISDEFINED.at(format!("resource {name}"), problem, unset).then(qmgr(&format!("set {right}"))))
+        Some(
+            MISDEFINED
+                .at(format!("resource {name}"), problem, unset)
+                .then(qmgr(&format!("set {right}")))
+                .then(other(
+                    "The hook's next round sets the values again; any that you had set by hand are gone.",
+                )),
+        )
     };
     wanted.into_iter().filter_map(check).collect()
 }

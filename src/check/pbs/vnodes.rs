@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::{Objects, qmgr};
+use super::{Objects, UNREADABLE, qmgr};
 use crate::check::Subject;
 use crate::check::finding::{Finding, Kind, error, other};
 use crate::cluster::pbs::records::Attributes;
@@ -69,8 +69,12 @@ pub fn findings(subject: &Subject, vnodes: &Objects, resources: &Objects) -> Vec
 fn unpublished(subject: &Subject, vnodes: &HashMap<&str, &Attributes>) -> Option<Finding> {
     let host = settings::get("PBS_MOM_NODE_NAME").unwrap_or_else(hostlist::short_host_name);
     let names = &subject.node.config.pbs;
-    // The server's own host need not be an execution host.
-    vnodes.get(host.as_str())?;
+    if !vnodes.contains_key(host.as_str()) {
+        let has_mom = settings::get("PBS_START_MOM").is_some_and(|value| value == "1");
+        let cure = other("Create the node, or give its name as PBS_MOM_NODE_NAME in /etc/pbs.conf.");
+        return (has_mom && !subject.inventory.is_empty())
+            .then(|| UNREADABLE.at("server", format!("it has no vnode {host}"), cure));
+    }
     let offered: BTreeMap<_, _> = subject
         .inventory
         .offered()

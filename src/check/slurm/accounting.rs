@@ -9,10 +9,14 @@ use crate::slurm::site::conf::Line;
 use crate::slurm::site::lines::has_word;
 use crate::text::words::{respelling, some_of};
 
-const UNTRACKED: Kind =
-    advice("slurm-tres-untracked", "usage of the type is not recorded, and no limit or weight can name it");
-const NO_SUCH_TYPE: Kind =
-    error("slurm-weight-unknown-type", "jobs are billed or ranked as if the weight were not there");
+const UNTRACKED: Kind = advice(
+    "slurm-tres-untracked",
+    "usage of the type is not recorded, no limit can name it, and slurmctld does not start if a weight does",
+);
+const NO_SUCH_TYPE: Kind = error(
+    "slurm-weight-unknown-type",
+    "jobs are billed or ranked as if the weight were not there, or slurmctld does not start",
+);
 
 const TRACKED: &str = "AccountingStorageTRES";
 const WEIGHTS: [&str; 2] = ["TRESBillingWeights", "PriorityWeightTRES"];
@@ -45,7 +49,13 @@ fn untracked(site: &Site, types: &BTreeSet<&str>) -> Option<Finding> {
     let has_database = has_word(site.existing.setting("AccountingStorageType"), "slurmdbd");
     (has_database && !missing.is_empty()).then(|| {
         let right = format!("{list},{}", missing.join(","));
-        UNTRACKED.in_file(
+        let weights =
+            site.existing.slurm_conf.iter().flat_map(|line| WEIGHTS.map(|key| line.get(key))).flatten();
+        let mut weighted =
+            weights.flat_map(|list| list.split(',')).filter_map(|entry| entry.split('=').next());
+        let is_weighted =
+            weighted.any(|tres| missing.iter().any(|own| own.eq_ignore_ascii_case(tres.trim())));
+        UNTRACKED.error_if(is_weighted).in_file(
             format!("{TRACKED} lacks {}", some_of(&missing)),
             site.set(TRACKED, right.trim_start_matches(',')),
         )

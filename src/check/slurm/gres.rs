@@ -34,7 +34,15 @@ pub fn findings(site: &Site, name: &str) -> Vec<Finding> {
             "not all units can be listed, so Gres= was not compared",
             other("Cure gpu-unhealthy first."),
         )),
-        Some(line) => static_node(site, line, &inventory),
+        Some(with_defaults) => {
+            let line = site
+                .existing
+                .slurm_conf
+                .iter()
+                .find(|line| line.place == with_defaults.place)
+                .unwrap_or(with_defaults);
+            static_node(site, line, &inventory).or_else(|| shares(site, line, &inventory))
+        }
         None => dynamic_node(site, name, &inventory),
     };
     of_line.into_iter().chain(gres_conf(site, name, &inventory)).collect()
@@ -58,9 +66,9 @@ fn disagreement(configured: &[Gres], inventory: &Inventory) -> Option<(Kind, Str
     ))
 }
 
-fn static_node(site: &Site, with_defaults: &Line, inventory: &Inventory) -> Option<Finding> {
+fn static_node(site: &Site, line: &Line, inventory: &Inventory) -> Option<Finding> {
     let (kind, problem) = disagreement(&site.existing.gres(), inventory)?;
-    let line = site.existing.slurm_conf.iter().find(|line| line.place == with_defaults.place)?;
+
     if let Some(renames) = (kind.id == DIFFERS.id).then(|| renames(site)).flatten() {
         return Some(kind.at(&line.place, problem, renames));
     }
@@ -73,6 +81,23 @@ fn static_node(site: &Site, with_defaults: &Line, inventory: &Inventory) -> Opti
     } else {
         finding
     })
+}
+
+/// Typed shards and MPS must follow the GPUs' types.
+fn shares(site: &Site, line: &Line, inventory: &Inventory) -> Option<Finding> {
+    let types = inventory.counts();
+    let is_orphan = |gres: &Gres| {
+        gres.is_shared() && gres.type_name.as_deref().is_some_and(|name| !types.contains_key(name))
+    };
+    let orphan = site.existing.gres().into_iter().find(is_orphan)?;
+    let only_type = types.keys().next().filter(|_| types.len() == 1);
+    let correct = |text: &str| match Gres::parse_list(text).pop().filter(is_orphan) {
+        Some(gres) => only_type.map(|&name| Gres { type_name: Some(name.to_owned()), ..gres }.to_string()),
+        None => Some(text.to_owned()),
+    };
+    let right: Vec<_> = site.existing.gres_text().split(',').filter_map(correct).collect();
+    let cure = replace(&line.place, [line.with("Gres", &right.join(","))]);
+    Some(DIFFERS.in_file(format!("Gres= has {orphan}, and no GPU has that type"), cure))
 }
 
 /// Limits and billing weights name the site's types, so it is better to keep them.
@@ -145,11 +170,21 @@ fn gres_conf(site: &Site, name: &str, inventory: &Inventory) -> Vec<Finding> {
         .gres_lines
         .iter()
         .filter(|listed| listed.name == "gpu" || gres::SHARED.contains(&listed.name.as_str()));
-    of_gpus
-        .filter_map(|listed| {
-            conflict(listed).map(|(kind, problem)| kind.in_file(problem, without(&listed.line, name)))
-        })
-        .collect()
+    let finding =
+        |listed: &GresLine| {
+            let (kind, problem) = conflict(listed)?;
+            let mut finding = kind.in_file(problem, without(&listed.line, name));
+            if listed.line.get("NodeName").is_none() {
+                finding.cure.push(other(
+                    "If nodes with stock Slurm share this file, keep the line for them with NodeName=.",
+                ));
+            }
+            finding.cure.extend(site.is_audit.then(|| {
+                other("In audit mode, add what `gpufence config slurm --stock` prints in its place.")
+            }));
+            Some(finding)
+        };
+    of_gpus.filter_map(finding).collect()
 }
 
 /// gpufence needs no line, but the line's other nodes may.

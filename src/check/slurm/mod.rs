@@ -135,6 +135,11 @@ impl Site<'_> {
         const KEY: &str = "ConstrainDevices";
         let path = self.existing.path.with_file_name("cgroup.conf");
         let lines = conf::read(&path)?.unwrap_or_default();
+        let plugin = lines.iter().rfind(|line| line.get("CgroupPlugin").is_some());
+        if let Some(line) = plugin.filter(|line| has_word(line.get("CgroupPlugin"), "disabled")) {
+            let cure = replace(&line.place, [line.with("CgroupPlugin", "autodetect")]);
+            return Ok(Some(CONSTRAIN.in_file("CgroupPlugin is disabled", cure)));
+        }
         let is_on =
             |value: &str| ["yes", "up", "true", "1"].iter().any(|word| value.eq_ignore_ascii_case(word));
         let cure = match lines.iter().rfind(|line| line.get(KEY).is_some()) {

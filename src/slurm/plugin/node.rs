@@ -63,6 +63,7 @@ pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl Fn())
         register(Registration {
             withdrawn: withdrawn.clone().filter(|_| is_configured),
             layout: inventory.layout.clone(),
+            is_audit,
             gres: Some(configured.iter().map(Gres::to_string).collect::<Vec<_>>().join(",")),
         });
     }

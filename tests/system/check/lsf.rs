@@ -16,7 +16,7 @@ const SITE: &str = r#"
     printf '%s\n' LSF_CONFDIR=$PWD "LSF_SERVERDIR=\"$PWD\"" LSB_CONFDIR=/run/lsf/lsbatch >lsf.conf
     printf '%s\n' 'Begin Cluster' ClusterName test 'End Cluster' 'Begin Resource' \
         'RESOURCENAME TYPE INTERVAL INCREASING CONSUMABLE RELEASE DESCRIPTION # Keywords' 'big Boolean () () () () (Much memory)' 'End Resource' >lsf.shared
-    touch lsf.cluster.test; echo site >eexec
+    touch lsf.cluster.test melim; echo site >eexec
     printf '%s\n' 'Begin Queue' 'QUEUE_NAME = normal' 'PRE_EXEC = /site/pre' 'End Queue' >../lsbatch/test/configdir/lsb.queues
     echo 'cd /run/lsf/etc; systemctl() { . /run/start-service; }' >/etc/sandbox-environment
 "#;
@@ -69,6 +69,12 @@ fn lsfs_mistakes_are_named_and_cured(site: &Site) {
                 "grep -q '=\"cpu\"' lsf.conf",
             ),
             ("echo LSF_GPU_AUTOCONFIG=y >>lsf.conf", "lsf-native-pool", "advice", ""),
+            (
+                "mkdir -p /tmp/lib/gpufence/lsf; touch /tmp/lib/gpufence/lsf/eexec; ln -sf /tmp/lib/gpufence/lsf/eexec .",
+                "lsf-link-missing",
+                "eexec",
+                "grep -q site eexec.site",
+            ),
             ("daemon.sh stop gpufence", "lsf-service-down", "Connection refused", ""),
         ],
     );
@@ -77,6 +83,9 @@ fn lsfs_mistakes_are_named_and_cured(site: &Site) {
 fn volclava_takes_the_cure_for_an_undeclared_type(site: &Site) {
     let lsf = Lsf::start(site.machine(&nodes::partitioned()));
     assert_eq!(ids(&lsf, "lsf"), "lsf-queue-lines lsf-queue-lines");
+    // As volclava ships it, the table has no RELEASE.
+    lsf.ok(r"sed -i -E 's/ RELEASE / /; s/ N +\(/ (/' $LSF_ENVDIR/lsf.shared; rm $LSF_SERVERDIR/elim");
+    expect(&lsf, "lsf", "lsf-resource-misdeclared", "no column RELEASE");
     lsf.plug(&nodes::mi355x("CPX", "NPS1", 8));
     cure_all(&lsf, "lsf");
     lsf.ok("pkill -x lim; while pgrep -x lim; do sleep 0.1; done; $LSF_SERVERDIR/lim &>/dev/null");

@@ -98,4 +98,9 @@ fn health_is_one_line_and_fails_only_for_a_fault(site: &Site) {
     let line =
         "gpufence: gpu3: it has fallen off the bus; missing, or with the wrong device number: /dev/nvidia1\n";
     assert_eq!((output.status, output.stdout.as_str()), (1, line));
+
+    machine.ok("rm -r /run/gpufence; mkdir /etc/gpufence; echo nonsense >/etc/gpufence/config.toml");
+    assert_eq!(machine.run("gpufence check --health").status, 1);
+    machine.plug(&nodes::without_gpus());
+    assert_eq!(machine.ok("gpufence check --health"), "gpufence: ok\n");
 }

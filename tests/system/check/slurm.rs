@@ -94,6 +94,8 @@ fn slurms_mistakes_are_named_and_cured(site: &Site) {
                 "is off",
                 "",
             ),
+            ("add cgroup CgroupPlugin=disabled", "slurm-constrain-devices", "CgroupPlugin is disabled", ""),
+            ("edit 's/k80:4/&,shard:t4:8/'", "slurm-gres-differs", "shard:t4:8", &has("shard:k80:8")),
             ("rm /etc/slurm/cgroup.conf", "slurm-constrain-devices", "cgroup.conf", ""),
             (
                 "edit s,task/cgroup,task/affinity,",
@@ -116,6 +118,7 @@ fn slurms_mistakes_are_named_and_cured(site: &Site) {
                 "tesla_k80",
                 &has("CPU=1,GRES/gpu:k80=8"),
             ),
+            ("edit /^AccountingStorageTRES/d", "slurm-tres-untracked", "error", ""),
             ("add slurm PriorityWeightTRES=gres/gpu:v100=9", "slurm-weight-unknown-type", "v100", ""),
             (
                 "mkdir /etc/gpufence; echo slurm.audit=true >/etc/gpufence/config.toml",

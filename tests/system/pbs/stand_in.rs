@@ -13,6 +13,7 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     a_launch_that_fails_in_any_way_is_requeued,
     an_earlier_hooks_cgroup_is_fenced_where_it_is,
     a_stranger_who_gets_the_tasks_id_is_left_alone,
+    another_jobs_later_task_rebuilds_a_lost_entry_whole,
 ];
 pub const ON_V2: &[Named<fn(&Site)>] = named![a_filter_on_the_jobs_own_cgroup_is_never_lifted];
 pub const UNDER_VALGRIND: &[Named<fn(&Site)>] = named![a_c_program_gets_the_inventory_and_a_fence];
@@ -152,6 +153,18 @@ fn an_earlier_hooks_cgroup_is_fenced_where_it_is(site: &Site) {
         Probe::one(&in_mom(&machine, &script.replace("12.", "14.").replace("gpu1p0", "gpu2p0")))
             .assert("renderD144", "");
     }
+}
+
+fn another_jobs_later_task_rebuilds_a_lost_entry_whole(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    in_mom(
+        &machine,
+        "for job in 1 2; do task $job.n1 1 gpu${job}p0 sh -c 'sleep 1000 &'; done; rm /run/gpufence/jobs/pbs-1*; task 2.n1 1 gpu2p0 true",
+    );
+    assert_contains(
+        &machine.run("gpufence run --units gpu1p0 true").stderr,
+        "gpu1p0 is still held by pbs:1.n1",
+    );
 }
 
 fn a_stranger_who_gets_the_tasks_id_is_left_alone(site: &Site) {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use testbed::machine::{Machine, Platform};
 use testbed::nodes;
 
-use crate::timing::median;
+use crate::timing::middle_mean;
 
 const JOBS_PER_NODE: usize = 10;
 
@@ -35,7 +35,10 @@ pub fn run(platform: &Platform, payload: &Path) {
                         machine.ok(&script).split_whitespace().map(|word| word.parse().unwrap()).collect()
                     })
                     .collect();
-                (1000.0 * median(samples.iter().map(|sample| sample[0]).collect()), samples[0][1] / 1000.0)
+                (
+                    1000.0 * middle_mean(samples.iter().map(|sample| sample[0]).collect()),
+                    samples[0][1] / 1000.0,
+                )
             };
             let (ours, memory) = measure(&format!("gpufence why {job} --from"), 5);
             assert!(machine.ok("head -1 /tmp/answer").contains("must wait: no node has room"));

@@ -6,7 +6,7 @@ use testbed::hardware::Hardware;
 use testbed::machine::{Machine, Platform};
 use testbed::{nodes, supplies};
 
-use crate::timing::{alternate, median, times};
+use crate::timing::{alternate, middle_mean, times};
 
 const ROCM_SMI: &str = "rocm-smi --showbus --showuniqueid";
 /// What `list` opens, as the input of `read-files`.
@@ -32,10 +32,11 @@ pub fn run(platform: &Platform, payload: &Path) {
     for units in [1, 8, 32, 64, 640] {
         let machine = Machine::start(platform, payload, &node(units));
         // First, so that `list` finds a snapshot to look at, as it does on a compute node.
-        let others = others.map(|command| median(times(&machine, &format!("gpufence {command}"), 40)));
+        let others = others.map(|command| middle_mean(times(&machine, &format!("gpufence {command}"), 40)));
         let in_job = crate::timing::hyperfine("gpufence verify", 40);
-        let verify =
-            median(crate::timing::parse_times(&machine.ok(&format!("gpufence run bash -c \"{in_job}\""))));
+        let verify = middle_mean(crate::timing::parse_times(
+            &machine.ok(&format!("gpufence run bash -c \"{in_job}\"")),
+        ));
         machine.ok(TRACE);
         // It must do the whole job.
         let has_peer = machine.run(ROCM_SMI).stdout.matches("PCI Bus: 0000").count() == units;

@@ -7,7 +7,7 @@ use testbed::machine::{Cgroups, Machine, Platform};
 use testbed::nodes;
 use testbed::supplies::Root;
 
-use crate::timing::median;
+use crate::timing::middle_mean;
 
 /// Takes eexec's place, and notes the microseconds of our part.
 const TIMED_EEXEC: &str = r#"#!/bin/bash
@@ -37,7 +37,7 @@ pub fn run(_: &Platform, payload: &Path) {
         let grants: Vec<_> =
             numbers("cat /tmp/home/times").iter().map(|microseconds| microseconds / 1000.0).collect();
         let queries = numbers(r"sed -n 's/.*LSF answered in \(.*\) ms/\1/p' /var/log/gpufence.out");
-        let beyond = median(grants.iter().zip(&queries).map(|(grant, query)| grant - query).collect());
+        let beyond = middle_mean(grants.iter().zip(&queries).map(|(grant, query)| grant - query).collect());
 
         let of_elim = |script: &str| {
             lsf.ok(&format!("cd $(dirname $(grep -lx elim /proc/*/comm)); {script}"))
@@ -50,7 +50,7 @@ pub fn run(_: &Platform, payload: &Path) {
         lsf.ok(&format!("sleep {ELIM_SECONDS}"));
         let share = (nanoseconds() - before) / 1e7 / ELIM_SECONDS;
         let megabytes = of_elim("awk '/VmHWM/ {print $2}' status") / 1000.0;
-        let (grant, query) = (median(grants), median(queries));
+        let (grant, query) = (middle_mean(grants), middle_mean(queries));
         let name = format!("32 units, cgroup {}", cgroups.name());
         println!("{name:<24}{grant:>8.1}{query:>14.1}{beyond:>10.1}{megabytes:>12.1}{share:>16.4}");
     }

@@ -37,7 +37,10 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     }
     let payload = supplies::payload();
-    println!("Medians in milliseconds, on synthetic nodes and cgroup {}.", platform.cgroups.name());
+    println!(
+        "Milliseconds (means of the middle half), on synthetic nodes and cgroup {}.",
+        platform.cgroups.name()
+    );
     for (_, run) in PARTS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|one| one == name))
     {
         println!();

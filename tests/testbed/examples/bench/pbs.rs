@@ -47,7 +47,7 @@ pub fn run(_: &Platform, payload: &Path) {
     ];
 
     let (whole, partition) = ("+n1[gpu1]:ngpus=1", "+n1[gpu1p1]:ngpus=1");
-    let medians = alternate(
+    let times = alternate(
         21,
         [
             &|| launch(&stock, ":ngpus=1"),
@@ -69,8 +69,8 @@ pub fn run(_: &Platform, payload: &Path) {
         "gpufence, 64 AMD partitions, v1",
         "gpufence, 64 AMD partitions, v2",
     ];
-    for (name, median) in names.iter().zip(medians) {
-        println!("{name:<40}{median:>10.1}{:>14.1}", medians[0] / median);
+    for (name, time) in names.iter().zip(times) {
+        println!("{name:<40}{time:>10.1}{:>14.1}", times[0] / time);
     }
 }
 

@@ -25,7 +25,7 @@ pub fn run(platform: &Platform, payload: &Path) {
                 [false, true].map(|is_stock| cluster(platform, payload, &node, prolog_flags, is_stock));
             let srun = |cluster: &Cluster| parse_times(&cluster.ok(&as_user(&hyperfine(SRUN, 10))));
             let more_memory = resident_kilobytes(&ours) - resident_kilobytes(&stock);
-            let [ours, stock] = alternate(15, [&|| srun(&ours), &|| srun(&stock)]);
+            let [ours, stock] = alternate(20, [&|| srun(&ours), &|| srun(&stock)]);
             println!(
                 "{:<40}{ours:>10.1}{stock:>14.1}{:>+11.1}%{more_memory:>22}",
                 format!("{name}{suffix}"),

@@ -9,7 +9,7 @@ pub fn alternate<const N: usize>(rounds: u32, contenders: [&dyn Fn() -> Vec<f64>
     for _ in 0..rounds {
         samples.iter_mut().zip(contenders).for_each(|(samples, contender)| samples.extend(contender()));
     }
-    samples.map(median)
+    samples.map(middle_mean)
 }
 
 pub fn hyperfine(command: &str, runs: u32) -> String {
@@ -32,7 +32,9 @@ pub fn parse_times(json: &str) -> Vec<f64> {
         .collect()
 }
 
-pub fn median(mut samples: Vec<f64>) -> f64 {
+/// The mean of the middle half. Slurm's times come in steps of the kernel's tick, between which a median jumps.
+pub fn middle_mean(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
+    let middle = &samples[samples.len() / 4..samples.len() - samples.len() / 4];
+    middle.iter().sum::<f64>() / middle.len() as f64
 }
