@@ -8,8 +8,8 @@ for folder in /etc/slurm /etc/gpufence /var/log; do
 	mount -t tmpfs -o mode=755 tmpfs $folder
 done
 for controller in /sys/fs/cgroup/{devices,freezer}; do
-	mkdir $controller/n2
-	mount --bind $controller/n2 $controller
+	mkdir "$controller/n2"
+	mount --bind "$controller/n2" "$controller"
 done
 install -m 400 /tmp/munge.key /run/munge/key
 daemon.sh start munged --foreground --force --key-file /run/munge/key --seed-file /run/munge/seed
