@@ -90,6 +90,7 @@ soak: portable
 	@scripts/install-tools.sh sandbox test
 	GPUFENCE_TEST_SOAK=1 cargo test --locked --test system -- stress::
 	GPUFENCE_TEST_SOAK=1 cargo test --locked --test system -- garbage_on_the_socket
+	GPUFENCE_TEST_SOAK=1 cargo test --locked --test system -- slurm::debian12
 
 lint: target/linters/installed
 	cargo fmt --all --check

@@ -34,6 +34,8 @@ struct LoadRequest {
     kernel_version: u32,
     flags: u32,
     name: [u8; 16],
+    /// Valgrind 3.19 reads these two, whatever size it is told.
+    later_fields: [u32; 2],
 }
 
 #[repr(C)]

@@ -19,6 +19,11 @@ pub(crate) use named;
 
 pub type Named<T> = (&'static str, T);
 
+/// Whether this is `make soak`.
+pub fn is_long() -> bool {
+    std::env::var_os("GPUFENCE_TEST_SOAK").is_some()
+}
+
 pub struct Suite {
     trials: Vec<Trial>,
     payload: Arc<OnceLock<TempDir>>,

@@ -175,7 +175,7 @@ fn a_stranger_who_gets_the_starters_id_is_left_alone(site: &Site) {
 fn garbage_on_the_socket_gains_nothing_and_leaves_nothing(site: &Site) {
     let machine = host(site);
     reserve(&machine, 1, 1);
-    let seconds = if crate::stress::is_long() { 120 } else { 2 };
+    let seconds = if crate::suite::is_long() { 120 } else { 2 };
     let descriptors = || machine.ok("sleep 0.3; ls /proc/$(</run/started-gpufence)/{fd,task} | wc -l");
     let before = descriptors();
     let output = start(

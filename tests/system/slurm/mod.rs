@@ -29,8 +29,9 @@ pub fn register(suite: &mut Suite) {
             matches!(root, Root::Own(_)).then_some("it needs Debian's NVML and ROCm SMI plugins");
         for cgroups in [Cgroups::V1, Cgroups::V2] {
             let platform = Platform::for_slurm(root.clone(), cgroups);
+            let is_brief = platform.in_guest && root == Root::Debian12 && !crate::suite::is_long();
             for tests in [jobs::TESTS, other_gres::TESTS, faults::AT_LAUNCH] {
-                suite.in_sandbox("slurm", &platform, tests);
+                suite.in_sandbox("slurm", &platform, if is_brief { &tests[..1] } else { tests });
             }
             suite.in_sandbox_unless(without_detectors, "slurm", &platform, vendor_features::CLOCKS);
             // What slurmd tells the controller does not depend on the cgroup version, and a guest is slow.

@@ -111,7 +111,7 @@ fn an_unknown_series_takes_no_gpu_job_until_the_way_out_is_taken(site: &Site) {
     cluster.ok("! grep -s uid /tmp/job.out");
 
     cluster.write("/etc/gpufence/config.toml", AUDIT);
-    cluster.ok("scontrol update nodename=n1 state=resume; scontrol update jobid=1 starttime=now");
+    cluster.ok("scontrol update nodename=n1 state=resume");
     cluster.wait_for_empty_queue();
     let of_mig = Probe::one(&cluster.ok("cat /tmp/job.out"));
     assert!(of_mig.open.is_superset(&names("nvidia1 nvidia-cap156 nvidia-cap157")), "{of_mig:?}");

@@ -3,8 +3,7 @@
 use testbed::machine::Cgroups;
 use testbed::nodes;
 
-use super::is_long;
-use crate::suite::{Named, Site, named};
+use crate::suite::{Named, Site, is_long, named};
 
 pub const TESTS: &[Named<fn(&Site)>] = named![a_crowd_shares_no_unit_and_leaves_nothing];
 

@@ -8,9 +8,8 @@ use testbed::machine::Cgroups;
 use testbed::nodes;
 use testbed::probe::{Probe, names};
 
-use super::is_long;
 use super::schedulers::Scheduler;
-use crate::suite::{Named, Site};
+use crate::suite::{Named, Site, is_long};
 
 const BUSES: [u32; 2] = [0x05, 0x85];
 /// Ended jobs are cleaned up first, since that would make room.

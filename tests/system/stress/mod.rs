@@ -12,12 +12,8 @@ use testbed::machine::{Cgroups, Platform};
 use testbed::pbs::Complex;
 use testbed::supplies::Root;
 
-use crate::suite::Suite;
+use crate::suite::{Suite, is_long};
 use schedulers::ByHand;
-
-pub fn is_long() -> bool {
-    std::env::var_os("GPUFENCE_TEST_SOAK").is_some()
-}
 
 pub fn register(suite: &mut Suite) {
     for cgroups in [Cgroups::V1, Cgroups::V2] {

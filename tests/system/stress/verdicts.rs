@@ -11,8 +11,7 @@ use testbed::machine::Cgroups;
 use testbed::nodes;
 use testbed::probe::Probe;
 
-use super::is_long;
-use crate::suite::{Named, Site, named};
+use crate::suite::{Named, Site, is_long, named};
 
 pub const TESTS: &[Named<fn(&Site)>] = named![the_kernel_agrees_with_a_plain_predicate];
 

@@ -161,7 +161,9 @@ impl Cluster {
     }
 
     pub fn start_second_slurmd(&self) {
-        self.ok("second-host.sh sh -c ': >/var/log/slurmd.log; daemon.sh start slurmd -D --conf-server n1'");
+        self.ok("second-host.sh sh -ec ': >/var/log/slurmd.log
+            echo 0 >/sys/fs/cgroup/devices/cgroup.procs
+            daemon.sh start slurmd -D --conf-server n1'");
         self.wait_until(
             "second-host.sh daemon.sh check slurmd || exit
             second-host.sh grep -q 'slurmd started on' /var/log/slurmd.log && scontrol show node n2 | grep -q 'SlurmdStartTime=2'",
