@@ -53,7 +53,8 @@ impl Topology {
     pub fn near_cpu_node(&self, tree: &Tree, node: &Node) -> Option<u32> {
         let links = format!("{NODES}/{}/io_links", node.number);
         tree.names(&links).ok()?.iter().find_map(|link| {
-            let to = Properties::read(tree, &format!("{links}/{link}/properties")).ok()?.get("node_to")?;
+            let text = tree.text(&format!("{links}/{link}/properties")).ok()??;
+            let to = Properties::of(&text).get("node_to")?;
             self.cpu_nodes.contains(&to).then_some(to)
         })
     }
@@ -63,13 +64,14 @@ impl Node {
     /// `None` for a CPU node.
     fn read(tree: &Tree, number: u32) -> Result<Option<Self>, ReadError> {
         let path = format!("{NODES}/{number}/properties");
-        let properties = Properties::read(tree, &path)?;
+        let text = tree.text(&path)?.ok_or_else(|| tree.malformed(&path, "it does not exist"))?;
+        let properties = Properties::of(&text);
         let lacks = |key| tree.malformed(&path, format!("it has no valid {key}"));
         if properties.get::<u64>("simd_count").ok_or_else(|| lacks("simd_count"))? == 0 {
             return Ok(None);
         }
         let known = |key| properties.get::<u64>(key).filter(|&value| value != 0);
-        let bank = Properties::read(tree, &format!("{NODES}/{number}/mem_banks/0/properties")).ok();
+        let bank = tree.text(&format!("{NODES}/{number}/mem_banks/0/properties")).ok().flatten();
         Ok(Some(Self {
             number,
             // Old kernels have no `domain`.
@@ -87,21 +89,22 @@ impl Node {
             dies: properties.get("num_xcc").filter(|&dies| dies != 0),
             is_integrated: known("gfx_target_version")
                 .is_some_and(|version| INTEGRATED_TARGETS.contains(&version)),
-            memory_bytes: bank.and_then(|bank| bank.get("size_in_bytes")).or_else(|| known("local_mem_size")),
+            memory_bytes: bank
+                .and_then(|bank| Properties::of(&bank).get("size_in_bytes"))
+                .or_else(|| known("local_mem_size")),
         }))
     }
 }
 
 /// Lines of `key value`, in decimal.
-struct Properties(String);
+struct Properties<'a>(Vec<(&'a str, &'a str)>);
 
-impl Properties {
-    fn read(tree: &Tree, path: &str) -> Result<Self, ReadError> {
-        tree.text(path)?.map(Self).ok_or_else(|| tree.malformed(path, "it does not exist"))
+impl<'a> Properties<'a> {
+    fn of(text: &'a str) -> Self {
+        Self(text.lines().filter_map(|line| line.split_once(' ')).collect())
     }
 
     fn get<T: FromStr>(&self, key: &str) -> Option<T> {
-        let value = self.0.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '))?;
-        value.trim().parse().ok()
+        self.0.iter().find(|&&(name, _)| name == key)?.1.trim().parse().ok()
     }
 }

@@ -39,6 +39,7 @@ struct Arguments {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Show this node's GPUs and units; inside a job, the job's own
     #[command(after_help = "Examples:\n  gpufence list --long\n  gpufence list --root gpu01.json")]
@@ -140,7 +141,9 @@ mod tests {
 
     #[test]
     fn the_help_of_each_command_has_an_example() {
-        let mut commands = vec![Arguments::command()];
+        let mut top = Arguments::command().disable_help_subcommand(true);
+        top.build();
+        let mut commands = vec![top];
         while let Some(command) = commands.pop() {
             let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
             assert!(

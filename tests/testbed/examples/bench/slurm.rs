@@ -24,10 +24,11 @@ pub fn run(platform: &Platform, payload: &Path) {
             let [ours, stock] =
                 [false, true].map(|is_stock| cluster(platform, payload, &node, prolog_flags, is_stock));
             let srun = |cluster: &Cluster| parse_times(&cluster.ok(&as_user(&hyperfine(SRUN, 10))));
-            let more_memory = resident_kilobytes(&ours) - resident_kilobytes(&stock);
+            let memory = alternate(8, [&|| resident_kilobytes(&ours), &|| resident_kilobytes(&stock)]);
+            let more_memory = memory[0] - memory[1];
             let [ours, stock] = alternate(20, [&|| srun(&ours), &|| srun(&stock)]);
             println!(
-                "{:<40}{ours:>10.1}{stock:>14.1}{:>+11.1}%{more_memory:>22}",
+                "{:<40}{ours:>10.1}{stock:>14.1}{:>+11.1}%{more_memory:>22.0}",
                 format!("{name}{suffix}"),
                 100.0 * (ours / stock - 1.0)
             );
@@ -36,9 +37,9 @@ pub fn run(platform: &Platform, payload: &Path) {
 }
 
 /// Of the task's parent, with the pages of files that other processes share.
-fn resident_kilobytes(cluster: &Cluster) -> i64 {
+fn resident_kilobytes(cluster: &Cluster) -> Vec<f64> {
     let status = cluster.user("srun --gpus=1 sh -c 'sleep 0.3; grep VmRSS /proc/$PPID/status'");
-    status.split_whitespace().nth(1).unwrap().parse().unwrap()
+    vec![status.split_whitespace().nth(1).unwrap().parse().unwrap()]
 }
 
 /// Stock Slurm gets a gres.conf with the one file of each unit.
