@@ -12,7 +12,7 @@ use super::finding::{Finding, Kind, Step, advice, append, error, other, replace,
 use crate::slurm::release::Release;
 use crate::slurm::site::conf::{self, ConfError};
 use crate::slurm::site::existing::{self, Existing};
-use crate::slurm::site::lines::{Paths, find_stock_plugins, has_word, with_word};
+use crate::slurm::site::lines::{HEALTH_CHECK_SECONDS, Paths, find_stock_plugins, has_word, with_word};
 use crate::text::hostlist;
 
 const UNREADABLE: Kind = unchecked("slurm-unreadable");
@@ -120,9 +120,10 @@ impl Site<'_> {
             );
         }
         if setting("HealthCheckInterval").is_none_or(|seconds| seconds.parse() == Ok(0)) {
-            findings.push(
-                HEALTH.in_file("there is no HealthCheckInterval", self.set("HealthCheckInterval", "60")),
-            );
+            findings.push(HEALTH.in_file(
+                "there is no HealthCheckInterval",
+                self.set("HealthCheckInterval", HEALTH_CHECK_SECONDS),
+            ));
         }
         if self.is_audit {
             let cure = other("When the trial is over, remove `audit = true` and restart slurmd.");

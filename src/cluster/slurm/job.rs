@@ -106,8 +106,7 @@ fn request(record: &Record, site: &Site) -> Outcome<Request> {
     total.retain(|resource, _| *resource != Resource::Memory);
     let leeway = (least_per_node != even).then_some(Leeway { least_per_node, total, max_nodes });
 
-    let is_exclusive = record.get("OverSubscribe") == Some("NO")
-        || record.get("Exclusive").is_some_and(|how| how.eq_ignore_ascii_case("node"));
+    let is_exclusive = exclusivity(record) == Some("NODE");
     let whole = [(is_exclusive, Resource::Cpu), (sizes.memory == Memory::All, Resource::Memory)];
     let whole = whole.into_iter().filter_map(|(is_whole, resource)| is_whole.then_some(resource)).collect();
     let mut unmodelled = unmodelled(record, &even);
@@ -126,6 +125,12 @@ fn request(record: &Record, site: &Site) -> Outcome<Request> {
         may_overbook: may_share_cpus.then(|| "its partition may oversubscribe".to_owned()),
         exclusivity: None,
     })
+}
+
+/// Before 26.05 `OverSubscribe` told this, and `NO` meant a whole node. Since then `NO` is its default.
+fn exclusivity(record: &Record) -> Option<&str> {
+    let as_before = || record.get("OverSubscribe").map(|how| if how == "NO" { "NODE" } else { how });
+    record.get("Exclusive").or_else(as_before)
 }
 
 /// Slurm has written `gpu:2`, `gres:gpu:2`, `gres/gpu:2` and `gres/gpu=2`.
@@ -220,7 +225,7 @@ fn unmodelled(record: &Record, amounts: &Amounts) -> Vec<String> {
             "sockets and cores",
         ),
         (shares_gpus, "which GPUs can be shared"),
-        (matches!(record.get("OverSubscribe"), Some("USER" | "MCS" | "TOPO")), "who else uses a node"),
+        (matches!(exclusivity(record), Some("USER" | "MCS" | "TOPO")), "who else uses a node"),
     ];
     uses.into_iter().filter(|&(is_used, _)| is_used).map(|(_, what)| what.to_owned()).collect()
 }

@@ -10,6 +10,9 @@ use super::names::Kept;
 use crate::inventory::Inventory;
 use crate::slurm::gres::{self, Agreement};
 
+/// Slurm 26.05 logs an error unless this is longer than `HealthCheckTimeout`, which is 60 by default.
+pub const HEALTH_CHECK_SECONDS: &str = "90";
+
 pub const PLUGINS_UNDER_PREFIX: &str = "lib/gpufence/slurm";
 pub const PLUGIN: &str = "gres_gpu.so";
 pub const STOCK_PLUGINS_UNKNOWN: &str = "/SLURMS/OWN/PLUGIN/FOLDER";
@@ -102,7 +105,7 @@ impl SiteConfig {
             ],
             health_check: vec![
                 format!("HealthCheckProgram={}", paths.health_program().display()),
-                "HealthCheckInterval=60".to_owned(),
+                format!("HealthCheckInterval={HEALTH_CHECK_SECONDS}"),
             ],
             static_node: gres_setting.iter().map(|gres| format!("NodeName={node} {gres}")).collect(),
             dynamic_node: vec!["MaxNodeCount=1024".to_owned()],

@@ -16,6 +16,7 @@ pub const TESTS: &[Named<fn()>] = named![
     what_pbs_prints_badly_is_read,
     files_are_read_however_they_were_saved,
     slurms_spellings_of_gres_are_read,
+    slurms_spellings_of_exclusive_are_read,
     other_input_is_refused_with_the_file_and_the_cause,
     names_and_comments_stay_text,
     thousands_of_nodes_fold_into_a_few_lines,
@@ -159,6 +160,22 @@ fn slurms_spellings_of_gres_are_read() {
             "Job 7_3 must wait: no node has room; the nearest, new, lacks 1 h100 GPU.\n",
         );
         assert_contains(&explanation, "Slurm says: QOSMaxGRESPerUser.");
+    }
+}
+
+fn slurms_spellings_of_exclusive_are_read() {
+    for (sharing, verdict) in [
+        ("OverSubscribe=OK", "fits_now"),
+        ("OverSubscribe=NO Exclusive=NO", "fits_now"),
+        ("OverSubscribe=NO", "must_wait"),
+        ("OverSubscribe=NO Exclusive=NODE", "must_wait"),
+        ("OverSubscribe=USER", "unknown"),
+        ("OverSubscribe=NO Exclusive=USER", "unknown"),
+    ] {
+        let job =
+            format!("JobId=9 JobName=x\n   JobState=PENDING\n   {sharing}\n   TresPerNode=gpu:h100:1\n");
+        let report = run_on(&["why", "9", "--json"], &[SLURM_NODES, &job]).stdout;
+        assert_contains(&report, &format!(r#""verdict": "{verdict}""#));
     }
 }
 

@@ -93,7 +93,7 @@ fn random_nodes(site: &Site, random: &mut Rng) -> Cluster {
             format!("NodeName=n{number} Name=gpu Type={name} File=/dev/fake[{first}-{}]\n", first + count - 1)
         }));
         lines += &format!(
-            "NodeName=n{number} NodeHostname=n1 Port={} Sockets=1 CoresPerSocket={} ThreadsPerCore={} RealMemory={} Features={} Gres={}\n",
+            "NodeName=n{number} NodeAddr=127.0.0.1 Port={} Sockets=1 CoresPerSocket={} ThreadsPerCore={} RealMemory={} Features={} Gres={}\n",
             7000 + number,
             random.u8(2..=8),
             random.u8(1..=2),

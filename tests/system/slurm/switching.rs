@@ -106,7 +106,7 @@ fn an_unknown_series_takes_no_gpu_job_until_the_way_out_is_taken(site: &Site) {
     cluster.wait_until("scontrol show job 1 | grep -q Restarts=1");
     assert_contains(
         &cluster.drain_reason(),
-        &format!("gpufence: this gpufence does not know Slurm {}", cluster.release()),
+        &format!("gpufence: this gpufence does not know Slurm {}.", &cluster.release()[..5]),
     );
     cluster.ok("! grep -s uid /tmp/job.out");
 
@@ -248,11 +248,12 @@ fn a_job_across_two_kinds_of_node_gets_the_right_units_on_each(site: &Site) {
     cluster.ok("scancel --partition=p; second-host.sh rm /dev/dri/renderD128");
     cluster.wait_for_empty_queue();
     let job = cluster
-        .user("sbatch --parsable -N2 --gpus-per-node=1 --output=/dev/null --wrap='srun touch /tmp/it-ran'");
+        .user("sbatch --parsable -N2 --gpus-per-node=1 --output=/dev/null --wrap='srun sh -c \"hostname >>/tmp/ran\"'");
     cluster.wait_until(&format!("scontrol show job {} | grep -q Restarts=1", job.trim()));
     assert_contains(
         &cluster.ok("sinfo --noheader --list-reasons --format='%N %E'"),
         "n2 gpufence: the fence does not hold",
     );
-    cluster.ok("[[ ! -e /tmp/it-ran ]]");
+    // Slurm starts the script on n1 without waiting for n2.
+    cluster.ok("! grep -s n2 /tmp/ran");
 }
