@@ -2,13 +2,14 @@
 
 use testbed::lsf::{Lsf, START_SERVICE};
 use testbed::nodes;
+use testbed::probe::Probe;
 
 use super::{apply, cure_all, cure_each, expect, ids};
 use crate::lsf::stand_in::STAND_IN;
 use crate::suite::{Named, Site, named};
 
 pub const ON_THE_STAND_IN: &[Named<fn(&Site)>] = named![lsfs_mistakes_are_named_and_cured];
-pub const ON_VOLCLAVA: &[Named<fn(&Site)>] = named![volclava_takes_the_cure_for_an_undeclared_type];
+pub const ON_VOLCLAVA: &[Named<fn(&Site)>] = named![volclava_is_repartitioned_as_the_manual_says];
 
 /// Laid out as IBM documents it. A script stands for systemd.
 const SITE: &str = r#"
@@ -80,14 +81,19 @@ fn lsfs_mistakes_are_named_and_cured(site: &Site) {
     );
 }
 
-fn volclava_takes_the_cure_for_an_undeclared_type(site: &Site) {
+fn volclava_is_repartitioned_as_the_manual_says(site: &Site) {
     let lsf = Lsf::start(site.machine(&nodes::partitioned()));
     assert_eq!(ids(&lsf, "lsf"), "lsf-queue-lines lsf-queue-lines");
     // As volclava ships it, the table has no RELEASE.
     lsf.ok(r"sed -i -E 's/ RELEASE / /; s/ N +\(/ (/' $LSF_ENVDIR/lsf.shared; rm $LSF_SERVERDIR/elim");
     expect(&lsf, "lsf", "lsf-resource-misdeclared", "no column RELEASE");
+    lsf.ok("badmin hclose n1");
     lsf.plug(&nodes::mi355x("CPX", "NPS1", 8));
     cure_all(&lsf, "lsf");
-    lsf.ok("pkill -x lim; while pgrep -x lim; do sleep 0.1; done; $LSF_SERVERDIR/lim &>/dev/null");
+    lsf.ok("echo y | lsadmin reconfig");
     lsf.wait_for_index("gres_mi355x_cpx", "64.0");
+    lsf.wait_for_index("gres_mi355x_qpx", "0.0");
+    lsf.ok("echo y | badmin mbdrestart");
+    lsf.wait_until("badmin hopen n1");
+    Probe::one(&lsf.run_job("-R 'rusage[gres_mi355x_cpx=1]'", "open-probe")).assert("renderD128", "ROCR=0");
 }

@@ -72,7 +72,7 @@ fn the_missing_label_is_named_and_the_offline_host_is_not() {
 fn a_busy_type_is_told_from_a_missing_one() {
     let [nodes, job, queues] =
         [0, 1, 2].map(|file| fs::read_to_string(sample("typed").join(TICKET[file])).unwrap());
-    let why = |job: &str| run_on(&["why", "49.head.example.org"], &[&nodes, job, &queues]).stdout;
+    let why = |job: &str| run_on(&["why", "49.head.example.org"], &[nodes.as_str(), job, &queues]).stdout;
     assert_contains(&why(&job), "must wait: no node has room; the nearest, node0115, lacks 1 GPU.\n");
     let misspelt = why(&job.replace("gpu_model=a100", "gpu_model=T4"));
     assert_contains(&misspelt, "can never run as asked: no node has gpu_model=T4; the nearest is t4.\n");
@@ -95,7 +95,10 @@ fn what_pbs_prints_badly_is_read() {
     let repeated = r#"{"pbs_version":"22","Queue":{"gpu-devel":{"default_chunk":{"qlist":"devGpuHost"},"default_chunk":{"mem":"1gb"},"comment":"a\q"}}}"#;
     let [nodes, job] =
         [0, 1].map(|file| fs::read_to_string(sample("label_missing").join(TICKET[file])).unwrap());
-    assert_contains(&run_on(&["why", "1"], &[&nodes, &job, repeated]).stdout, "it needs qlist=devGpuHost");
+    assert_contains(
+        &run_on(&["why", "1"], &[nodes.as_str(), &job, repeated]).stdout,
+        "it needs qlist=devGpuHost",
+    );
 }
 
 const SLURM_NODES: &str = "NodeName=old CoresPerSocket=4

@@ -12,6 +12,7 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     whole_gpus_and_instances_are_counted_and_granted_by_type,
     labels_reach_every_child_so_that_jobs_of_a_labelled_queue_start,
     a_lost_gpu_is_withdrawn_and_returns_but_an_offline_mark_stays,
+    a_host_is_repartitioned_as_the_manual_says,
     a_repartition_is_followed_around_a_running_job,
     a_released_vnode_is_not_offered_while_the_job_can_open_it,
     the_printed_scripts_can_be_run_twice,
@@ -107,6 +108,18 @@ fn a_lost_gpu_is_withdrawn_and_returns_but_an_offline_mark_stays(site: &Site) {
         [status("n1[gpu1]"), status("n1[gpu2]")],
         [json!(["offline", "noisy fan"]), json!(["free", null])]
     );
+}
+
+fn a_host_is_repartitioned_as_the_manual_says(site: &Site) {
+    let pbs = complex(site, &nodes::mi355x("SPX", "NPS1", 1));
+    pbs.ok("pbsnodes -o n1");
+    let job = pbs.submit("-l select=1:ngpus=1:gpu_model=mi355x_qpx", "open-probe");
+    pbs.plug(&nodes::partitioned());
+    pbs.wait_for_vnode("n1[gpu7p3]", "available.ngpus = 1");
+    pbs.wait_for_round();
+    assert_eq!(pbs.job(&job)["job_state"], "Q");
+    pbs.ok("pbsnodes -r n1; qmgr -c 'delete node n1[gpu0]'");
+    Probe::one(&pbs.finish(&job)).assert("renderD128", "ROCR=0");
 }
 
 fn a_repartition_is_followed_around_a_running_job(site: &Site) {
