@@ -10,7 +10,7 @@ use crate::grant::Grant;
 use crate::inventory::Inventory;
 use crate::os::stored;
 
-/// All entries, with those of the jobs whose cgroups we made below `home`.  `node` must have all units.
+/// All entries, with those of the jobs whose cgroups we made below `home`. `node` must have all units.
 pub fn whole_ledger(
     _: &Lock,
     home: &Cgroup,
