@@ -34,9 +34,14 @@ pub fn findings(site: &Site) -> Vec<Finding> {
     lines.filter_map(|(line, key)| weights(kind, line, key, &types)).chain(untracked(site, &types)).collect()
 }
 
+/// `GRES/gpu:a100` of `GRES/gpu:a100=2`.
+fn tres_of(entry: &str) -> &str {
+    entry.split_once('=').map_or(entry, |(tres, _)| tres).trim()
+}
+
 /// `a100` of `GRES/gpu:a100=2`.
 fn type_of(entry: &str) -> Option<&str> {
-    let (tres, type_name) = entry.split('=').next()?.trim().split_once(':')?;
+    let (tres, type_name) = tres_of(entry).split_once(':')?;
     tres.eq_ignore_ascii_case("gres/gpu").then_some(type_name)
 }
 
@@ -51,10 +56,8 @@ fn untracked(site: &Site, types: &BTreeSet<&str>) -> Option<Finding> {
         let right = format!("{list},{}", missing.join(","));
         let weights =
             site.existing.slurm_conf.iter().flat_map(|line| WEIGHTS.map(|key| line.get(key))).flatten();
-        let mut weighted =
-            weights.flat_map(|list| list.split(',')).filter_map(|entry| entry.split('=').next());
-        let is_weighted =
-            weighted.any(|tres| missing.iter().any(|own| own.eq_ignore_ascii_case(tres.trim())));
+        let mut weighted = weights.flat_map(|list| list.split(',')).map(tres_of);
+        let is_weighted = weighted.any(|tres| missing.iter().any(|own| own.eq_ignore_ascii_case(tres)));
         UNTRACKED.error_if(is_weighted).in_file(
             format!("{TRACKED} lacks {}", some_of(&missing)),
             site.set(TRACKED, right.trim_start_matches(',')),

@@ -68,7 +68,6 @@ fn disagreement(configured: &[Gres], inventory: &Inventory) -> Option<(Kind, Str
 
 fn static_node(site: &Site, line: &Line, inventory: &Inventory) -> Option<Finding> {
     let (kind, problem) = disagreement(&site.existing.gres(), inventory)?;
-
     if let Some(renames) = (kind.id == DIFFERS.id).then(|| renames(site)).flatten() {
         return Some(kind.at(&line.place, problem, renames));
     }
