@@ -25,6 +25,13 @@ ReturnToService=2
 PartitionName=p Nodes=ALL Default=YES
 ";
 
+/// What is printed when a test fails: the jobs that are left, the story of the first few, and the logs' ends.
+const POST_MORTEM: &str = r#"timeout 5 squeue --format='%A %T %r priority=%Q start=%S' | head -n 20
+for job in $(timeout 5 squeue --noheader --format=%A | head -n 3); do
+    grep -hE "(\[|[Jj]ob |JobId=)$job\b" /var/log/slurmctld.log /var/log/slurmd.log | sort | tail -n 60
+done
+tail -n 25 /var/log/slurm*.out /var/log/slurmd.log"#;
+
 /// The configuration files, which a test may edit before it starts the cluster.
 pub struct Configuration {
     pub slurm_conf: String,
@@ -260,11 +267,7 @@ impl Deref for Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!(
-                "{}",
-                self.run("tail -n 25 /var/log/slurm*.out /var/log/slurmd.log; timeout 5 squeue --states=all")
-                    .stdout
-            );
+            eprintln!("{}", self.run(POST_MORTEM).stdout);
         }
     }
 }
