@@ -18,7 +18,8 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
 fn outlast(site: &Site, node: &Hardware, extern_step: &str, sabotage: impl Fn(&Cluster), reason: &str) {
     let cluster = Cluster::start_with(site.machine(node), |files| {
         files.replace_line("PrologFlags=", extern_step);
-        files.replace_line("HealthCheckInterval=", "HealthCheckInterval=3600\nAuthInfo=cred_expire=5");
+        files.replace_line("HealthCheckInterval=", "HealthCheckInterval=3600");
+        files.restart_requeued_jobs_soon();
     });
     cluster.ok("scontrol update partition=p state=down");
     cluster
@@ -34,7 +35,7 @@ fn outlast(site: &Site, node: &Hardware, extern_step: &str, sabotage: impl Fn(&C
     assert!(ran < 50);
 
     cluster.plug(node);
-    cluster.ok("scontrol update nodename=n1 state=resume");
+    cluster.resume_for_requeued_jobs();
     cluster.wait_for_empty_queue();
     assert_eq!(cluster.ok("squeue --noheader --states=all --format=%T"), "COMPLETED\n".repeat(50));
     let runs = Probe::all(&cluster.ok("cat /tmp/ran"));

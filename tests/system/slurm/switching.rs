@@ -97,7 +97,7 @@ fn an_unknown_series_takes_no_gpu_job_until_the_way_out_is_taken(site: &Site) {
     let machine = site.machine(&nodes::mig_and_whole());
     let mut files = Configuration::as_printed(&machine);
     files.gres_conf = machine.ok("gpufence config slurm --stock");
-    files.slurm_conf += "AuthInfo=cred_expire=5\n";
+    files.restart_requeued_jobs_soon();
     forget_this_series(&machine);
     let cluster = Cluster::start_from(machine, &files);
     // Even a node that is put back into service starts no job.
@@ -112,7 +112,7 @@ fn an_unknown_series_takes_no_gpu_job_until_the_way_out_is_taken(site: &Site) {
     cluster.ok("! grep -s uid /tmp/job.out");
 
     cluster.write("/etc/gpufence/config.toml", AUDIT);
-    cluster.ok("scontrol update nodename=n1 state=resume");
+    cluster.resume_for_requeued_jobs();
     cluster.wait_for_empty_queue();
     let of_mig = Probe::one(&cluster.ok("cat /tmp/job.out"));
     assert!(of_mig.open.is_superset(&names("nvidia1 nvidia-cap156 nvidia-cap157")), "{of_mig:?}");

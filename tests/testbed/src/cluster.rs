@@ -25,6 +25,9 @@ ReturnToService=2
 PartitionName=p Nodes=ALL Default=YES
 ";
 
+/// `cred_expire`, which is also how long a requeued job must wait. Slurm's default is 120.
+const CREDENTIAL_SECONDS: u32 = 5;
+
 /// What is printed when a test fails: the jobs that are left, the story of the first few, and the logs' ends.
 const POST_MORTEM: &str = r#"timeout 5 squeue --format='%A %T %r priority=%Q start=%S' | head -n 20
 for job in $(timeout 5 squeue --noheader --format=%A | head -n 3); do
@@ -84,6 +87,10 @@ impl Configuration {
     pub fn add_gres(&mut self, gres: &str) {
         let line = self.slurm_conf.lines().find(|line| line.starts_with("NodeName=n1")).unwrap();
         self.replace_line("NodeName=n1", &format!("{line},{gres}"));
+    }
+
+    pub fn restart_requeued_jobs_soon(&mut self) {
+        self.slurm_conf += &format!("AuthInfo=cred_expire={CREDENTIAL_SECONDS}\n");
     }
 
     /// Leaves gpufence out of Slurm.
@@ -190,6 +197,14 @@ impl Cluster {
     #[track_caller]
     pub fn wait_until_drained(&self) {
         self.wait_until("daemon.sh check slurmd || exit; scontrol show node n1 | grep -q 'State=.*DRAIN'");
+    }
+
+    /// For a drained node whose jobs have all left it, after [`Configuration::restart_requeued_jobs_soon`].
+    ///
+    /// Slurm 22.05 purges expired credentials at most every 2 s, and can fail to launch a job that
+    /// comes back before its old one is purged.
+    pub fn resume_for_requeued_jobs(&self) {
+        self.ok(&format!("sleep {}; scontrol update nodename=n1 state=resume", CREDENTIAL_SECONDS + 3));
     }
 
     pub fn drain_reason(&self) -> String {
