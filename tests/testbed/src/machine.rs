@@ -156,10 +156,10 @@ impl Machine {
         output.stdout
     }
 
-    /// Repeats a condition until it holds.
+    /// Repeats a condition until it holds. The deadline is for hangs: a guest on a busy host is very slow.
     #[track_caller]
     pub fn wait_until(&self, condition: &str) {
-        self.ok(&format!("until {condition}; do ((SECONDS < 90)); sleep 0.1; done"));
+        self.ok(&format!("until {condition}; do ((SECONDS < 240)); sleep 0.1; done"));
     }
 }
 
