@@ -1,20 +1,20 @@
-//! Faults under a running job. It holds one of four units, and every other job asks for the other three,
-//! so a unit that is lost keeps the next job from running, and a wrong one is the first job's.
+//! Faults of the files, the kernel and the hardware under a running job, and kills.
 
-use std::collections::BTreeSet;
-
-use testbed::hardware::{Hardware, pci_folder};
+use testbed::cluster::Cluster;
+use testbed::hardware::pci_folder;
 use testbed::machine::Cgroups;
-use testbed::nodes;
-use testbed::probe::{Probe, names};
+use testbed::probe::names;
 
 use super::schedulers::Scheduler;
-use crate::suite::{Named, Site, is_long};
+use super::trial::{BUSES, Trial, halves, quarters};
+use crate::suite::{Named, Site, assert_contains, is_long, named};
 
-const BUSES: [u32; 2] = [0x05, 0x85];
 /// Ended jobs are cleaned up first, since that would make room.
 const FILL: &str = "until gpufence check --health && (($(ls jobs | wc -l) <= 1)); do sleep 0.1; done; cat /dev/zero >filler || true";
 const STEPS_IN_THE_SHORT_FORM: usize = 3;
+
+/// OpenPBS and volclava make no v2 cgroup for a job.
+pub const UNDER_SLURM_ON_V2: &[Named<fn(&Site)>] = named![a_filter_on_the_steps_own_cgroup];
 
 pub fn tests<S: Scheduler>() -> [Named<fn(&Site)>; 4] {
     [
@@ -23,93 +23,6 @@ pub fn tests<S: Scheduler>() -> [Named<fn(&Site)>; 4] {
         ("a_repartition_and_a_lost_gpu", hardware::<S>),
         ("a_kill_at_each_step", kills::<S>),
     ]
-}
-
-fn halves() -> Hardware {
-    nodes::mi355x_at(&BUSES, "DPX", "NPS1", 2)
-}
-
-fn quarters() -> Hardware {
-    nodes::mi355x_at(&BUSES, "QPX", "NPS1", 4)
-}
-
-struct Trial<S> {
-    scheduler: S,
-    holder: String,
-    held: BTreeSet<String>,
-    free: BTreeSet<String>,
-}
-
-impl<S: Scheduler> Trial<S> {
-    fn begin(site: &Site) -> Self {
-        let machine = site.machine(&quarters());
-        machine.ok("mount --mkdir -t tmpfs -o size=1m,mode=755 tmpfs /run/gpufence; mkdir -m 777 /tmp/seen /run/stale
-            gpufence run --units gpu0p0,gpu1p0 sh -c 'cp /run/gpufence/inventory.json /run/gpufence/jobs/* /run/stale'; rm /run/gpufence/*.json");
-        machine.plug(&halves());
-        machine.write("/tmp/hold", "#!/bin/sh\ncd /tmp/seen\nuntil [ -e end ]; do [ -e holder ] || { open-probe >new; mv new holder; }; sleep 0.1; done\n");
-        machine.write("/tmp/probe", "#!/bin/sh\nopen-probe /dev/full >>/tmp/seen/others\n");
-        machine.ok("chmod +x /tmp/hold /tmp/probe");
-        let scheduler = S::begin(machine);
-        let holder = scheduler.submit_for(1, "/tmp/hold");
-        let held = Self::of_holder(&scheduler);
-        let free = &names("renderD128 renderD129 renderD136 renderD137") - &held;
-        assert_eq!((held.len(), free.len()), (1, 3));
-        Self { scheduler, holder, held, free }
-    }
-
-    fn of_holder(scheduler: &S) -> BTreeSet<String> {
-        scheduler.ok("rm -f /tmp/seen/holder");
-        scheduler.wait_until("[[ -e /tmp/seen/holder ]]");
-        Probe::one(&scheduler.ok("cat /tmp/seen/holder")).open
-    }
-
-    /// Submits a job, and gives what it saw in each run. `or` ends the wait early.
-    fn attempt(&self, or: &str) -> Vec<Probe> {
-        let job = self.scheduler.submit_for(3, "/tmp/probe");
-        self.scheduler.wait_until(&format!("{or} || {}", S::is_past(&job)));
-        self.scheduler.cancel(&job);
-        self.scheduler.require_daemons();
-        assert_eq!(Self::of_holder(&self.scheduler), self.held);
-        Probe::all(&self.scheduler.ok("touch /tmp/seen/others; cat /tmp/seen/others; rm /tmp/seen/others"))
-    }
-
-    fn gpu_files(probe: &Probe) -> BTreeSet<String> {
-        &probe.open - &names("full")
-    }
-
-    /// Gives whether the job ran with its units. If it ran without, it opened nothing.
-    #[track_caller]
-    fn runs(&self, fault: &str, or: &str) -> bool {
-        let opened: Vec<_> = self.attempt(or).iter().map(Self::gpu_files).collect();
-        assert!(opened.iter().all(|files| files.is_empty() || *files == self.free), "{fault}: {opened:?}");
-        opened.contains(&self.free)
-    }
-
-    #[track_caller]
-    fn recovers(&self, fault: &str) {
-        self.scheduler.ok("gpufence check --health || true");
-        self.scheduler.resume();
-        self.must_run(fault);
-    }
-
-    #[track_caller]
-    fn must_run(&self, fault: &str) {
-        let job = self.scheduler.submit_for(3, "/tmp/probe");
-        self.scheduler.wait_until(&format!(": 'after {fault}'; [[ -s /tmp/seen/others ]]"));
-        self.scheduler.wait_until(&S::is_past(&job));
-        self.scheduler.cancel(&job);
-        let probe = Probe::one(&self.scheduler.ok("cat /tmp/seen/others; rm /tmp/seen/others"));
-        assert_eq!(Self::gpu_files(&probe), self.free, "after {fault}");
-        assert_eq!(Self::of_holder(&self.scheduler), self.held);
-    }
-
-    fn end(self) {
-        self.scheduler.ok("touch /tmp/seen/end");
-        self.scheduler.wait_until(&S::is_past(&self.holder));
-        self.scheduler.require_daemons();
-        let left = "find /run/gpufence/jobs -type f; find /run/gpufence -name '*.draft*'; find /sys/fs/cgroup -name 'gpufence-[lpr]*'";
-        self.scheduler.wait_until(&format!("gpufence check --health && ! ({left}) | grep ."));
-    }
 }
 
 fn files<S: Scheduler>(site: &Site) {
@@ -163,6 +76,30 @@ fn kernel<S: Scheduler>(site: &Site) {
             trial.scheduler.ok(&format!("filter-tool detach /sys/fs/cgroup {id}"));
             trial.recovers(flag);
         }
+    }
+    trial.end();
+}
+
+fn a_filter_on_the_steps_own_cgroup(site: &Site) {
+    let trial = Trial::<Cluster>::begin(site);
+    let cluster = &trial.scheduler;
+    for flag in ["multi", "override", "none"] {
+        cluster.ok(&format!(
+            "last=$(squeue --noheader --states=all --format=%A | sort -n | tail -n 1)
+            step=$(echo /sys/fs/cgroup/system.slice/*slurmstepd.scope)/job_$((last + 1))/step_batch
+            mkdir -p $step; filter-tool attach $step {flag}"
+        ));
+        let runs = trial.attempt("false");
+        if flag == "multi" {
+            assert_eq!(
+                (Trial::<Cluster>::gpu_files(&runs[0]), runs[0].denied.contains("full")),
+                (trial.free.clone(), true)
+            );
+        } else {
+            assert!(runs.is_empty(), "{flag}: {runs:?}");
+            assert_contains(&cluster.drain_reason(), "allows no other beside it");
+        }
+        trial.recovers(flag);
     }
     trial.end();
 }

@@ -173,7 +173,7 @@ impl Scheduler for ByHand {
     const DAEMON: &str = "$(</run/started-bash)";
 
     fn begin(machine: Machine) -> Self {
-        let serve = "exec 3<>/run/jobs; while read -ru 3 id command; do (eval \"$command\" 3<&-; touch /run/ended-$id) & done";
+        let serve = "exec 3<>/run/jobs; while read -ru 3 id command; do eval \"$command\" 3<&- | (cat; touch /run/ended-$id) & done";
         machine.write("/run/serve", serve);
         machine.ok("mkfifo /run/jobs; daemon.sh start bash /run/serve");
         Self(machine)

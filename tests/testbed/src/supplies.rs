@@ -83,7 +83,7 @@ pub fn payload() -> TempDir {
     let tools = stage.path().join("opt/testbed");
     run(Command::new("cp").arg("-r").arg(sources().join("scripts")).arg(&tools));
     compile("open_probe.c", &tools.join("open-probe"), &["-static"]);
-    for tool in ["filter-tool", "kill-at", "hold-units"] {
+    for tool in ["filter-tool", "kill-at", "hold-units", "take-id"] {
         compile(&format!("{}.c", tool.replace('-', "_")), &tools.join(tool), &["-static"]);
     }
     compile_nvml_stand_in(&tools, &[]);
