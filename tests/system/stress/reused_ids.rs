@@ -20,9 +20,23 @@ pub fn tests<S: Scheduler>() -> [Named<fn(&Site)>; 1] {
 }
 
 #[track_caller]
-fn assert_untouched(machine: &Machine, stranger: &str) {
-    assert_contains(&machine.ok(&format!("cat /proc/{stranger}/stat")), "(take-id) S");
-    assert_eq!(machine.ok(&format!("cat /proc/{stranger}/cgroup")), machine.ok("cat /proc/self/cgroup"));
+fn assert_untouched(machine: &Machine, strangers: &str) {
+    for id in strangers.split_whitespace() {
+        assert_contains(&machine.ok(&format!("cat /proc/{id}/stat")), "(take-id) S");
+        assert_eq!(machine.ok(&format!("cat /proc/{id}/cgroup")), machine.ok("cat /proc/self/cgroup"));
+    }
+}
+
+/// The job's units must come back, and the strangers stay alive and where they began.
+fn clean_up<S: Scheduler>(trial: Trial<S>, job: &str, mut strangers: &str) {
+    trial.scheduler.ok("gpufence check --health");
+    assert_untouched(&trial.scheduler, strangers);
+    if S::TAKES_A_STRANGER_FOR_THE_JOB {
+        trial.scheduler.ok(&format!("kill {}", std::mem::take(&mut strangers)));
+    }
+    trial.scheduler.cancel(job);
+    trial.recovers("reused ids");
+    assert_untouched(&trial.end(), strangers);
 }
 
 fn strangers_get_the_ids_of_a_running_job<S: Scheduler>(site: &Site) {
@@ -37,10 +51,7 @@ fn strangers_get_the_ids_of_a_running_job<S: Scheduler>(site: &Site) {
         "{LOCK}; for ((id = $(</tmp/seen/id); id > {last_before}; id = $(ps -o ppid= $id))); do ids+=\" $id\"; done
         kill -9 $ids; for id in $ids; do take-id $id; done; echo $ids"
     ));
-    scheduler.cancel(&job);
-    trial.recovers("reused ids");
-    let scheduler = trial.end();
-    strangers.split_whitespace().for_each(|stranger| assert_untouched(&scheduler, stranger));
+    clean_up(trial, &job, &strangers);
 }
 
 /// `release` starts the held job, and `starter` prints the id of its process once its grant waits for the lock.
@@ -52,12 +63,7 @@ fn during_the_grant<S: Scheduler>(trial: Trial<S>, job: &str, release: &str, sta
         kill -9 $id; take-id $id; echo -n $id"
     ));
     scheduler.wait_until(&format!("grep -q 'process {stranger} has ended' {logs}"));
-    assert_untouched(scheduler, &stranger);
-    // volclava takes the stranger for the job, which then never ends.
-    scheduler.ok(&format!("kill {stranger}"));
-    scheduler.cancel(job);
-    trial.recovers("a reused id");
-    trial.end();
+    clean_up(trial, job, &stranger);
 }
 
 fn a_stranger_gets_the_id_of_a_starting_task(site: &Site) {

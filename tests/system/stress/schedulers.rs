@@ -14,6 +14,8 @@ pub trait Scheduler: Deref<Target = Machine> + Sized {
     const VICTIMS: &[&str] = &["child"];
     /// Whether a job is refused when the ledger cannot be written.
     const NEEDS_THE_LEDGER: bool = true;
+    /// Whether it watches and signals whichever process has the id of a job's first.
+    const TAKES_A_STRANGER_FOR_THE_JOB: bool = false;
 
     fn begin(machine: Machine) -> Self;
     fn submit_for(&self, units: u32, script: &str) -> String;
@@ -122,6 +124,7 @@ impl Scheduler for Complex {
 impl Scheduler for Lsf {
     const DAEMON: &str = "$(</run/started-gpufence)";
     const VICTIMS: &[&str] = &["any"];
+    const TAKES_A_STRANGER_FOR_THE_JOB: bool = true;
 
     fn begin(machine: Machine) -> Self {
         Self::start(machine)
