@@ -164,10 +164,9 @@ fn a_stranger_who_gets_the_starters_id_is_left_alone(site: &Site) {
     machine.ok("cd /run/lsf; mv jobs/1 record; mkfifo -m 666 jobs/1");
     machine.write("/run/lsf/next", "export LSB_JOBID=1; echo $BASHPID >/run/starter");
     let cgroups = machine.ok("echo /tmp/out >/run/jobs-to-start; exec 9>/run/lsf/jobs/1
-        starter=$(</run/starter); kill -9 $starter; while [[ -e /proc/$starter ]]; do sleep 0.02; done; sleep 0.02
-        echo $((starter - 1)) >/proc/sys/kernel/ns_last_pid; sleep 100 9>&- &
-        [[ $! == $starter ]]; cat /run/lsf/record >&9; exec 9>&-; mv /run/lsf/record /run/lsf/jobs/1
-        until grep -q 'job 1 ' /var/log/gpufence.out; do sleep 0.02; done; cat /proc/$!/cgroup /var/log/gpufence.out");
+        starter=$(</run/starter); kill -9 $starter; take-id $starter
+        cat /run/lsf/record >&9; exec 9>&-; mv /run/lsf/record /run/lsf/jobs/1
+        until grep -q 'job 1 ' /var/log/gpufence.out; do sleep 0.02; done; cat /proc/$starter/cgroup /var/log/gpufence.out");
     assert!(!cgroups.contains("gpufence-lsf") && cgroups.contains("has ended"), "{cgroups}");
 }
 

@@ -174,9 +174,8 @@ fn a_stranger_who_gets_the_tasks_id_is_left_alone(site: &Site) {
         until hook=$(ls -l /proc/[0-9]*/fd/* 2>/dev/null | grep jobs.lock | grep -v /9.- | cut -d/ -f3) && [[ $hook ]]; do sleep 0.02; done
         parent() { sed -n 's/^PPid:.//p' /proc/$1/status; }
         task=$(parent $(parent $hook)); kill -9 $task; wait
-        echo $((task - 1)) >/proc/sys/kernel/ns_last_pid; sleep 100 9>&- &
-        flock --unlock 9; [[ $! == $task ]]
-        until [[ -s /run/result ]]; do sleep 0.02; done; cat /proc/$!/cgroup /run/result";
+        take-id $task; flock --unlock 9
+        until [[ -s /run/result ]]; do sleep 0.02; done; cat /proc/$task/cgroup /run/result";
     let output = in_mom(&machine, script);
     assert!(!output.contains("gpufence-pbs"), "{output}");
     assert_contains(result(&output)["rejected"].as_str().unwrap(), "has ended");

@@ -27,7 +27,7 @@ fn outlast(site: &Site, node: &Hardware, extern_step: &str, sabotage: impl Fn(&C
     sabotage(&cluster);
     cluster.ok("scontrol update partition=p state=up");
     cluster.wait_until_drained();
-    cluster.wait_until("[[ -z $(squeue --noheader --states=RUNNING,COMPLETING) ]]");
+    cluster.wait_until_no_job_runs();
     assert_contains(&cluster.drain_reason(), &format!("gpufence: {reason}"));
     let ran = cluster.ok("cat /tmp/ran 2>/dev/null || true").lines().count();
     let waiting = cluster.ok("squeue --noheader --states=PENDING --format=%Q");

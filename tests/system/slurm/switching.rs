@@ -108,7 +108,7 @@ fn an_unknown_series_takes_no_gpu_job_until_the_way_out_is_taken(site: &Site) {
         &cluster.drain_reason(),
         &format!("gpufence: this gpufence does not know Slurm {}.", &cluster.release()[..5]),
     );
-    cluster.wait_until("[[ -z $(squeue --noheader --states=RUNNING,COMPLETING) ]]");
+    cluster.wait_until_no_job_runs();
     cluster.ok("! grep -s uid /tmp/job.out");
 
     cluster.write("/etc/gpufence/config.toml", AUDIT);

@@ -199,7 +199,7 @@ impl Cluster {
         self.wait_until("daemon.sh check slurmd || exit; scontrol show node n1 | grep -q 'State=.*DRAIN'");
     }
 
-    /// For a drained node whose jobs have all left it, after [`Configuration::restart_requeued_jobs_soon`].
+    /// Follows [`Configuration::restart_requeued_jobs_soon`] and [`Self::wait_until_no_job_runs`].
     ///
     /// Slurm 22.05 purges expired credentials at most every 2 s, and can fail to launch a job that
     /// comes back before its old one is purged.
@@ -263,6 +263,12 @@ impl Cluster {
         let output = self.ok("cat /tmp/job.out; rm /tmp/job.out");
         assert!(self.ok(&format!("scontrol show job {job}")).contains("JobState=COMPLETED"), "{output}");
         output
+    }
+
+    /// Pending jobs may remain.
+    #[track_caller]
+    pub fn wait_until_no_job_runs(&self) {
+        self.wait_until("[[ -z $(squeue --noheader --states=RUNNING,COMPLETING) ]]");
     }
 
     #[track_caller]
