@@ -7,8 +7,9 @@
  * - A returned `char *` is the caller's, to be given to gpufence_free().
  * - A null where none is allowed is an ordinary failure. No function prints, exits, installs a
  *   signal handler or leaves a thread running.
- * - Every function reads /etc/gpufence/config.toml. NVML is asked through the gpufence command,
- *   at ../bin/gpufence from this library.
+ * - Every function reads /etc/gpufence/config.toml, or the last good one if that has a mistake. NVML
+ *   is asked through the gpufence command, at ../bin/gpufence from this library.
+ * - Files that a driver can block are read in a forked child, which the function waits for.
  */
 #ifndef GPUFENCE_H
 #define GPUFENCE_H
@@ -34,7 +35,8 @@ char *gpufence_elim_record(const char *lsf_resources);
 
 /*
  * Gives the PBS server's view of a vnode as lines of NAME, a tab and VALUE, for comment, queue,
- * partition and each resources_available.NAME. Null means that there is no such vnode, or no answer.
+ * partition, each resources_available.NAME, and state, which is "offline" or "online". Without state,
+ * no vnode is put back online. Null means that there is no such vnode, or no answer.
  * The text stays the callback's, and must last until its next call.
  */
 typedef const char *gpufence_pbs_describe(void *context, const char *vnode);
@@ -43,7 +45,7 @@ typedef struct {
 	const char *input_file;          /* what MoM gave to `pbs_python --hook -i` */
 	const char *mom_home;            /* the folder that holds mom_priv */
 	const char *vnodes;              /* MoM's vnodes, one on each line; may be null */
-	pid_t parent;                    /* of pbs_python: the task to be in a launch, and otherwise MoM */
+	pid_t parent;                    /* the caller or its ancestor: the task to be in a launch, and otherwise MoM */
 	gpufence_pbs_describe *describe; /* called in exechost_periodic; may be null */
 	void *context;
 } gpufence_pbs_event;
@@ -66,6 +68,7 @@ typedef struct {
  *   used      NAME   VALUE              in the job's resources_used
  *   resource  VNODE  NAME  TYPE  VALUE  in resources_available; creates the vnode; empty unsets
  *   comment   VNODE  TEXT               empty unsets
+ *   online    VNODE                     clears the offline state that the hook has set
  *   log       info|error   TEXT
  *
  * The last line is the verdict. Without "accept", the task must not run.

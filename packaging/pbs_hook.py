@@ -10,13 +10,17 @@ import pbs
 
 MYPY = False
 if MYPY:
-    from typing import Any  # noqa: F401
+    from typing import Any, Callable  # noqa: F401
 
 # `make install` sets this path.
 LIBRARY = "/usr/local/lib/libgpufence.so"
 # Seconds. Both are below the hook's alarm, which would end a job instead of requeueing it.
 JOB_DEADLINE = 20
 HOST_DEADLINE = 120
+SERVER_DEADLINE = 10
+# A comment with these ends tells the library that it may put the vnode back. src/node/outage.rs has the same words.
+PREFIX = "gpufence: "
+RETURNS_BY_ITSELF = " (returns by itself)"
 
 ADMISSIONS = (pbs.EXECJOB_LAUNCH, pbs.EXECJOB_ATTACH)
 HOST_EVENTS = (pbs.EXECHOST_STARTUP, pbs.EXECHOST_PERIODIC)
@@ -41,6 +45,11 @@ def local_vnodes(event):
     return [name for name in event.vnode_list if event.type in HOST_EVENTS or name.split("[")[0] == host]
 
 
+def is_offline(found):
+    # type: (Any) -> bool
+    return bool(int(found.state) & pbs.ND_OFFLINE)
+
+
 def describe(name):
     # type: (str) -> bytes | None
     server = pbs.server()
@@ -48,6 +57,7 @@ def describe(name):
     if found is None:
         return None
     attributes = [(key, getattr(found, key, None)) for key in ("comment", "queue", "partition")]
+    attributes.append(("state", "offline" if is_offline(found) else "online"))
     resources = found.resources_available
     attributes += [("resources_available." + key, resources[key]) for key in resources.keys()]  # noqa: SIM118
     known = [(key, encoded(value)) for key, value in attributes if value is not None]
@@ -93,34 +103,47 @@ def call_library(event, parent):
     return bytes(handle(ctypes.byref(Event(input_file, encoded(home), encoded(vnodes), parent, callback(answer)))))
 
 
-def get_orders(event):
-    # type: (Any) -> list[list[str]]
-    """Calls the library in a child, since PBS takes a launch hook's death for consent."""
-    parent = os.getppid()
+def run_in_child(work, seconds):
+    # type: (Callable[[], bytes], int) -> tuple[bytes | None, int]
+    """Gives what `work` returns, or None if it is silent for so many seconds, and the id of the child."""
     reader, writer = os.pipe()
     child = os.fork()
     if child == 0:
         try:
-            try:
-                text = call_library(event, parent)
-            except BaseException as error:
-                text = encoded("fail\tcannot call the library: " + " ".join(str(error).split()) + "\n")
+            text = work()
             while text:
                 text = text[os.write(writer, text) :]
         finally:
             os._exit(0)
     os.close(writer)
-
-    seconds = HOST_DEADLINE if event.type == pbs.EXECHOST_PERIODIC else JOB_DEADLINE
     parts = []  # type: list[bytes]
     while not parts or parts[-1]:
         if not select.select([reader], [], [], seconds)[0]:
             os.kill(child, 9)
-            # A slow server is no fault of this host.
-            verdict = "refuse" if event.type == pbs.EXECHOST_PERIODIC else "fail"
-            return [[verdict, "%s did not answer within %d s" % (LIBRARY, seconds)]]
+            return None, child
         parts.append(os.read(reader, 1 << 16))
-    orders = [line.split("\t") for line in decoded(b"".join(parts)).split("\n")[:-1]]
+    return b"".join(parts), child
+
+
+def get_orders(event):
+    # type: (Any) -> list[list[str]]
+    """Calls the library in a child, since PBS takes a launch hook's death for consent."""
+    parent = os.getppid()
+
+    def call():
+        # type: () -> bytes
+        try:
+            return call_library(event, parent)
+        except BaseException as error:
+            return encoded("fail\tcannot call the library: " + " ".join(str(error).split()) + "\n")
+
+    seconds = HOST_DEADLINE if event.type == pbs.EXECHOST_PERIODIC else JOB_DEADLINE
+    text, child = run_in_child(call, seconds)
+    if text is None:
+        # A slow server is no fault of this host.
+        verdict = "refuse" if event.type == pbs.EXECHOST_PERIODIC else "fail"
+        return [[verdict, "%s did not answer within %d s" % (LIBRARY, seconds)]]
+    orders = [line.split("\t") for line in decoded(text).split("\n")[:-1]]
     if orders and orders[-1][0] in ("accept", "refuse", "fail"):
         return orders
     return [["fail", "%s crashed (wait status %d)" % (LIBRARY, os.waitpid(child, 0)[1])]]
@@ -136,7 +159,7 @@ def vnode(event, name):
 def carry_out(event, verb, fields):
     # type: (Any, str, list[str]) -> None
     if verb == "log":
-        pbs.logmsg(pbs.EVENT_ERROR if fields[0] == "error" else pbs.EVENT_SYSTEM, "gpufence: " + fields[1])
+        pbs.logmsg(pbs.EVENT_ERROR if fields[0] == "error" else pbs.EVENT_SYSTEM, PREFIX + fields[1])
     elif verb == "setenv":
         event.env[fields[0]] = fields[1]
     elif verb == "unsetenv":
@@ -148,10 +171,38 @@ def carry_out(event, verb, fields):
         name, resource, kind, value = fields
         convert = {"long": int, "float": float, "size": pbs.size, "boolean": pbs.pbs_bool}.get(kind, str)
         vnode(event, name).resources_available[resource] = convert(value) if value else None
+    elif verb == "online":
+        vnode(event, fields[0]).state = pbs.ND_FREE
     elif verb == "comment":
         vnode(event, fields[0]).comment = fields[1] or None
     else:
         raise ValueError("this hook is older than the library, and has no order " + verb)
+
+
+def list_vnodes_to_mark(names):
+    # type: (list[str]) -> bytes
+    """Gives a line for each vnode that is in service or that we took offline, and then an empty line."""
+    found = [(name, pbs.server().vnode(name)) for name in names]
+    ours = [name for name, old in found if old and (not is_offline(old) or str(old.comment).endswith(RETURNS_BY_ITSELF))]
+    return encoded("".join(name + "\n" for name in ours) + "\n")
+
+
+def take_offline(event, reason):
+    # type: (Any, str) -> None
+    """Takes the host offline so that it can return by itself, but never takes over an administrator's outage."""
+    import time
+
+    host = pbs.get_local_nodename()
+    names = sorted(set(local_vnodes(event) + [host]))
+    answer = run_in_child(lambda: list_vnodes_to_mark(names), SERVER_DEADLINE)[0]
+    lines = decoded(answer or b"").split("\n")[:-1]
+    if lines[-1:] == [""]:
+        # The time changes the comment at each failure, by which the library sees that the fault has come back.
+        names, reason = lines[:-1], "%s; last seen %s%s" % (reason, time.strftime("%F %T"), RETURNS_BY_ITSELF)
+    for name in names:
+        vnode(event, name).state = pbs.ND_OFFLINE
+        if name == host or reason.endswith(RETURNS_BY_ITSELF):
+            vnode(event, name).comment = reason
 
 
 def main():
@@ -170,7 +221,7 @@ def main():
     if verdict[0] == "accept":
         return
 
-    reason = "gpufence: " + verdict[1]
+    reason = PREFIX + verdict[1]
     pbs.logmsg(pbs.EVENT_ERROR, reason)
     if event.type == pbs.EXECJOB_LAUNCH:
         event.job.rerun()
@@ -178,9 +229,7 @@ def main():
         # The host stays in service, since a job's own limits can cause a failure here. The end event checks it.
         event.reject(reason)
     elif verdict[0] == "fail":
-        for name in set(local_vnodes(event) + [pbs.get_local_nodename()]):
-            vnode(event, name).state = pbs.ND_OFFLINE
-        vnode(event, pbs.get_local_nodename()).comment = reason
+        take_offline(event, reason)
 
 
 main()

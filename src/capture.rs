@@ -13,6 +13,7 @@ use crate::inventory::{Gpu, Inventory};
 use crate::os::stored;
 use crate::os::tree::{self, ReadError, Transcript, Tree};
 
+const FORMAT: u32 = 1;
 const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -39,12 +40,12 @@ impl Capture {
     pub fn load(path: &Path) -> Result<Self, ReadError> {
         let failure = |cause| ReadError { path: path.to_owned(), cause };
         let text = tree::read_limited(path, MAX_BYTES).map_err(failure)?;
-        stored::decode(text.trim_start_matches('\u{feff}').as_bytes())
+        stored::decode(FORMAT, text.trim_start_matches('\u{feff}').as_bytes())
             .map_err(|cause| failure(io::Error::other(cause)))
     }
 
     pub fn save(&self, path: &Path) -> io::Result<()> {
-        std::fs::write(path, stored::encode(self)?)
+        std::fs::write(path, stored::encode(FORMAT, self)?)
     }
 
     /// Messages name a file as if it lay below `path`.
@@ -66,7 +67,7 @@ mod tests {
 
     /// Of a synthetic node with GPUs of all three vendors.
     fn format_1() -> Capture {
-        stored::decode(include_bytes!("../tests/formats/capture-1.json")).unwrap()
+        stored::decode(FORMAT, include_bytes!("../tests/formats/capture-1.json")).unwrap()
     }
 
     #[test]
@@ -80,7 +81,7 @@ mod tests {
     #[test]
     fn two_units_of_one_gpu_behind_one_file_are_not_offered() {
         let text = include_str!("../tests/formats/capture-1.json").replace("renderD141", "renderD140");
-        let inventory = stored::decode::<Capture>(text.as_bytes()).unwrap().replay(Path::new("/"));
+        let inventory = stored::decode::<Capture>(FORMAT, text.as_bytes()).unwrap().replay(Path::new("/"));
         assert_eq!(inventory.all_faults(), ["gpu4: /dev/dri/renderD140 is said to be another unit's too"]);
         assert_eq!(inventory.counts().get("flex_170_vf2"), None);
     }

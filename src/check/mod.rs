@@ -3,6 +3,7 @@
 //! What could not be read is a finding too, so that no findings means that all was seen to be fine.
 
 mod finding;
+pub mod jobs_first;
 pub mod lsf;
 pub mod node;
 pub mod pbs;

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::kfd::{Node, Topology};
 use super::pci::{Bus, Device};
 use super::{Fault, drm, health};
-use crate::inventory::layout::Witness;
+use crate::inventory::layout::{UNKNOWN_MODE, Witness};
 use crate::inventory::types::{self, Model};
 use crate::inventory::{DeviceFile, Gpu, Inventory, PciAddress, Unit, UnitKind, Vendor};
 use crate::os::tree::Tree;
+use crate::os::watchdog::HUNG;
 
 pub struct Driver<'a> {
     tree: &'a Tree,
@@ -57,7 +58,7 @@ impl<'a> Driver<'a> {
         gpu: &mut Gpu,
         inventory: &mut Inventory,
     ) -> Result<(), Fault> {
-        gpu.sickness = health::from_sysfs(self.tree, device, gpu);
+        health::from_sysfs(self.tree, device, gpu);
         let Some(nodes) = self.nodes_by_gpu.get(&gpu.pci) else {
             // One that was seen before gets its earlier units instead.
             gpu.units.extend(before.is_none().then(|| self.unit_without_kfd(device, gpu)).flatten());
@@ -147,20 +148,24 @@ impl<'a> Driver<'a> {
         inventory: &mut Inventory,
     ) -> Result<Option<String>, Fault> {
         let path = format!("{}/{file}", device.folder);
-        let mode = match (inventory.layout.watch(self.tree, Witness::Text(path.clone())), earlier) {
-            (Ok(Some(mode)), _) => mode,
-            (Ok(None), _) => return Ok(None),
-            // It is asleep, or in a reset that an application may have caused. Neither changes the mode.
-            (Err(error), Some(earlier))
-                if matches!(error.cause.raw_os_error(), Some(libc::EPERM | libc::EBUSY)) =>
-            {
-                return Ok(earlier.clone());
+        let read = self.tree.text(&path);
+        // It is asleep, in a reset that an application may have caused, or silent. None of those changes the mode.
+        let is_unavailable = match &read {
+            Ok(mode) => mode.as_deref() == Some(UNKNOWN_MODE),
+            Err(error) => {
+                matches!(error.cause.raw_os_error(), Some(libc::EPERM | libc::EBUSY))
+                    || error.cause.to_string() == HUNG
             }
-            (Err(error), _) => return Err(error.into()),
         };
+        let mode = match earlier.filter(|_| is_unavailable) {
+            Some(None) => return Ok(None),
+            Some(earlier) => earlier.clone(),
+            None => read?,
+        };
+        inventory.layout.remember(Witness::Text(path.clone()), mode.clone());
+        let Some(mode) = mode else { return Ok(None) };
         match mode.to_ascii_uppercase() {
-            // What virtual functions and some firmware report.
-            mode if mode == "UNKNOWN" => Ok(None),
+            mode if mode == UNKNOWN_MODE => Ok(None),
             mode if (1..=8).contains(&mode.len()) && mode.chars().all(|c| c.is_ascii_alphanumeric()) => {
                 Ok(Some(mode))
             }

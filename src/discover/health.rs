@@ -5,7 +5,7 @@
 
 use super::nvml::HealthReport;
 use super::pci::Device;
-use crate::inventory::Gpu;
+use crate::inventory::{Gpu, Outlook};
 use crate::os::tree::Tree;
 
 pub const OFF_THE_BUS: &str = "it has fallen off the bus";
@@ -15,6 +15,26 @@ pub const NEEDS_RESET: &str = "its driver asks for a GPU reset";
 const CHIP_SENSORS: [&str; 3] = ["junction", "pkg", "edge"];
 /// No GPU has a lower limit, so a cooler one's need not be read.
 const LOWEST_LIMIT_C: f64 = 70.0;
+
+/// Records why `gpu` is unhealthy, if it is. Damage counts before heat.
+fn judge(gpu: &mut Gpu, damage: Option<String>, heat: impl FnOnce(&Gpu) -> Option<String>) {
+    let found =
+        damage.map(|reason| (reason, Outlook::Damaged)).or_else(|| Some((heat(gpu)?, Outlook::MayPass)));
+    if let Some((reason, outlook)) = found {
+        (gpu.sickness, gpu.outlook) = (Some(reason), outlook);
+    }
+}
+
+/// What can be expected of a GPU that NVML does not describe, given NVML's errors.
+pub fn outlook_of(errors: &[String]) -> Outlook {
+    match errors {
+        [] => Outlook::NeedsSetUp,
+        _ if errors.iter().all(|error| [OFF_THE_BUS, NEEDS_RESET].contains(&error.as_str())) => {
+            Outlook::Damaged
+        }
+        _ => Outlook::MayPass,
+    }
+}
 
 pub fn plausible(celsius: f64) -> Option<f64> {
     (-50.0..200.0).contains(&celsius).then_some(celsius)
@@ -38,21 +58,21 @@ pub fn is_lost(tree: &Tree, gpu: &Gpu) -> bool {
     matches!(tree.text(&format!("{}/vendor", device.folder)), Ok(None)) || device.is_lost(tree)
 }
 
-/// For AMD and Intel. It also sets the temperature.
-pub fn from_sysfs(tree: &Tree, device: &Device, gpu: &mut Gpu) -> Option<String> {
+/// Sets the health and the temperature of an AMD or Intel GPU.
+pub fn from_sysfs(tree: &Tree, device: &Device, gpu: &mut Gpu) {
     if device.is_asleep(tree) {
-        return None;
+        return;
     }
     if device.is_off_the_bus(tree) {
-        return Some(OFF_THE_BUS.to_owned());
+        return judge(gpu, Some(OFF_THE_BUS.to_owned()), |_| None);
     }
     let celsius = |sensor: &str, file: &str| {
         plausible(f64::from(tree.value::<i32>(&format!("{sensor}_{file}"))?) / 1000.0)
     };
     let sensor = chip_sensor(tree, device);
     gpu.temperature_c = sensor.as_ref().and_then(|sensor| celsius(sensor, "input"));
-    let heat = || overheating(gpu.temperature_c?, || celsius(sensor.as_ref()?, "crit"));
-    amd_memory(tree, device).or_else(heat)
+    let heat = |gpu: &Gpu| overheating(gpu.temperature_c?, || celsius(sensor.as_ref()?, "crit"));
+    judge(gpu, amd_memory(tree, device), heat);
 }
 
 /// The path of its files, up to the underscore.
@@ -79,7 +99,13 @@ fn amd_memory(tree: &Tree, device: &Device) -> Option<String> {
     })
 }
 
-pub fn from_nvml(report: &HealthReport, temperature_c: Option<f64>) -> Option<String> {
+/// Sets the health of an NVIDIA GPU, whose temperature is set already.
+pub fn from_nvml(tree: &Tree, device: &Device, report: &HealthReport, gpu: &mut Gpu) {
+    let damage = device.is_lost(tree).then(|| OFF_THE_BUS.to_owned()).or_else(|| nvidia_damage(report));
+    judge(gpu, damage, |gpu| overheating(gpu.temperature_c?, || report.slowdown_c.map(f64::from)));
+}
+
+fn nvidia_damage(report: &HealthReport) -> Option<String> {
     let reason = match *report {
         HealthReport { remap_failed: true, .. } => {
             "a bad memory row could not be remapped; the GPU needs replacing"
@@ -88,10 +114,7 @@ pub fn from_nvml(report: &HealthReport, temperature_c: Option<f64>) -> Option<St
         HealthReport { recovery_action: Some(2), .. } => "its driver asks for a reboot of the node",
         HealthReport { recovery_action: Some(1 | 4), .. } => NEEDS_RESET,
         HealthReport { repair_pending: true, .. } => "it needs a GPU reset to take bad memory out of use",
-        _ => {
-            let heat = || overheating(temperature_c?, || report.slowdown_c.map(f64::from));
-            return report.uncorrected_errors.and_then(memory_errors).or_else(heat);
-        }
+        _ => return report.uncorrected_errors.and_then(memory_errors),
     };
     Some(reason.to_owned())
 }

@@ -27,7 +27,7 @@ pub fn describe(
         |name: &&String| name.strip_prefix("tile").is_some_and(|number| number.parse::<u8>().is_ok());
     let shown = tree.names(&device.folder)?.iter().filter(is_tile).count() as u32;
     gpu.tiles = Some(shown).filter(|&count| count > 0).or(model.dies);
-    gpu.sickness = health::from_sysfs(tree, device, gpu);
+    health::from_sysfs(tree, device, gpu);
 
     inventory.layout.watch(tree, Witness::Text(format!("{}/sriov_numvfs", device.folder)))?;
     let functions: Vec<_> = bus.values().filter(|function| function.parent == Some(gpu.pci)).collect();

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use crate::inventory::{Inventory, PciAddress};
 use crate::os::tree::{ReadError, Tree};
 
-const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
+pub const NODES: &str = "sys/class/kfd/kfd/topology/nodes";
 /// The graphics of Ryzen and Athlon processors. MI300A shares a package with processors too, but is the node's GPU.
 const INTEGRATED_TARGETS: [u64; 13] =
     [80001, 90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110501, 110502, 110503];

@@ -8,12 +8,14 @@ mod kfd;
 mod nvidia;
 pub mod nvml;
 mod pci;
+mod recheck;
 
 use std::collections::BTreeMap;
 
-use crate::inventory::{Gpu, GuardedMajor, Inventory, PciAddress, Vendor};
+use crate::inventory::{Gpu, GuardedMajor, Inventory, Outlook, PciAddress, Vendor};
 use crate::os::tree::Tree;
-pub use health::{NEEDS_RESET, OFF_THE_BUS, is_lost};
+pub use health::{NEEDS_RESET, OFF_THE_BUS};
+pub use recheck::{Mishap, recheck};
 
 pub struct Sources<'a> {
     pub tree: &'a Tree,
@@ -62,11 +64,13 @@ fn find(sources: &Sources) -> (Inventory, Vec<GuardedMajor>) {
         let mut gpu = Gpu::new(format!("gpu{number}"), vendor, address);
         gpu.numa_node = tree.value(&format!("{}/numa_node", device.folder));
         let described = match vendor {
-            _ if !present.contains_key(&address) => Err(OFF_THE_BUS.into()),
+            _ if !present.contains_key(&address) && health::is_lost(tree, &gpu) => Err(OFF_THE_BUS.into()),
+            _ if !present.contains_key(&address) => Err("the bus does not say what it is".into()),
             Vendor::Amd => amd.describe(&device, before, &mut gpu, &mut inventory),
             Vendor::Nvidia => nvidia.describe(&device, &mut gpu, &mut inventory),
             Vendor::Intel => intel::describe(tree, &bus, &device, &mut gpu, &mut inventory),
         };
+        let described = require_answers(tree, &mut gpu).and(described);
         if let Err(Fault(fault)) = described {
             // What a driver lists has that driver, whatever a partial tree says of the bus.
             let is_listed = amd.addresses().any(|listed| listed == address) || nvidia.lists(address);
@@ -92,6 +96,15 @@ fn find(sources: &Sources) -> (Inventory, Vec<GuardedMajor>) {
     (inventory, nvidia.guarded_majors().collect())
 }
 
+/// Fails if a read of one of the GPU's files has hung, and nothing worse is known of it.
+fn require_answers(tree: &Tree, gpu: &mut Gpu) -> Result<(), Fault> {
+    let Some(path) = tree.hung_file(&gpu.pci.to_string()).filter(|_| gpu.outlook != Outlook::Damaged) else {
+        return Ok(());
+    };
+    gpu.outlook = Outlook::MayPass;
+    Err(format!("its driver does not answer: a read of {} does not return", path.display()).into())
+}
+
 /// For a GPU that its driver does not describe, the bus may know better why.
 fn explain(
     tree: &Tree,
@@ -114,14 +127,22 @@ fn explain(
         }
         Some((device, _)) if device.is_lost(tree) => OFF_THE_BUS.to_owned(),
         Some((_, Some(driver))) if !expected.contains(&driver.as_str()) => {
+            gpu.outlook = Outlook::NeedsSetUp;
             format!("it is bound to {driver}, not to {}", expected.join(" or "))
         }
-        Some((_, None)) if !is_listed => format!("no driver is bound to it: {fault}"),
+        Some((_, None)) if !is_listed => {
+            gpu.outlook = Outlook::NeedsSetUp;
+            format!("no driver is bound to it: {fault}")
+        }
         _ => fault,
     };
+    if reason == OFF_THE_BUS {
+        gpu.outlook = Outlook::Damaged;
+    }
     gpu.fault = Some(reason);
     if let Some(before) = before.filter(|before| gpu.units.is_empty() && before.name == gpu.name) {
-        *gpu = Gpu { fault: gpu.fault.take(), sickness: None, temperature_c: None, ..before.clone() };
+        let (fault, outlook) = (gpu.fault.take(), gpu.outlook);
+        *gpu = Gpu { fault, outlook, sickness: None, suspicion: None, temperature_c: None, ..before.clone() };
     }
 }
 

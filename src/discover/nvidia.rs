@@ -12,7 +12,7 @@ use crate::inventory::{
 };
 use crate::os::tree::Tree;
 
-const GPUS: &str = "proc/driver/nvidia/gpus";
+pub const GPUS: &str = "proc/driver/nvidia/gpus";
 const MIG_MINORS: &str = "proc/driver/nvidia-caps/mig-minors";
 const MODESET_MINOR: u32 = 254;
 const CONTROL_MINOR: u32 = 255;
@@ -56,7 +56,7 @@ impl<'a> Driver<'a> {
         for device in driver.report.devices.iter_mut().filter(|device| device.minor.is_none()) {
             device.minor = from_proc(tree, device.pci, device.device_id).and_then(|known| known.minor);
         }
-        if let Err(fault) = driver.read_proc(inventory) {
+        if let Err(fault) = driver.read_proc(sources.earlier, inventory) {
             inventory.faults.push(fault.0);
         }
         if driver.addresses.is_empty() {
@@ -65,7 +65,7 @@ impl<'a> Driver<'a> {
         driver
     }
 
-    fn read_proc(&mut self, inventory: &mut Inventory) -> Result<(), Fault> {
+    fn read_proc(&mut self, earlier: &[Gpu], inventory: &mut Inventory) -> Result<(), Fault> {
         let names = inventory.layout.watch_folder(self.tree, GPUS)?;
         self.addresses.extend(names.iter().filter_map(|name| name.parse::<PciAddress>().ok()));
         if self.addresses.is_empty() {
@@ -73,7 +73,9 @@ impl<'a> Driver<'a> {
         }
         let major = inventory.layout.watch(self.tree, Witness::Major("nvidia-caps".to_owned()))?;
         self.capability_major = major.and_then(|major| major.parse().ok());
-        if self.report.devices.iter().any(|device| device.mig.is_some()) {
+        // A running job needs a whole fence for its next task, also while NVML does not describe its GPU.
+        let had_instances = earlier.iter().flat_map(|gpu| &gpu.units).any(|unit| unit.kind == UnitKind::Mig);
+        if had_instances || self.report.devices.iter().any(|device| device.mig.is_some()) {
             let table = self.tree.text(MIG_MINORS)?.unwrap_or_default();
             let entries = table.lines().filter_map(|line| line.trim().split_once(' '));
             let entries = entries.filter_map(|(name, minor)| {
@@ -96,6 +98,7 @@ impl<'a> Driver<'a> {
     pub fn describe(&self, on_bus: &Device, gpu: &mut Gpu, inventory: &mut Inventory) -> Result<(), Fault> {
         let Some(device) = self.report.devices.iter().find(|device| device.pci == gpu.pci) else {
             let errors = &self.report.errors;
+            gpu.outlook = health::outlook_of(errors);
             return Err(if errors.is_empty() {
                 "NVML does not list it".into()
             } else {
@@ -104,8 +107,7 @@ impl<'a> Driver<'a> {
         };
         gpu.uuid.clone_from(&device.uuid);
         gpu.temperature_c = device.temperature_c.and_then(|celsius| health::plausible(celsius.into()));
-        let lost = on_bus.is_lost(self.tree).then(|| health::OFF_THE_BUS.to_owned());
-        gpu.sickness = lost.or_else(|| health::from_nvml(&device.health, gpu.temperature_c));
+        health::from_nvml(self.tree, on_bus, &device.health, gpu);
         gpu.links = device.links.iter().filter(|peer| self.addresses.contains(peer)).copied().collect();
         let minor = device.minor.ok_or("its driver names no device minor, so it cannot be fenced")?;
         let is_shared =
@@ -154,7 +156,7 @@ impl<'a> Driver<'a> {
     }
 
     fn watch_instances(&self, minor: u32, inventory: &mut Inventory) -> Result<(), Fault> {
-        let folder = format!("proc/driver/nvidia/capabilities/gpu{minor}/mig");
+        let folder = instances_folder(minor);
         for instance in inventory.layout.watch_folder(self.tree, &folder)? {
             inventory.layout.watch_folder(self.tree, &format!("{folder}/{instance}"))?;
         }
@@ -213,6 +215,16 @@ impl<'a> Driver<'a> {
         let of_this_node = self.capability_minors.iter().filter(|(name, _)| gpu_of(name) <= last_gpu);
         of_this_node.map(|(_, &minor)| minor).max().unwrap_or_default()
     }
+}
+
+/// Where the driver lists the MIG instances of the GPU with this minor.
+pub fn instances_folder(minor: u32) -> String {
+    format!("proc/driver/nvidia/capabilities/gpu{minor}/mig")
+}
+
+/// Returns the minor that the driver now gives the GPU at `pci`, without waking it.
+pub fn minor_of(tree: &Tree, pci: PciAddress) -> Option<u32> {
+    from_proc(tree, pci, 0)?.minor
 }
 
 /// What the driver says about a GPU without waking it. It knows the UUID only once the GPU has been used.

@@ -79,14 +79,23 @@ impl Hierarchy {
     }
 
     fn locate(&self, memberships: &str) -> Option<Cgroup> {
-        let path = memberships.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            let wanted = if self.version == Version::V1 { "devices" } else { "" };
-            controllers.split(',').any(|controller| controller == wanted).then_some(Path::new(path))
-        })?;
+        let path = path_in(memberships, if self.version == Version::V1 { "devices" } else { "" })?;
         let below = path.strip_prefix(&self.mounted_cgroup).ok().filter(|below| !below.starts_with(".."))?;
         Some(Cgroup { version: self.version, path: self.mount_point.join(below) })
     }
+}
+
+/// Returns a process's cgroup in another v1 hierarchy, such as `freezer` or `name=systemd`, from its top.
+pub fn membership(pid: u32, controller: &str) -> Option<PathBuf> {
+    path_in(&read_proc(&format!("/proc/{pid}/cgroup")).ok()?, controller).map(Path::to_owned)
+}
+
+/// Finds a controller's line in the text of `/proc/PID/cgroup`. Cgroup v2's line has an empty name.
+fn path_in<'a>(memberships: &'a str, controller: &str) -> Option<&'a Path> {
+    memberships.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        controllers.split(',').any(|listed| listed == controller).then_some(Path::new(path))
+    })
 }
 
 impl Cgroup {
@@ -96,6 +105,10 @@ impl Cgroup {
 
     pub fn child(&self, name: &str) -> Self {
         Self { version: self.version, path: self.path.join(name) }
+    }
+
+    pub fn parent(&self) -> Option<Self> {
+        Some(Self { version: self.version, path: self.path.parent()?.to_owned() })
     }
 
     /// Tells a cgroup from a later one at the same path. `None` if it does not exist.

@@ -1,19 +1,19 @@
 //! The processes in a cgroup: moving them in, and ending them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
-
 use super::{Cgroup, FenceError, Hierarchy, Version};
-use crate::os::process::Process;
+use crate::os::budget;
+use crate::os::process::{Pinned, Process};
 
 /// Slurm 22.05 lets a job make any number of them.
 const MAX_CGROUPS_IN_A_JOB: usize = 4096;
+const MAX_PINNED: usize = 256;
 
 impl Hierarchy {
     /// The kernel makes a move between cgroups wait about 10 ms for an RCU grace period, unless another
@@ -40,20 +40,50 @@ impl Hierarchy {
 impl Cgroup {
     /// Moves the calling process, which must have one thread, into this cgroup.
     pub fn enter(&self) -> Result<(), FenceError> {
-        self.door()?.write_all(b"0").map_err(FenceError::at("enter the cgroup", &self.path))
+        self.entrance()?.write_all(b"0").map_err(FenceError::at("enter the cgroup", &self.path))
     }
 
     /// The file to which a process with one thread writes `0` in order to enter.
-    pub(super) fn door(&self) -> Result<File, FenceError> {
+    pub(super) fn entrance(&self) -> Result<File, FenceError> {
         // Moving a thread rather than a process spares a lock that all of the machine's forks share.
         let path = self.path.join(if self.version == Version::V1 { "tasks" } else { "cgroup.procs" });
         File::options().write(true).open(&path).map_err(FenceError::at("open", &path))
     }
 
     /// Moves another process, with all its threads, into this cgroup.
-    pub fn take_in(&self, process: &Process) -> Result<(), FenceError> {
+    pub fn take_in(&self, pinned: &Pinned) -> Result<(), FenceError> {
+        let pid = pinned.process.pid;
         // A stranger who has been given its id meanwhile must not get what this cgroup opens.
-        if process.exists() { self.take_in_id(process.pid) } else { Err(FenceError::Ended(process.pid)) }
+        if !pinned.exists() {
+            return Err(FenceError::Ended(pid));
+        }
+        let moved = self.take_in_id(pid);
+        if pinned.exists() {
+            return moved;
+        }
+        // The kernel moves a process only by its id, so a stranger may have been moved after all. Its parent's
+        // cgroup is where it was born a moment ago.
+        if let Some(stranger) = Process::of(pid).filter(|_| self.member_ids().contains(&pid)) {
+            Hierarchy::find()?.cgroup_of(stranger.parent)?.take_in_id(pid)?;
+        }
+        Err(FenceError::Ended(pid))
+    }
+
+    /// Moves each of `processes` into this cgroup, and passes over those that have ended.
+    pub fn take_in_all<'a>(
+        &self,
+        processes: impl IntoIterator<Item = &'a Process>,
+    ) -> Result<(), FenceError> {
+        processes.into_iter().filter_map(Process::pin).try_for_each(|pinned| match self.take_in(&pinned) {
+            Err(FenceError::Ended(_)) => Ok(()),
+            moved => moved,
+        })
+    }
+
+    /// The ids of the processes in this very cgroup.
+    pub fn member_ids(&self) -> Vec<u32> {
+        let members = fs::read_to_string(self.path.join("cgroup.procs")).unwrap_or_default();
+        members.lines().filter_map(|pid| pid.parse().ok()).collect()
     }
 
     fn take_in_id(&self, pid: u32) -> Result<(), FenceError> {
@@ -97,7 +127,7 @@ impl Cgroup {
             fs::read_to_string(cgroup.path.join("cgroup.procs"))
                 .is_ok_and(|members| members.lines().all(is_over))
         };
-        let deadline = Instant::now() + Duration::from_millis(200);
+        let deadline = Instant::now() + budget::cap(Duration::from_millis(200));
         while !self.remove() {
             if Instant::now() > deadline || !self.inhabited().all(|cgroup| are_all_over(&cgroup)) {
                 return false;
@@ -108,13 +138,13 @@ impl Cgroup {
     }
 
     /// Kills every process in it or below it, and says whether they were gone in time.
-    pub fn kill_all(&self, patience: Duration) -> bool {
-        let deadline = Instant::now() + patience;
+    pub fn kill_all(&self, timeout: Duration) -> bool {
+        let deadline = Instant::now() + budget::cap(timeout);
         while self.is_populated() {
+            self.kill_once();
             if Instant::now() > deadline {
                 return false;
             }
-            self.kill_once();
             std::thread::sleep(Duration::from_millis(2));
         }
         true
@@ -126,9 +156,11 @@ impl Cgroup {
         if switch.and_then(|mut switch| switch.write_all(b"1")).is_ok() {
             return;
         }
-        let members = fs::read_to_string(self.path.join("cgroup.procs")).unwrap_or_default();
-        for pid in members.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
-            let _ = kill_process(pid, Signal::KILL);
+        // An id is believed only if it is still listed once its process is pinned. Each pin takes a descriptor.
+        for some_ids in self.member_ids().chunks(MAX_PINNED) {
+            let pinned: Vec<_> = some_ids.iter().filter_map(|&pid| Process::of(pid)?.pin()).collect();
+            let still_listed = BTreeSet::from_iter(self.member_ids());
+            pinned.iter().filter(|member| still_listed.contains(&member.process.pid)).for_each(Pinned::kill);
         }
         self.children().iter().for_each(Self::kill_once);
     }

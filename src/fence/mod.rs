@@ -3,6 +3,7 @@
 #[allow(unsafe_code)]
 mod bpf;
 mod cgroup;
+pub mod delegation;
 pub mod denial;
 mod members;
 #[allow(unsafe_code)]
@@ -17,7 +18,7 @@ use std::path::PathBuf;
 
 use crate::grant::Rules;
 use crate::os::tree::ReadError;
-pub use cgroup::{Cgroup, Hierarchy, Version};
+pub use cgroup::{Cgroup, Hierarchy, Version, membership};
 use program::Subjects;
 
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +33,8 @@ pub enum FenceError {
     OutsideMount(u32),
     #[error("{} is frozen", .0.display())]
     Frozen(PathBuf),
+    #[error("the process that checks the fence of {} was killed, or did not answer in time", .0.display())]
+    NoAnswer(PathBuf),
     #[error("process {0} has ended")]
     Ended(u32),
     #[error("{} already has a device filter that allows no other beside it", .0.display())]

@@ -1,8 +1,8 @@
 //! Turns rules into the instructions of a BPF device filter.
 //!
 //! ```text
-//! if root is exempt, and asks: allow
 //! if it is no character device: allow
+//! if root is exempt, asks for itself, and does not ask only to write: allow
 //! for each guarded major:
 //!     if the major differs: go to the next
 //!     for each rising run of spared minors: if below it: deny; if within it: allow
@@ -16,7 +16,7 @@ use crate::grant::Rules;
 
 /// The kernel's `struct bpf_insn`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub struct Instruction {
     opcode: u8,
     registers: u8,
@@ -37,22 +37,23 @@ const SKIP_IF_EQUAL: u8 = 0x15;
 const SKIP_UNLESS_EQUAL: u8 = 0x55;
 const SKIP_IF_LESS: u8 = 0xa5;
 const SKIP_IF_AT_MOST: u8 = 0xb5;
-const SHIFT_LEFT: u8 = 0x67;
 const CALL: u8 = 0x85;
 const EXIT: u8 = 0x95;
 
-/// A kernel function. The low half of its result is the real user id, as the host numbers it.
+/// A kernel function that returns the real user id and group id, as the host numbers them.
 const CURRENT_UID_GID: u32 = 15;
 
 const RESULT: u8 = 0;
 const CONTEXT: u8 = 1;
-/// These three survive a call.
+/// These four survive a call.
 const KIND: u8 = 6;
 const MAJOR: u8 = 7;
 const MINOR: u8 = 8;
+const REQUEST: u8 = 9;
 
 /// The low half of the context's first word. The high half says what access is wanted.
 const CHARACTER_DEVICE: u32 = 2;
+const WRITE_ONLY: u32 = 4 << 16;
 
 const DENY: [Instruction; 2] = [instruction(SET, RESULT, 0, 0, 0), instruction(EXIT, 0, 0, 0, 0)];
 const ALLOW: [Instruction; 2] = [instruction(SET, RESULT, 0, 0, 1), instruction(EXIT, 0, 0, 0, 0)];
@@ -71,6 +72,7 @@ fn skip(condition: u8, register: u8, value: u32, count: usize) -> Instruction {
 pub fn compile(rules: &Rules, subjects: Subjects) -> Vec<Instruction> {
     let mut program = vec![
         instruction(LOAD_WORD, KIND, CONTEXT, 0, 0),
+        instruction(LOAD_WORD, REQUEST, CONTEXT, 0, 0),
         instruction(LOAD_WORD, MAJOR, CONTEXT, 4, 0),
         instruction(LOAD_WORD, MINOR, CONTEXT, 8, 0),
         instruction(AND, KIND, 0, 0, 0xffff),
@@ -78,9 +80,11 @@ pub fn compile(rules: &Rules, subjects: Subjects) -> Vec<Instruction> {
     ];
     program.extend(ALLOW);
     if subjects == Subjects::AllButRoot {
+        // A scheduler's daemon opens a job's input and output with only its effective user changed, which a
+        // filter cannot see. PBS opens them only to write, and LSF has changed its real group by then.
         program.extend([
+            skip(SKIP_IF_EQUAL, REQUEST, WRITE_ONLY | CHARACTER_DEVICE, 2 + ALLOW.len()),
             instruction(CALL, 0, 0, 0, CURRENT_UID_GID),
-            instruction(SHIFT_LEFT, RESULT, 0, 0, 32),
             skip(SKIP_UNLESS_EQUAL, RESULT, 0, ALLOW.len()),
         ]);
         program.extend(ALLOW);
@@ -120,8 +124,8 @@ mod tests {
     use super::*;
     use crate::inventory::{DeviceNumber, GuardedMajor};
 
-    fn interpret(program: &[Instruction], context: [u32; 3]) -> bool {
-        let (mut registers, mut next) = ([0; 9], 0);
+    fn interpret(program: &[Instruction], context: [u32; 3], real_ids: u32) -> bool {
+        let (mut registers, mut next) = ([0; 10], 0);
         loop {
             let Instruction { opcode, registers: pair, offset, immediate } = program[next];
             let target = usize::from(if cfg!(target_endian = "little") { pair & 0xf } else { pair >> 4 });
@@ -135,10 +139,22 @@ mod tests {
                 SKIP_UNLESS_EQUAL if value != immediate => next += offset,
                 SKIP_IF_LESS if value < immediate => next += offset,
                 SKIP_IF_AT_MOST if value <= immediate => next += offset,
+                CALL => registers[0] = real_ids,
                 EXIT => return registers[0] == 1,
                 _ => {}
             }
         }
+    }
+
+    #[test]
+    fn root_is_exempt_unless_it_opens_a_file_for_a_job() {
+        let rules = Rules(vec![GuardedMajor { major: 195, spared: [].into(), reach: 255 }]);
+        let program = compile(&rules, Subjects::AllButRoot);
+        let opens =
+            |access: u32, real_ids| interpret(&program, [access | CHARACTER_DEVICE, 195, 0], real_ids);
+        let (read, read_write) = (2 << 16, 6 << 16);
+        assert_eq!([opens(read, 0), opens(read_write, 0)], [true; 2]);
+        assert_eq!([opens(WRITE_ONLY, 0), opens(read, 1000), opens(read_write, 1000)], [false; 3]);
     }
 
     proptest! {
@@ -152,8 +168,8 @@ mod tests {
             for major in 0..7 {
                 for minor in (0..42).chain([0xfffff]) {
                     let expected = rules.allow(DeviceNumber { major, minor });
-                    prop_assert_eq!(interpret(&program, [read_write | CHARACTER_DEVICE, major, minor]), expected);
-                    prop_assert!(interpret(&program, [read_write | block_device, major, minor]));
+                    prop_assert_eq!(interpret(&program, [read_write | CHARACTER_DEVICE, major, minor], 0), expected);
+                    prop_assert!(interpret(&program, [read_write | block_device, major, minor], 0));
                 }
             }
         }

@@ -6,7 +6,7 @@ use std::fmt;
 use rustix::fs::Access;
 use rustix::io::Errno;
 
-use super::probe::{self, Question};
+use super::probe::{self, Probe, Question};
 use super::{Cgroup, FenceError};
 use crate::grant::Grant;
 use crate::inventory::{DeviceFile, DeviceNumber, Unit};
@@ -55,17 +55,29 @@ impl DeviceFiles {
 
     /// What a process in `cgroup` can open.
     pub fn observe_inside(&self, cgroup: &Cgroup, grant: &Grant) -> Result<Vec<Observation>, FenceError> {
-        self.observe(cgroup, None, grant)
+        self.observe(cgroup, None, None, grant)
+    }
+
+    /// As [`Self::observe_inside`], but the probe moves on to `outside` before it ends. So `cgroup` can be
+    /// removed as soon as this returns.
+    pub fn observe_in_passing(
+        &self,
+        cgroup: &Cgroup,
+        outside: &Cgroup,
+        grant: &Grant,
+    ) -> Result<Vec<Observation>, FenceError> {
+        self.observe(cgroup, Some(outside), None, grant)
     }
 
     /// What a process in `cgroup` that is not root's can open.
     pub fn observe_as_user(&self, cgroup: &Cgroup, grant: &Grant) -> Result<Vec<Observation>, FenceError> {
-        self.observe(cgroup, Some(NOBODY), grant)
+        self.observe(cgroup, None, Some(NOBODY), grant)
     }
 
     fn observe(
         &self,
         cgroup: &Cgroup,
+        outside: Option<&Cgroup>,
         user: Option<u32>,
         grant: &Grant,
     ) -> Result<Vec<Observation>, FenceError> {
@@ -73,11 +85,14 @@ impl DeviceFiles {
             return Err(FenceError::Frozen(cgroup.path.clone()));
         }
         let (questions, observations) = self.questions(grant);
-        let answers = probe::ask_inside(&cgroup.door()?, user, &questions);
-        Ok(answered(
-            observations,
-            answers.map_err(FenceError::at("check the fence from inside", &cgroup.path))?,
-        ))
+        let (entrance, exit) = (cgroup.entrance()?, outside.map(Cgroup::entrance).transpose()?);
+        let answers = Probe { entrance: &entrance, exit: exit.as_ref(), user, questions: &questions }.run();
+        let answers = answers.map_err(FenceError::at("check the fence from inside", &cgroup.path))?;
+        let answers = answers.ok_or_else(|| FenceError::NoAnswer(cgroup.path.clone()))?;
+        // The probe ignores modes, so EACCES comes from a security module, which the kernel asks only after
+        // the cgroup has allowed the file. That module may treat the job differently.
+        let of_cgroup = |answer| if answer == Err(Errno::ACCESS) { Ok(()) } else { answer };
+        Ok(answered(observations, answers.into_iter().map(of_cgroup)))
     }
 
     fn questions(&self, grant: &Grant) -> (Vec<Question<'_>>, Vec<Observation>) {

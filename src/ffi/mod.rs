@@ -1,7 +1,6 @@
 //! What it takes to live safely inside someone else's process.
 
 pub mod api;
-pub mod shared_memory;
 
 use std::ffi::{CStr, CString, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;

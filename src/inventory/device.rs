@@ -79,3 +79,10 @@ pub struct GuardedMajor {
     /// "all but these", so it denies one by one up to here.
     pub reach: u32,
 }
+
+impl GuardedMajor {
+    /// Guards a major of which no minor stays open.
+    pub fn closed(major: u32) -> Self {
+        Self { major, spared: BTreeSet::new(), reach: 0 }
+    }
+}

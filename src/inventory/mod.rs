@@ -11,8 +11,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::os::tree::Tree;
 pub use device::{DRM_MAJOR, DeviceFile, DeviceNumber, GuardedMajor, NVIDIA_MAJOR};
-use layout::Layout;
+use layout::{Layout, Witness};
 pub use pci_address::PciAddress;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -67,10 +68,35 @@ pub struct Gpu {
     pub fault: Option<String>,
     /// Why it is unhealthy, although its driver describes it.
     pub sickness: Option<String>,
+    /// What can be expected of its fault or sickness, if it has one.
+    #[serde(default, skip_serializing_if = "Outlook::is_default")]
+    pub outlook: Outlook,
+    /// A passing trouble that has been seen only once, and is therefore not yet believed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suspicion: Option<String>,
     /// Why it is not for jobs, although nothing is wrong.
     pub set_aside: Option<String>,
     pub withheld: bool,
     pub units: Vec<Unit>,
+}
+
+/// What it takes for a GPU's trouble to end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outlook {
+    /// The software is not set up for it, as when its driver is missing. It is fine once that is done.
+    #[default]
+    NeedsSetUp,
+    /// It is hot, or did not answer. That can pass by itself.
+    MayPass,
+    /// The hardware has failed. It waits for a person, even if a reboot hides the fault.
+    Damaged,
+}
+
+impl Outlook {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -174,6 +200,26 @@ impl Inventory {
         counts
     }
 
+    /// Brings the guarded majors up to date after a driver was reloaded, without discovering the node.
+    pub fn guard_against_changes(&mut self, tree: &Tree) {
+        for change in
+            self.layout.changes(tree, |witness| matches!(witness, Witness::Link(_) | Witness::Major(_)))
+        {
+            match change.witness {
+                // The minor was spared because its device was no GPU, which is no longer known.
+                Witness::Link(path) => {
+                    let file = path.rsplit('/').next().and_then(DeviceFile::from_drm_name);
+                    for guarded in self.guarded.iter_mut().filter(|guarded| guarded.major == DRM_MAJOR) {
+                        guarded.spared.retain(|&minor| file.is_none_or(|file| file.number().minor != minor));
+                    }
+                }
+                _ => self
+                    .guarded
+                    .extend(change.now.and_then(|major| major.parse().ok()).map(GuardedMajor::closed)),
+            }
+        }
+    }
+
     /// The faults, then the warnings.
     pub fn problems(&self) -> Vec<String> {
         self.all_faults().into_iter().chain(self.warnings.iter().cloned()).collect()
@@ -181,14 +227,23 @@ impl Inventory {
 
     /// Every fault, of the node and of each GPU that is meant for jobs.
     pub fn all_faults(&self) -> Vec<String> {
-        let mut gpus_by_fault = BTreeMap::<_, Vec<_>>::new();
+        self.faults
+            .iter()
+            .cloned()
+            .chain(self.gpus_by_fault().into_iter().map(|(problem, _)| problem))
+            .collect()
+    }
+
+    /// Groups the GPUs that are meant for jobs by their fault, each group with a text that names them and it.
+    pub fn gpus_by_fault(&self) -> Vec<(String, Vec<&Gpu>)> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
         for gpu in &self.gpus {
             if let Some(fault) = gpu.trouble() {
-                gpus_by_fault.entry(fault).or_default().push(gpu.name.as_str());
+                groups.entry(fault).or_default().push(gpu);
             }
         }
-        let of_gpus = gpus_by_fault.iter().map(|(fault, names)| format!("{}: {fault}", names.join(", ")));
-        self.faults.iter().cloned().chain(of_gpus).collect()
+        let names = |gpus: &[&Gpu]| gpus.iter().map(|gpu| gpu.name.as_str()).collect::<Vec<_>>().join(", ");
+        groups.into_iter().map(|(fault, gpus)| (format!("{}: {fault}", names(&gpus)), gpus)).collect()
     }
 }
 
@@ -207,6 +262,8 @@ impl Gpu {
             tiles: None,
             fault: None,
             sickness: None,
+            outlook: Outlook::default(),
+            suspicion: None,
             set_aside: None,
             withheld: false,
             units: Vec::new(),
@@ -231,6 +288,16 @@ impl Gpu {
         self.why_not_offered().filter(|_| !self.withheld && self.set_aside.is_none())
     }
 
+    /// Whether it is meant for jobs and its hardware has failed.
+    pub fn is_damaged(&self) -> bool {
+        self.trouble().is_some() && self.outlook == Outlook::Damaged
+    }
+
+    /// Names this card wherever it is plugged in, as a configuration that nodes share must.
+    pub fn uuid_or_address(&self) -> String {
+        self.uuid.clone().unwrap_or_else(|| self.pci.to_string())
+    }
+
     pub fn health(&self) -> &'static str {
         match self {
             Self { fault: Some(_), .. } => "unusable",
@@ -246,6 +313,12 @@ impl Gpu {
         if self.units.iter().all(|unit| unit.own_file().is_some()) && !self.units.is_empty() {
             (self.fault, self.sickness) = (None, None);
         }
+    }
+
+    /// For a job that is running already, which neither trouble nor a later configuration may cost its units.
+    pub fn overlook_all_objections(&mut self) {
+        self.overlook_trouble();
+        (self.withheld, self.set_aside) = (false, None);
     }
 }
 

@@ -1,18 +1,19 @@
-//! Lets a process into a job's fence if no other live job has the job's units, and cleans up after jobs.
+//! Lets processes into a job's fence, if no other live job has the job's units.
 
 use std::time::Duration;
 
-use super::{Entry, Job, LedgerError, Lock, Scheduler, Seat, recovery};
+use super::{Entry, Job, LedgerError, Lock, Scheduler, Seat, recovery, release};
 use crate::discover;
 use crate::fence::verify::{self, DeviceFiles};
-use crate::fence::{self, Cgroup, FenceError, Hierarchy, denial};
+use crate::fence::{self, Cgroup, FenceError, Version};
 use crate::grant::Grant;
 use crate::inventory::Inventory;
+use crate::os::budget;
+use crate::os::lock::FileLock;
 use crate::os::process::Process;
-use crate::os::tree::Tree;
 
-/// A process that held much GPU memory takes seconds to end.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a later task of a running job waits to have its leader recorded. It starts either way.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Which cgroup gets the fence.
 pub enum Place {
@@ -23,171 +24,160 @@ pub enum Place {
     Existing { cgroup: Cgroup, process_in: Cgroup },
 }
 
-/// Records the grant, applies and checks the fence, and has `enter` move the job's process in.
-pub fn admit(
-    node: &Inventory,
-    job: &Job,
-    grant: &Grant,
-    place: Place,
-    files: &DeviceFiles,
-    enter: impl FnOnce(&Cgroup) -> Result<(), FenceError>,
-) -> Result<(), LedgerError> {
-    let (home, cgroup, process_in, is_ours) = match place {
-        Place::Below(home) => {
-            let own = home.child(&job.cgroup_name());
-            (home, own.clone(), own, true)
+/// A job's wish to have a task inside its fence.
+pub struct Request<'a> {
+    /// The whole node, from which a lost entry of another job is rebuilt.
+    pub node: &'a Inventory,
+    pub job: &'a Job,
+    pub grant: &'a Grant<'a>,
+    pub place: Place,
+    pub files: &'a DeviceFiles,
+    /// The task's first process, by which the task is found again if its fence is lifted.
+    pub leader: Option<&'a Process>,
+}
+
+impl Request<'_> {
+    /// Records the grant, applies and tries the fence, and has `enter` move the task's processes in.
+    pub fn admit(&self, enter: impl Fn(&Cgroup) -> Result<(), FenceError>) -> Result<(), LedgerError> {
+        let try_and_enter = || {
+            let process_in = self.process_in();
+            verify::require_no_breach(self.grant, &self.files.observe_inside(&process_in, self.grant)?)?;
+            enter(&process_in)
+        };
+        let known = super::find(self.job);
+        // A running job has its units and its fence already. So its next task does not depend on the lock, on
+        // other jobs' entries, or on room in /run.
+        if matches!(&known, Ok(Some(entry)) if self.is_fenced_in(entry)) && try_and_enter().is_ok() {
+            self.record_later_leader();
+            return Ok(());
         }
-        Place::Existing { cgroup, process_in } => (cgroup.clone(), cgroup, process_in, false),
-    };
-    let lock = Lock::take()?;
-    if !grant.units().is_empty() || super::find(job).is_err() {
-        require_free(job, grant, &cgroup, recovery::whole_ledger(&lock, &home, node, files)?)?;
+        if matches!(known, Ok(None)) {
+            discover::recheck(&self.node.layout, self.grant.units())?;
+        }
+        // The lock is not held while the fence is tried, so a probe that hangs delays no other job.
+        let admitted = self.reserve_and_fence().and_then(|_starting| Ok(try_and_enter()?));
+        if admitted.as_ref().is_err_and(|error| !error.is_timeout()) {
+            let _ = self.give_up();
+        }
+        admitted
     }
-    let mut entry = match super::find(job)? {
-        Some(entry) => Entry { job: job.clone(), ..entry },
-        None => match grant.gpus().find(|gpu| discover::is_lost(&Tree::live(), gpu)) {
-            Some(lost) => return Err(LedgerError::Lost(lost.name.clone())),
-            None => Entry::new(job.clone(), grant, Vec::new()),
-        },
-    };
-    let fence_and_enter = || {
-        if !entry.cgroups().any(|fenced| *fenced == cgroup) {
+
+    /// Frees the units of a job that could not be admitted, unless it has other tasks.
+    fn give_up(&self) -> Result<bool, LedgerError> {
+        if let Some(leader) = self.leader_to_record() {
+            super::amend(self.job, |entry| entry.leaders.retain(|known| known.pid != leader.pid))?;
+        }
+        release::forget_if_vacant(self.job)
+    }
+
+    /// Takes the units and fences the cgroup. They stay the job's for as long as the result is kept.
+    fn reserve_and_fence(&self) -> Result<FileLock, LedgerError> {
+        let (lock, cgroup) = (Lock::take()?, self.cgroup());
+        if !self.grant.units().is_empty() || super::find(self.job).is_err() {
+            let (Place::Below(home) | Place::Existing { cgroup: home, .. }) = &self.place;
+            self.require_free(recovery::whole_ledger(&lock, home, self.node, self.files)?)?;
+        }
+        let mut entry = match super::find(self.job)? {
+            Some(entry) => Entry { job: self.job.clone(), ..entry },
+            None => Entry::new(self.job.clone(), self.grant, Vec::new()),
+        };
+        let (starting, is_fenced) = (lock.mark_as_starting(self.job)?, self.is_fenced_in(&entry));
+        let is_ours = matches!(self.place, Place::Below(_));
+        if !is_fenced {
             if is_ours {
                 cgroup.create()?;
             }
-            // Recorded first, since this fence can open units to a process that is there already. If we die
-            // before it is whole, the next try fails its check.
             entry.add_seat(Seat::new(cgroup.clone(), is_ours));
-            super::record(&entry)?;
-            fence::apply(&cgroup, &grant.rules())?;
         }
-        verify::require_no_breach(grant, &files.observe_inside(&process_in, grant)?)?;
-        Ok(enter(&process_in)?)
-    };
-    let admitted = fence_and_enter();
-    if admitted.is_err() && is_ours {
-        cgroup.remove();
+        if let Some(leader) = self.leader_to_record() {
+            entry.add_leader(leader.id());
+        }
+        // It is recorded first, since this fence can open units to a process that is there already. If we die
+        // before the fence is whole, the next try fails its check.
+        if let Err(error) = super::record(&entry) {
+            if is_ours && !is_fenced {
+                cgroup.remove();
+            }
+            return Err(error.into());
+        }
+        if !is_fenced {
+            fence::apply(&cgroup, &self.grant.rules())?;
+        }
+        Ok(starting)
     }
-    admitted
+
+    fn require_free(&self, mut others: Vec<Entry>) -> Result<(), LedgerError> {
+        let (own, cgroup) = (self.job.file_name(), self.cgroup());
+        others.retain(|other| other.job.file_name() != own);
+        for &unit in self.grant.units() {
+            let holders: Vec<_> = others.iter().filter(|other| other.overlap(unit).is_some()).collect();
+            // A fence inside a job's fence takes nothing from anyone else.
+            if holders.iter().any(|holder| holder.encloses(&cgroup)) {
+                continue;
+            }
+            for holder in holders {
+                if holder.job.is_forgotten() {
+                    release::evict(holder);
+                }
+                if !holder.vacate() {
+                    return Err(LedgerError::Held {
+                        unit: unit.unit.name.clone(),
+                        holder: holder.job.clone(),
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The cgroup that carries the fence.
+    fn cgroup(&self) -> Cgroup {
+        match &self.place {
+            Place::Below(home) => home.child(&self.job.cgroup_name()),
+            Place::Existing { cgroup, .. } => cgroup.clone(),
+        }
+    }
+
+    /// The cgroup in which the task's processes are to be.
+    fn process_in(&self) -> Cgroup {
+        match &self.place {
+            Place::Below(_) => self.cgroup(),
+            Place::Existing { process_in, .. } => process_in.clone(),
+        }
+    }
+
+    fn is_fenced_in(&self, entry: &Entry) -> bool {
+        entry.cgroups().any(|fenced| *fenced == self.cgroup())
+    }
+
+    /// Only on cgroup v1 does systemd move a process out of its fence.
+    fn leader_to_record(&self) -> Option<&Process> {
+        self.leader.filter(|_| self.cgroup().version == Version::V1)
+    }
+
+    fn record_later_leader(&self) {
+        if let Some(leader) = self.leader_to_record().map(Process::id) {
+            let _ =
+                budget::within(LEADER_TIMEOUT, || super::amend(self.job, |entry| entry.add_leader(leader)));
+        }
+    }
 }
 
-/// Whether `admit` made this cgroup.
+/// Whether [`Request::admit`] made this cgroup.
 pub fn is_a_jobs(cgroup: &Cgroup) -> bool {
     Job::of_cgroup(cgroup).is_some()
 }
 
-/// Looks at or changes cgroups while no other process of ours does.
-pub fn exclusively<T>(act: impl FnOnce() -> Result<T, FenceError>) -> Result<T, LedgerError> {
-    // Where the lock cannot be made, no other process gets it either, and GPUs must be closed all the same.
-    let _lock = match Lock::take() {
-        Err(error) if error.is_timeout() => return Err(error.into()),
-        lock => lock.ok(),
-    };
-    Ok(act()?)
-}
-
-/// Puts a scheduler's daemon under the [`denial`], cleans up, and tries whether a job could be admitted beside it.
-pub fn prepare_host(daemon: &Process, node: &Inventory) -> Result<(), LedgerError> {
-    let hierarchy = Hierarchy::find()?;
-    exclusively(|| denial::impose(&hierarchy, daemon, &Grant::new(node, [])))?;
-    let home = denial::outside(hierarchy.cgroup_of(daemon.pid)?);
-    recover(&home, node);
-    sweep()?;
-    try_out(home, node)
-}
-
-/// What stays damaged is reported by each grant that it stops.
-pub fn recover(home: &Cgroup, node: &Inventory) {
-    let rebuild = || recovery::whole_ledger(&Lock::take()?, home, node, &DeviceFiles::find()?);
-    let _ = rebuild();
-}
-
 /// Admits a job that holds nothing and has no process, and forgets it again.
-pub fn try_out(home: Cgroup, node: &Inventory) -> Result<(), LedgerError> {
+pub fn try_out(home: &Cgroup, node: &Inventory) -> Result<(), LedgerError> {
     let run = rustix::thread::gettid().as_raw_nonzero().get().unsigned_abs().into();
-    let trial = Job { scheduler: Scheduler::Run, id: "trial".to_owned(), run, witness: None };
-    let outcome =
-        admit(node, &trial, &Grant::new(node, []), Place::Below(home), &DeviceFiles::find()?, |_| Ok(()));
-    outcome.and(forget_if_vacant(&trial).map(drop))
-}
-
-fn require_free(
-    job: &Job,
-    grant: &Grant,
-    cgroup: &Cgroup,
-    mut others: Vec<Entry>,
-) -> Result<(), LedgerError> {
-    let own = job.file_name();
-    others.retain(|other| other.job.file_name() != own);
-    for &unit in grant.units() {
-        let holders: Vec<_> = others.iter().filter(|other| other.overlap(unit).is_some()).collect();
-        // A fence inside a job's fence takes nothing from anyone else.
-        if holders.iter().any(|holder| holder.encloses(cgroup)) {
-            continue;
-        }
-        for holder in holders {
-            if holder.job.is_forgotten() {
-                evict(holder);
-            }
-            if !holder.vacate() {
-                return Err(LedgerError::Held { unit: unit.unit.name.clone(), holder: holder.job.clone() });
-            }
-        }
-    }
-    Ok(())
-}
-
-/// For a job that is over. What it leaves running is killed only if it could open a GPU.
-fn evict(entry: &Entry) {
-    if entry.units().next().is_some() && entry.is_live() {
-        log::info!("killing the processes that {} left behind", entry.job);
-        entry.cgroups().for_each(|cgroup| _ = cgroup.kill_all(KILL_PATIENCE));
-    }
-}
-
-/// Ends the runs of a job up to `last_run`, and says whether their units are free.
-pub fn dismiss(job: &Job, last_run: u64) -> Result<bool, LedgerError> {
-    let mut runs =
-        super::entries().flatten().filter(|entry| entry.job.has_id_of(job) && entry.job.run <= last_run);
-    runs.try_fold(true, |are_free, entry| Ok(dismiss_run(&entry)? && are_free))
-}
-
-/// Says whether its units are free. What cannot be killed keeps them.
-pub fn dismiss_run(entry: &Entry) -> Result<bool, LedgerError> {
-    evict(entry);
-    if forget_if_vacant(&entry.job)? || entry.gpus.is_empty() {
-        return Ok(true);
-    }
-    amend(&entry.job, |entry| entry.taken_back = entry.unit_names().collect()).map(|()| false)
-}
-
-/// Says whether the job had no process left.
-pub fn forget_if_vacant(job: &Job) -> Result<bool, LedgerError> {
-    let _lock = Lock::take()?;
-    let is_vacant = super::find(job)?.is_none_or(|entry| entry.vacate());
-    if is_vacant {
-        super::forget(job);
-    }
-    Ok(is_vacant)
-}
-
-/// Changes a job's entry, if it has one.
-pub fn amend(job: &Job, change: impl FnOnce(&mut Entry)) -> Result<(), LedgerError> {
-    let _lock = Lock::take()?;
-    let Some(mut entry) = super::find(job)? else { return Ok(()) };
-    change(&mut entry);
-    Ok(super::record(&entry)?)
-}
-
-/// Cleans up after the jobs whose end we missed. One that its scheduler still knows may start another task.
-pub fn sweep() -> Result<(), LedgerError> {
-    recovery::remove_litter();
-    for entry in super::entries().flatten() {
-        if entry.job.is_forgotten() {
-            dismiss_run(&entry)?;
-        } else if (entry.job.witness.is_none() || entry.job.has_lost_its_witness()) && !entry.is_live() {
-            forget_if_vacant(&entry.job)?;
-        }
-    }
-    Ok(())
+    let job = &Job { scheduler: Scheduler::Run, id: "trial".to_owned(), run, witness: None };
+    let (grant, files) = (&Grant::new(node, []), &DeviceFiles::find()?);
+    let request = Request { node, job, grant, place: Place::Below(home.clone()), files, leader: None };
+    let outcome = match request.admit(|_| Ok(())) {
+        // No answer is tried again before it is believed.
+        Err(LedgerError::Fence(FenceError::NoAnswer(_))) => request.admit(|_| Ok(())),
+        outcome => outcome,
+    };
+    outcome.and(release::forget_if_vacant(job).map(drop))
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::fence::Cgroup;
 use crate::grant::Grant;
 use crate::inventory::{Gpu, Inventory, UnitRef};
+use crate::os::process::{Process, ProcessId};
 
 const CGROUP_PREFIX: &str = "gpufence-";
 /// Leaves room for our prefix and the run within a file name's 255 bytes.
@@ -55,9 +56,12 @@ pub struct Entry {
     /// The number by which Slurm's controller knows each of the units.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub slurm_indices: Vec<usize>,
-    /// It was started in audit mode, with no fence of ours.
+    /// It was started in audit mode or before gpufence was installed, with no fence of ours.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_unfenced: bool,
+    /// The first processes of its tasks. They show that the job is alive, and where, if it is outside its seats.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub leaders: Vec<ProcessId>,
 }
 
 impl Scheduler {
@@ -73,9 +77,14 @@ impl Scheduler {
 
 impl Job {
     pub fn file_name(&self) -> String {
+        format!("{}{}", self.file_name_prefix(), self.run)
+    }
+
+    /// The part of the file name that all of its runs share.
+    pub(super) fn file_name_prefix(&self) -> String {
         let plain = |c: char| if c.is_ascii_alphanumeric() || ".-[]".contains(c) { c } else { '_' };
         let id: String = self.id.chars().take(MAX_ID_IN_NAME).map(plain).collect();
-        format!("{}-{id}-{}", self.scheduler.name(), self.run)
+        format!("{}-{id}-", self.scheduler.name())
     }
 
     /// The name of the cgroup that we make for it.
@@ -148,6 +157,7 @@ impl Entry {
             refusal: None,
             slurm_indices: Vec::new(),
             is_unfenced: false,
+            leaders: Vec::new(),
         }
     }
 
@@ -174,6 +184,8 @@ impl Entry {
         let (held, job) = (self.overlap(unit)?, &self.job);
         let reason = if !held.is_same_as(unit) {
             format!("{job} still holds this part of the GPU, from before it was repartitioned")
+        } else if self.is_unfenced && job.scheduler == scheduler {
+            format!("{job} started without a fence, and may use it")
         } else if job.scheduler != scheduler || self.taken_back.contains(&unit.unit.name) {
             format!("the processes of {job} still hold it")
         } else {
@@ -187,7 +199,23 @@ impl Entry {
     }
 
     pub fn is_live(&self) -> bool {
-        self.cgroups().any(Cgroup::is_populated)
+        self.cgroups().any(Cgroup::is_populated) || self.is_live_outside_its_seats()
+    }
+
+    pub fn live_leaders(&self) -> Vec<Process> {
+        self.leaders.iter().filter_map(|leader| leader.find()).collect()
+    }
+
+    fn is_live_outside_its_seats(&self) -> bool {
+        let is_known_only_by_its_witness =
+            self.is_unfenced && self.leaders.is_empty() && self.job.witness.is_some();
+        !self.live_leaders().is_empty() || (is_known_only_by_its_witness && !self.job.has_lost_its_witness())
+    }
+
+    /// Notes the first process of another task, and forgets those of tasks that have ended.
+    pub(super) fn add_leader(&mut self, leader: ProcessId) {
+        self.leaders.retain(|known| *known != leader && known.find().is_some());
+        self.leaders.push(leader);
     }
 
     pub fn encloses(&self, cgroup: &Cgroup) -> bool {
@@ -201,6 +229,9 @@ impl Entry {
 
     /// Whether the job has no process left. Removing a cgroup proves that where a listing could miss one.
     pub(super) fn vacate(&self) -> bool {
+        if super::is_starting(&self.job) || self.is_live_outside_its_seats() {
+            return false;
+        }
         let mut seats = self.seats.iter().filter(|seat| seat.exists());
         seats.all(
             |seat| if seat.is_ours { seat.cgroup.remove_once_ended() } else { !seat.cgroup.is_populated() },
@@ -215,7 +246,7 @@ mod tests {
     #[test]
     fn an_entry_of_format_1_opens_whole() {
         let stored = include_bytes!("../../tests/formats/ledger-1.json");
-        let entry: Entry = crate::os::stored::decode(stored).unwrap();
+        let entry: Entry = crate::os::stored::decode(crate::ledger::FORMAT, stored).unwrap();
         assert_eq!(entry.job.file_name(), "pbs-7[2].server-3");
         assert_eq!(entry.units().map(|held| held.unit.name.as_str()).collect::<Vec<_>>(), ["gpu0p1"]);
         assert_eq!((entry.seats[0].inode, entry.taken_back.len()), (Some(41), 1));

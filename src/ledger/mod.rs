@@ -5,34 +5,36 @@
 
 pub mod admission;
 mod entry;
+pub mod host;
+pub mod lifted;
 mod recovery;
+pub mod release;
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::fs::{FlockOperation, flock};
-use rustix::io::Errno;
-
-use crate::discover::OFF_THE_BUS;
+use crate::discover::Mishap;
 use crate::fence::FenceError;
+use crate::os::lock::FileLock;
 use crate::os::stored::{self, WriteError};
 use crate::os::tree::{ReadError, Tree};
 pub use entry::{Entry, Job, Scheduler, Seat};
 
+const FORMAT: u32 = 1;
 const FOLDER: &str = "/run/gpufence/jobs";
+/// Has a file for each job, which is locked while the job's fence is being made and tried.
+const STARTING: &str = "/run/gpufence/starting";
 const LOCK: &str = "/run/gpufence/jobs.lock";
 /// Longer than a holder of the lock waits for the processes that it has killed.
-const LOCK_PATIENCE: Duration = Duration::from_secs(12);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(12);
 
 #[derive(Debug, thiserror::Error)]
 pub enum LedgerError {
     #[error("{unit} is still held by {holder}")]
     Held { unit: String, holder: Job },
-    #[error("{0}: {OFF_THE_BUS}")]
-    Lost(String),
+    #[error(transparent)]
+    Gpu(#[from] Mishap),
     #[error(transparent)]
     Fence(#[from] FenceError),
     #[error(transparent)]
@@ -41,59 +43,88 @@ pub enum LedgerError {
     Unwritable(#[from] WriteError),
 }
 
+impl LedgerError {
+    /// Whether something merely did not answer in time, which does not yet show a fault.
+    pub fn is_timeout(&self) -> bool {
+        match self {
+            Self::Unwritable(error) => error.is_timeout(),
+            Self::Fence(FenceError::Kernel { cause, .. }) => cause.kind() == std::io::ErrorKind::TimedOut,
+            _ => false,
+        }
+    }
+}
+
 fn path_of(job: &Job) -> PathBuf {
     Path::new(FOLDER).join(format!("{}.json", job.file_name()))
 }
 
 pub fn find(job: &Job) -> Result<Option<Entry>, ReadError> {
-    stored::load(&path_of(job))
+    stored::load(&path_of(job), FORMAT)
 }
 
 /// Also those of jobs whose processes are gone. One damaged file does not hide the others.
 pub fn entries() -> impl Iterator<Item = Result<Entry, ReadError>> {
+    entries_named(String::new())
+}
+
+/// Returns the readable entries of all runs or steps that have `job`'s id.
+pub fn runs_of(job: &Job) -> impl Iterator<Item = Entry> {
+    entries_named(job.file_name_prefix()).flatten().filter(|entry| entry.job.has_id_of(job))
+}
+
+fn entries_named(prefix: String) -> impl Iterator<Item = Result<Entry, ReadError>> {
     let (names, unlisted) = match Tree::live().names(FOLDER) {
         Ok(names) => (names, None),
         Err(error) => (Vec::new(), Some(Err(error))),
     };
-    let names = names.into_iter().filter(|name| name.ends_with(".json"));
-    names.filter_map(|name| stored::load(&Path::new(FOLDER).join(name)).transpose()).chain(unlisted)
+    let names = names.into_iter().filter(move |name| name.starts_with(&prefix) && name.ends_with(".json"));
+    names.filter_map(|name| stored::load(&Path::new(FOLDER).join(name), FORMAT).transpose()).chain(unlisted)
 }
 
 pub fn record(entry: &Entry) -> Result<(), WriteError> {
-    stored::save(&path_of(&entry.job), entry)
+    stored::save(&path_of(&entry.job), FORMAT, entry)
 }
 
-pub fn forget(job: &Job) {
-    let _ = fs::remove_file(path_of(job));
+/// Removes a job's entry. Returns false if this process was not permitted to.
+pub fn forget(job: &Job) -> bool {
+    !fs::remove_file(path_of(job)).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
 }
 
-/// Held from the look at who has a unit until the new job's process is in its cgroup.
+/// Changes a job's entry, if it has one.
+pub fn amend(job: &Job, change: impl FnOnce(&mut Entry)) -> Result<(), LedgerError> {
+    let _lock = Lock::take()?;
+    let Some(mut entry) = find(job)? else { return Ok(()) };
+    change(&mut entry);
+    Ok(record(&entry)?)
+}
+
+fn starting_file(job: &Job) -> PathBuf {
+    Path::new(STARTING).join(job.file_name())
+}
+
+/// Whether the job's fence is being made or tried now. It then holds its units, although it has no process yet.
+pub fn is_starting(job: &Job) -> bool {
+    FileLock::is_taken(&starting_file(job))
+}
+
+/// Held while a process looks at who has a unit and changes that.
 struct Lock {
-    _file: File,
+    _lock: FileLock,
 }
 
 impl Lock {
     fn take() -> Result<Self, WriteError> {
-        let take = || {
-            stored::make_run_folder()?;
-            // Whoever can open it can hold it.
-            let file = File::options().append(true).create(true).mode(0o600).open(LOCK)?;
-            let deadline = Instant::now() + LOCK_PATIENCE;
-            loop {
-                match flock(&file, FlockOperation::NonBlockingLockExclusive) {
-                    Err(Errno::WOULDBLOCK) if Instant::now() < deadline => {
-                        std::thread::sleep(Duration::from_millis(1))
-                    }
-                    Err(Errno::WOULDBLOCK) => {
-                        return Err(io::Error::new(
-                            io::ErrorKind::TimedOut,
-                            "another process keeps it locked",
-                        ));
-                    }
-                    locked => return Ok(locked.map(|()| Self { _file: file })?),
-                }
-            }
-        };
-        take().map_err(|cause| WriteError { path: LOCK.into(), cause })
+        Ok(Self { _lock: FileLock::exclusive(LOCK.as_ref(), LOCK_TIMEOUT)? })
+    }
+
+    /// Makes [`is_starting`] true for `job` until the result is dropped or this process dies.
+    fn mark_as_starting(&self, job: &Job) -> Result<FileLock, WriteError> {
+        FileLock::shared(&starting_file(job), LOCK_TIMEOUT)
+    }
+
+    fn remove_starting_file(&self, job: &Job) {
+        if !is_starting(job) {
+            let _ = fs::remove_file(starting_file(job));
+        }
     }
 }

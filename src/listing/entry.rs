@@ -10,7 +10,10 @@ use crate::node::Node;
 extern "C" fn gpufence_inventory_json() -> *mut c_char {
     let failure = |cause: &str| serde_json::json!({"schema": 1, "error": cause}).to_string();
     let (report, messages) = collecting_log(|| {
-        let node = Node::for_scheduler().map_err(|error| error.to_string())?;
+        let node = Node::for_scheduler();
+        if let Some(mistake) = node.config.mistake.as_ref().filter(|_| node.config.is_unknown()) {
+            return Err(mistake.to_string());
+        }
         serde_json::to_string(&Listing::of_this_machine(&node).report()).map_err(|error| error.to_string())
     });
     let panic_text = || Err(messages.last().map(|(_, text)| text.clone()).unwrap_or_default());

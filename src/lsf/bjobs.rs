@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::net::UdpSocket;
+use std::io::ErrorKind;
+use std::net::{ToSocketAddrs, UdpSocket};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -36,6 +37,15 @@ struct Listing {
     records: Vec<Record>,
 }
 
+/// Where LSF says that a job runs.
+#[derive(Debug, PartialEq)]
+pub enum Location {
+    Here,
+    Elsewhere,
+    /// The name cannot be looked up. It may be ours, or that of a group of hosts.
+    Unknown,
+}
+
 impl Record {
     /// From `4*a.example:b`.
     fn hosts(&self) -> impl Iterator<Item = &str> {
@@ -46,13 +56,25 @@ impl Record {
         self.hosts().any(|host| Some(host) != self.hosts().next())
     }
 
-    /// Whether this is its first host, under the kernel's name or that of one of our addresses.
-    pub fn is_here(&self) -> bool {
+    /// Compares its first host with the kernel's name for this one, and with this one's addresses.
+    pub fn location(&self) -> Location {
         let short = |name: &str| name.split('.').next().unwrap_or_default().to_ascii_lowercase();
-        let own = short(&rustix::system::uname().nodename().to_string_lossy());
-        self.hosts().next().is_some_and(|host| {
-            short(host) == own || (!host.is_empty() && UdpSocket::bind((host, 0)).is_ok())
-        })
+        let Some(host) = self.hosts().next().filter(|host| !host.is_empty()) else {
+            return Location::Unknown;
+        };
+        if short(host) == short(&rustix::system::uname().nodename().to_string_lossy()) {
+            return Location::Here;
+        }
+        let addresses = (host, 0).to_socket_addrs().into_iter().flatten();
+        let failures: Vec<_> =
+            addresses.map(|address| UdpSocket::bind(address).err().map(|error| error.kind())).collect();
+        if failures.contains(&None) {
+            Location::Here
+        } else if failures.contains(&Some(ErrorKind::AddrNotAvailable)) {
+            Location::Elsewhere
+        } else {
+            Location::Unknown
+        }
     }
 }
 
@@ -111,13 +133,14 @@ impl Bjobs {
         if self.is_fork {
             return self.job_of_fork(&id);
         }
-        self.record("user stat exec_host effective_resreq", &id)
+        // Without -X, bjobs prints the name of a condensed host group in place of the host's.
+        self.record(&["-X"], "user stat exec_host effective_resreq", &id)
     }
 
     fn job_of_fork(&self, id: &str) -> Result<Option<Record>, String> {
         let (record, long) = std::thread::scope(|scope| {
             let long = scope.spawn(|| self.run(&["-UF", id]));
-            (self.record("user stat exec_host", id), long.join())
+            (self.record(&[], "user stat exec_host", id), long.join())
         });
         let Some(mut record) = record? else { return Ok(None) };
         let (long, _) = long.map_err(|_| "internal error")??;
@@ -128,8 +151,8 @@ impl Bjobs {
         Ok(Some(record))
     }
 
-    fn record(&self, fields: &str, id: &str) -> Result<Option<Record>, String> {
-        let (stdout, stderr) = self.run(&["-json", "-o", fields, id])?;
+    fn record(&self, options: &[&str], fields: &str, id: &str) -> Result<Option<Record>, String> {
+        let (stdout, stderr) = self.run(&[options, &["-json", "-o", fields, id]].concat())?;
         let is_unknown = |message: &str| message.contains("is not found");
         match serde_json::from_str(&stdout).map(|listing: Listing| <[Record; 1]>::try_from(listing.records)) {
             Ok(Ok([record])) if record.error.is_empty() => Ok(Some(record)),

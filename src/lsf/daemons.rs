@@ -1,11 +1,11 @@
 //! LSF's daemons and cgroups, and the denial that keeps GPUs from whatever they start.
 
-use super::Outcome;
 use super::protocol::JobId;
+use super::{Outcome, earlier};
 use crate::fence::{Cgroup, Hierarchy, Version, denial};
 use crate::grant::Grant;
 use crate::inventory::Inventory;
-use crate::ledger::{LedgerError, admission};
+use crate::ledger::{self, LedgerError, admission};
 use crate::node::Node;
 use crate::os::process::Process;
 
@@ -16,10 +16,6 @@ fn runs(process: &Process, name: &str) -> bool {
     process.program().is_some_and(|path| path.ends_with(name))
 }
 
-fn is_roots(process: &Process) -> bool {
-    process.user_ids().is_some_and(|[real, ..]| real == 0)
-}
-
 fn is_of_lsf(process: &Process) -> bool {
     runs(process, "sbatchd") || runs(process, "res")
 }
@@ -27,7 +23,7 @@ fn is_of_lsf(process: &Process) -> bool {
 /// The daemons that start users' processes, without the children that they fork for it.
 pub fn all() -> impl Iterator<Item = Process> {
     let is_child = |process: &Process| process.ancestors().next().is_some_and(|parent| is_of_lsf(&parent));
-    Process::all().filter(move |process| is_of_lsf(process) && is_roots(process) && !is_child(process))
+    Process::all().filter(move |process| is_of_lsf(process) && process.is_roots() && !is_child(process))
 }
 
 pub fn sbatchd() -> Option<Process> {
@@ -41,9 +37,20 @@ pub fn deny_all(inventory: &Inventory) -> Result<(), LedgerError> {
     }
     let (hierarchy, nothing) = (Hierarchy::find()?, Grant::new(inventory, []));
     if hierarchy.top().version == Version::V2 {
-        admission::exclusively(|| denial::impose_overridable(&hierarchy.top().child(JOB_TREE), &nothing))?;
+        denial::impose_overridable(&hierarchy.top().child(JOB_TREE), &nothing)?;
     }
-    outside_jobs(&hierarchy).try_for_each(|daemon| admission::prepare_host(&daemon, inventory))
+    outside_jobs(&hierarchy).try_for_each(|daemon| deny(&hierarchy, &daemon, inventory))
+}
+
+/// Puts one daemon under the denial, and deals with what it has started before that.
+fn deny(hierarchy: &Hierarchy, daemon: &Process, inventory: &Inventory) -> Result<(), LedgerError> {
+    // Whatever comes of the search, the daemon must be denied.
+    let recorded = match denial::is_denied(&hierarchy.cgroup_of(daemon.pid)?) {
+        true => Ok(()),
+        false => earlier::record(hierarchy, inventory),
+    };
+    ledger::host::prepare(daemon, inventory).and(recorded)?;
+    ledger::host::deny_earlier_tasks(daemon)
 }
 
 /// The `res` of an interactive job looks like a daemon once its sbatchd has restarted.
@@ -67,7 +74,7 @@ impl Lineage {
     pub fn of(caller: &Process) -> Option<Self> {
         let above = caller.ancestors().skip_while(|process| !is_of_lsf(process));
         let processes: Vec<_> = above.take_while(is_of_lsf).collect();
-        processes.last().is_some_and(is_roots).then_some(Self { processes })
+        processes.last().is_some_and(Process::is_roots).then_some(Self { processes })
     }
 
     /// The child of sbatchd that is still root's and has yet to become the job, and the daemon.
@@ -76,7 +83,7 @@ impl Lineage {
         let [starter, .., daemon] = &self.processes[..] else { return None };
         [starter, daemon]
             .iter()
-            .all(|process| runs(process, "sbatchd") && is_roots(process))
+            .all(|process| runs(process, "sbatchd") && process.is_roots())
             .then_some((starter, daemon))
     }
 
@@ -88,7 +95,7 @@ impl Lineage {
                 && !is_fenced(hierarchy, &cgroup)
                 && job_cgroup(hierarchy, &cgroup).is_none()
             {
-                admission::prepare_host(process, &node.for_launch()?)?;
+                deny(hierarchy, process, &node.for_launch()?)?;
             }
         }
         Ok(())

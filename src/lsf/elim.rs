@@ -29,8 +29,8 @@ impl Wanted {
     }
 
     pub fn record(&self, node: &Node) -> String {
-        let jobs: Vec<_> = ledger::entries().flatten().collect();
-        self.line(values(&node.no_older_than(SNAPSHOT_LIFE), &jobs))
+        let jobs: Result<Vec<_>, _> = ledger::entries().collect();
+        self.line(values(&node.no_older_than(SNAPSHOT_LIFE), jobs.as_deref().ok()))
     }
 
     /// For when the node cannot be read: no unit, and no reading.
@@ -48,10 +48,13 @@ impl Wanted {
 }
 
 /// Totals, since LSF subtracts its jobs' reservations itself. We subtract the holds that it does not know of.
-fn values(inventory: &Inventory, jobs: &[Entry]) -> BTreeMap<String, i64> {
+///
+/// `jobs` is `None` if the ledger is damaged. The service then grants nothing, so nothing is counted.
+fn values(inventory: &Inventory, jobs: Option<&[Entry]>) -> BTreeMap<String, i64> {
     let mut values = BTreeMap::new();
     for unit in inventory.offered() {
-        let is_blocked = jobs.iter().any(|job| job.hold_unknown_to(Scheduler::Lsf, unit).is_some());
+        let is_blocked = jobs
+            .is_none_or(|jobs| jobs.iter().any(|job| job.hold_unknown_to(Scheduler::Lsf, unit).is_some()));
         *values.entry(resources::of_type(&unit.unit.type_name)).or_default() += i64::from(!is_blocked);
     }
     let hottest = inventory.gpus.iter().filter_map(|gpu| gpu.temperature_c).reduce(f64::max);
@@ -76,7 +79,7 @@ mod tests {
             Wanted::new(Some("licence gres_t4\tgres_h100 gres_h100 gpufence_unhealthy gpufence_temp"))
                 .unwrap();
         assert_eq!(
-            wanted.line(values(&node, &[])),
+            wanted.line(values(&node, Some(&[]))),
             "4 gpufence_temp 62 gpufence_unhealthy 2 gres_h100 2 gres_t4 0\n"
         );
         assert!(Wanted::new(Some("licence ngpus")).is_none() && Wanted::new(Some("")).is_none());

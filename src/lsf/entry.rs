@@ -11,6 +11,6 @@ unsafe extern "C" fn gpufence_elim_record(lsf_resources: *const c_char) -> *mut 
     // SAFETY: the header demands null or a C string.
     let names = unsafe { api::copy_of(lsf_resources) };
     let Some(wanted) = Wanted::new(names.as_deref()) else { return std::ptr::null_mut() };
-    let (record, _) = api::collecting_log(|| Node::for_scheduler().ok().map(|node| wanted.record(&node)));
-    api::hand_over(record.flatten().unwrap_or_else(|| wanted.blank_record()))
+    let (record, _) = api::collecting_log(|| wanted.record(&Node::for_scheduler()));
+    api::hand_over(record.unwrap_or_else(|| wanted.blank_record()))
 }

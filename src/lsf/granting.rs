@@ -3,23 +3,23 @@
 use std::sync::Mutex;
 use std::time::Instant;
 
-use super::bjobs::{Bjobs, Record};
+use super::audit::audit;
+use super::bjobs::{Bjobs, Location, Record};
 use super::protocol::JobId;
 use super::requirement::{self, Reservation};
-use super::{Outcome, daemons, resources};
+use super::{Outcome, daemons, earlier, resources};
 use crate::fence::verify::DeviceFiles;
 use crate::fence::{Cgroup, Hierarchy, denial};
 use crate::ffi;
 use crate::grant::{Grant, choose};
 use crate::inventory::{Inventory, UnitRef};
-use crate::ledger::admission::{self, Place};
-use crate::ledger::{self, Entry, Job, LedgerError, Scheduler};
+use crate::ledger::admission::{self, Place, Request};
+use crate::ledger::{self, Entry, Job, LedgerError, Scheduler, release};
 use crate::node::Node;
-use crate::os::process::Process;
+use crate::os::process::{Pinned, Process};
 use crate::os::tree::ReadError;
 
 const OF_ANOTHER_JOB: &str = "the caller belongs to another job";
-const STARTED_STATES: [&str; 4] = ["RUN", "USUSP", "SSUSP", "UNKWN"];
 
 /// Two jobs must not choose from the same free units. It counts the grants, so that a job can tell
 /// whether what it read during its query is still true.
@@ -37,7 +37,7 @@ pub struct Claim<'a> {
     caller: &'a Caller,
     hierarchy: &'a Hierarchy,
     /// The process that is to become the job, and its cgroup.
-    starter: &'a Process,
+    starter: &'a Pinned,
     current: Cgroup,
     /// The cgroup that LSF has made for the job, whose name proves the id.
     of_lsf: Option<Cgroup>,
@@ -46,13 +46,11 @@ pub struct Claim<'a> {
 impl<'a> Claim<'a> {
     pub fn new(
         id: JobId,
-        starter: &'a Process,
+        starter: &'a Pinned,
         caller: &'a Caller,
         hierarchy: &'a Hierarchy,
     ) -> Outcome<Self> {
-        let witness = Some(format!("/proc/{}", starter.pid).into());
-        let job = Job { scheduler: Scheduler::Lsf, id: id.to_string(), run: starter.started, witness };
-        let current = hierarchy.cgroup_of(starter.pid)?;
+        let (job, current) = (ledger_job(id, &starter.process), hierarchy.cgroup_of(starter.process.pid)?);
         let of_lsf = match daemons::job_cgroup(hierarchy, &current) {
             Some((named, _)) if named != id => return Err(OF_ANOTHER_JOB.into()),
             found => found.map(|(_, cgroup)| cgroup),
@@ -68,7 +66,7 @@ impl<'a> Claim<'a> {
             .flatten()
             .filter(|entry| entry.job.file_name() == self.job.file_name())
         {
-            let inventory = node.for_launch()?;
+            let inventory = node.for_running_job()?;
             return self.admit(
                 &inventory,
                 &Grant::of_all(&entry.as_granted(&inventory)),
@@ -94,6 +92,7 @@ impl<'a> Claim<'a> {
         let (inventory, files, holders) = meanwhile.map_err(|_| "internal error")?;
         let (record, inventory, files) = (record?.ok_or("LSF does not know it")?, &inventory?, files?);
         self.require_own(&record)?;
+        earlier::forget(&self.job);
         let (reservation, refusal) = match reserved(&record) {
             Ok(reservation) => (reservation, None),
             Err(refusal) => (Reservation::new(), Some(refusal)),
@@ -109,12 +108,12 @@ impl<'a> Claim<'a> {
             self.admit(inventory, &grant, &files).map(|()| grant)
         };
         let grant = attempt(Some(holders)).or_else(|error| {
-            if matches!(error.downcast_ref(), Some(LedgerError::Lost(_))) {
+            if matches!(error.downcast_ref(), Some(LedgerError::Gpu(_))) {
                 // So that the elim stops counting it, and the job's next try gets other units.
-                node.renew_snapshot();
+                node.renew_snapshot_and_record_damage();
                 return Err(error);
             }
-            admission::recover(&denial::outside(self.current.clone()), inventory);
+            ledger::host::recover(&denial::outside(self.current.clone()), inventory);
             ledger::entries().flatten().for_each(|holder| audit(&holder, bjobs));
             attempt(None)
         })?;
@@ -127,7 +126,7 @@ impl<'a> Claim<'a> {
             return Ok(());
         };
         log::warn!("job {} is refused: {refusal}", self.id);
-        Ok(admission::amend(&self.job, |entry| entry.refusal = Some(refusal))?)
+        Ok(ledger::amend(&self.job, |entry| entry.refusal = Some(refusal))?)
     }
 
     fn admit(&self, inventory: &Inventory, grant: &Grant, files: &DeviceFiles) -> Outcome<()> {
@@ -139,11 +138,12 @@ impl<'a> Claim<'a> {
             };
         let enter =
             |cgroup: &Cgroup| if *cgroup == self.current { Ok(()) } else { cgroup.take_in(self.starter) };
-        Ok(admission::admit(inventory, &self.job, grant, place, files, enter)?)
+        let leader = Some(&self.starter.process);
+        Ok(Request { node: inventory, job: &self.job, grant, place, files, leader }.admit(enter)?)
     }
 
     fn require_own(&self, record: &Record) -> Outcome<()> {
-        if record.stat != "RUN" || !record.is_here() {
+        if record.stat != "RUN" || record.location() != Location::Here {
             return Err(format!(
                 "LSF does not have it running on this host, but {} on {}",
                 record.stat, record.exec_host
@@ -158,6 +158,12 @@ impl<'a> Claim<'a> {
             Err("the caller is not its owner".into())
         }
     }
+}
+
+/// Names the run of job `id` whose first process is `first`.
+pub fn ledger_job(id: JobId, first: &Process) -> Job {
+    let witness = Some(format!("/proc/{}", first.pid).into());
+    Job { scheduler: Scheduler::Lsf, id: id.to_string(), run: first.started, witness }
 }
 
 pub fn reserved(record: &Record) -> Result<Reservation, String> {
@@ -178,7 +184,7 @@ fn end_earlier_runs(job: &Job, holders: &[Entry]) -> Outcome<()> {
         if !earlier.job.has_lost_its_witness() {
             return Err("it has started already".into());
         }
-        admission::dismiss_run(earlier)?;
+        release::dismiss_run(earlier)?;
     }
     Ok(())
 }
@@ -201,31 +207,4 @@ fn free_units<'a>(
         }
     }
     Ok(chosen)
-}
-
-/// Holds an entry against what LSF says now. Units that `bmod` has unreserved stay the job's, since it may
-/// have them open, and leave the elim's total.
-pub fn audit(holder: &Entry, bjobs: &Bjobs) {
-    let is_ours = holder.job.scheduler == Scheduler::Lsf && !holder.gpus.is_empty();
-    let Some(id) = holder.job.id.parse().ok().filter(|_| is_ours) else { return };
-    let audited = || -> Outcome<()> {
-        let record = bjobs.job(id)?;
-        let is_running = |record: &Record| STARTED_STATES.contains(&record.stat.as_str()) && record.is_here();
-        let Some(record) = record.filter(is_running) else {
-            return Ok(admission::dismiss_run(holder).map(drop)?);
-        };
-        let mut left = reserved(&record).unwrap_or_default();
-        let is_unreserved = |held: &UnitRef| {
-            let count = left.entry(resources::of_type(&held.unit.type_name)).or_default();
-            count.checked_sub(1).map(|rest| *count = rest).is_none()
-        };
-        let unreserved: Vec<_> =
-            holder.units().filter(is_unreserved).map(|held| held.unit.name.clone()).collect();
-        if unreserved != holder.taken_back {
-            log::warn!("job {id} holds these units beyond its reservation: [{}]", unreserved.join(", "));
-            admission::amend(&holder.job, |entry| entry.taken_back = unreserved)?;
-        }
-        Ok(())
-    };
-    audited().unwrap_or_else(|error| log::warn!("cannot check job {id}: {error}"));
 }

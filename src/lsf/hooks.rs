@@ -16,8 +16,7 @@ use crate::node::Node;
 use crate::os::deadline;
 
 fn job_id() -> Option<JobId> {
-    let variable = |name| std::env::var(name).ok();
-    format!("{}[{}]", variable("LSB_JOBID")?, variable("LSB_JOBINDEX").as_deref().unwrap_or("0")).parse().ok()
+    JobId::from_variables(|name| std::env::var(name).ok())
 }
 
 /// LSF runs this for every job and `lsrun`, and ignores how it ends.

@@ -3,8 +3,10 @@
 //! The [`elim`] reports the totals. LSF's daemons live where no GPU opens, and a job's unprivileged
 //! [`hooks`] call a root [`service`], which asks LSF what the job reserved, chooses units and fences it.
 
+mod audit;
 mod bjobs;
 pub(crate) mod daemons;
+mod earlier;
 pub mod elim;
 #[allow(unsafe_code)]
 mod entry;

@@ -18,6 +18,15 @@ pub struct JobId {
     pub index: u32,
 }
 
+impl JobId {
+    /// Reads the id from the variables that LSF gives a job, which `variable` looks up.
+    pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
+        format!("{}[{}]", variable("LSB_JOBID")?, variable("LSB_JOBINDEX").as_deref().unwrap_or("0"))
+            .parse()
+            .ok()
+    }
+}
+
 impl fmt::Display for JobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.index == 0 {

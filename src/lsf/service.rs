@@ -12,15 +12,16 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::net::sockopt::socket_peercred;
 
 use super::Outcome;
+use super::audit::audit;
 use super::bjobs::Bjobs;
 use super::daemons::{self, Lineage};
-use super::granting::{self, Caller, Claim};
+use super::granting::{Caller, Claim};
 use super::protocol::{self, SOCKET};
 use crate::fence::{Hierarchy, denial};
 use crate::ffi;
-use crate::ledger::{self, admission};
+use crate::ledger::{self, release};
 use crate::node::{self, Node};
-use crate::os::process::Process;
+use crate::os::process::{Pinned, Process};
 use crate::os::stored;
 
 const LOCK: &str = "/run/gpufence/lsf.lock";
@@ -44,7 +45,7 @@ impl Service {
         let lock = File::options().append(true).create(true).mode(0o600).open(LOCK)?;
         flock(&lock, FlockOperation::NonBlockingLockExclusive)
             .map_err(|_| "the service is running already")?;
-        daemons::deny_all(&Node::for_daemon()?.renew_snapshot())?;
+        daemons::deny_all(&Node::for_daemon().renew_snapshot_and_record_damage())?;
         let listen = || {
             let _ = fs::remove_file(SOCKET);
             let listener = UnixListener::bind(SOCKET)?;
@@ -88,7 +89,7 @@ impl Service {
     }
 
     fn handle(&self, stream: &UnixStream, caller: &Caller, lineage: &Lineage) -> Outcome<()> {
-        let node = Node::for_daemon()?;
+        let node = Node::for_daemon();
         if !node::has_snapshot() && node.for_launch()?.is_empty() {
             return Ok(());
         }
@@ -96,6 +97,11 @@ impl Service {
         lineage.deny(&hierarchy, &node).inspect_err(|error| log::error!("{error}"))?;
         let (starter, sbatchd) =
             lineage.starter().ok_or("only a job that is about to start can be given units")?;
+        // The pin is of the starter only if the caller still descends from it afterwards.
+        let is_still_above = |_: &Pinned| {
+            Process::of(caller.pid).is_some_and(|now| now.ancestors().any(|above| above.pid == starter.pid))
+        };
+        let starter = &starter.pin().filter(is_still_above).ok_or("the job's first process has ended")?;
         stream.set_read_timeout(Some(REQUEST_PATIENCE))?;
         let id = protocol::read_line(stream)?.parse().map_err(|()| "that is no job id")?;
         let settled = Claim::new(id, starter, caller, &hierarchy)
@@ -124,17 +130,17 @@ impl Service {
 
     /// Gives the node's problems.
     fn round(&self, turn: usize) -> Outcome<Vec<String>> {
-        let node = Node::for_daemon()?;
-        let inventory = if turn == 0 { node.for_launch()? } else { node.renew_snapshot() };
+        let node = Node::for_daemon();
+        let inventory = if turn == 0 { node.for_launch()? } else { node.renew_snapshot_and_record_damage() };
         daemons::deny_all(&inventory)?;
-        admission::sweep()?;
-        // To spare mbatchd: the jobs that seem to be over, and one other in turn.
+        release::sweep()?;
+        // To spare mbatchd: the jobs without a fence, those that seem to be over, and one other in turn.
         let holders: Vec<_> = ledger::entries().flatten().filter(|entry| !entry.gpus.is_empty()).collect();
         if let Some(sbatchd) = daemons::sbatchd() {
             let bjobs = self.bjobs(&sbatchd, &node)?;
             for (index, holder) in holders.iter().enumerate() {
-                if holder.job.has_lost_its_witness() || index == turn % holders.len() {
-                    granting::audit(holder, &bjobs);
+                if holder.is_unfenced || holder.job.has_lost_its_witness() || index == turn % holders.len() {
+                    audit(holder, &bjobs);
                 }
             }
         }

@@ -1,16 +1,71 @@
 //! What the kernel says about a process.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
-#[derive(Clone, Debug, PartialEq)]
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
+
+/// Names one process, and no later one that gets its id.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub pid: u32,
+    /// When it started, in clock ticks since boot. A tick is 10 ms, in which an id can be reused.
+    started: u64,
+    /// The inode of its pidfd. From Linux 6.9 on, no other process ever gets the same.
+    serial: Option<u64>,
+}
+
+impl ProcessId {
+    /// Returns the process, unless it has ended or has begun to.
+    pub fn find(self) -> Option<Process> {
+        Process::of(self.pid).filter(|process| !process.is_ending && process.id() == self)
+    }
+}
+
+/// A process that is held by a pidfd, where the kernel has those (Linux 5.3), and so cannot be mistaken
+/// for a later one with its id.
+#[derive(Debug)]
+pub struct Pinned {
+    pub process: Process,
+    pidfd: Option<OwnedFd>,
+}
+
+impl Pinned {
+    /// Whether the id still belongs to this process.
+    pub fn exists(&self) -> bool {
+        let Some(pidfd) = &self.pidfd else { return self.process.exists() };
+        // The kernel shows the id -1 once the process has been reaped.
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd()));
+        info.is_ok_and(|info| !info.contains("\nPid:\t-1")) && self.process.exists()
+    }
+
+    pub fn kill(&self) {
+        let _ = match (&self.pidfd, Pid::from_raw(self.process.pid as i32)) {
+            (Some(pidfd), _) => pidfd_send_signal(pidfd, Signal::KILL),
+            (None, Some(pid)) => kill_process(pid, Signal::KILL),
+            (None, None) => Ok(()),
+        };
+    }
+}
+
+/// How long ago a process started, given its start time in clock ticks since boot.
+pub fn age(started: u64) -> Duration {
+    let since_boot = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).tv_sec.unsigned_abs();
+    Duration::from_secs(since_boot.saturating_sub(started / rustix::param::clock_ticks_per_second()))
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Process {
     pub pid: u32,
     pub parent: u32,
     pub session: u32,
-    /// In clock ticks since boot. With the id, it tells a process from any other.
+    /// When it started, in clock ticks since boot.
     pub started: u64,
     /// It has begun to exit, and will run no more of its own code.
     pub is_ending: bool,
@@ -39,6 +94,49 @@ impl Process {
         Self::of(self.pid).is_some_and(|now| now.started == self.started)
     }
 
+    pub fn id(&self) -> ProcessId {
+        let serial = self.pidfd().and_then(|pidfd| rustix::fs::fstat(pidfd).ok()).map(|stat| stat.st_ino);
+        ProcessId { pid: self.pid, started: self.started, serial }
+    }
+
+    /// Takes hold of the process. Returns `None` if it has ended since it was looked at.
+    pub fn pin(&self) -> Option<Pinned> {
+        let pinned = Pinned { process: self.clone(), pidfd: self.pidfd() };
+        self.exists().then_some(pinned)
+    }
+
+    fn pidfd(&self) -> Option<OwnedFd> {
+        pidfd_open(Pid::from_raw(self.pid.try_into().ok()?)?, PidfdFlags::empty()).ok()
+    }
+
+    /// Returns `leaders`, the members of the sessions that they lead, and all descendants of those.
+    pub fn families(leaders: &[Self]) -> Vec<Self> {
+        let ids: BTreeSet<_> = leaders.iter().map(|leader| leader.pid).collect();
+        Self::with_descendants(|process| ids.contains(&process.pid) || ids.contains(&process.session))
+    }
+
+    /// Returns its children, their children, and so on.
+    pub fn descendants(&self) -> Vec<Self> {
+        Self::with_descendants(|process| process.parent == self.pid)
+    }
+
+    fn with_descendants(is_wanted: impl Fn(&Self) -> bool) -> Vec<Self> {
+        let (mut found, mut children) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        for process in Self::all().filter(|process| !process.is_ending) {
+            if is_wanted(&process) {
+                found.push(process);
+            } else {
+                children.entry(process.parent).or_default().push(process);
+            }
+        }
+        let mut next = 0;
+        while let Some(parent) = found.get(next).map(|process: &Self| process.pid) {
+            found.extend(children.remove(&parent).unwrap_or_default());
+            next += 1;
+        }
+        found
+    }
+
     pub fn all() -> impl Iterator<Item = Self> {
         let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
         names.filter_map(|name| Self::of(name.to_str()?.parse().ok()?))
@@ -61,6 +159,11 @@ impl Process {
         ids.map(|id| id.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
     }
 
+    /// Whether its real user is root. A process that has ended is not root's.
+    pub fn is_roots(&self) -> bool {
+        self.user_ids().is_some_and(|[real, ..]| real == 0)
+    }
+
     /// A process can rewrite this and its arguments, so believe only root's.
     pub fn variable(&self, name: &str) -> Option<OsString> {
         let prefix = format!("{name}=");
@@ -71,6 +174,11 @@ impl Process {
 
     pub fn argument_after(&self, option: &str) -> Option<OsString> {
         self.words("cmdline").into_iter().skip_while(|word| word != option).nth(1)
+    }
+
+    /// The first of its arguments, where a daemon may show what it is doing.
+    pub fn title(&self) -> Option<String> {
+        self.words("cmdline").into_iter().next()?.into_string().ok()
     }
 
     fn words(&self, file: &str) -> Vec<OsString> {

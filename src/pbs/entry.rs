@@ -6,7 +6,7 @@ use super::event::Event;
 use super::orders::{Objection, Orders};
 use super::vnodes::{Attributes, Server};
 use crate::ffi::api::{self, copy_of};
-use crate::os::process::Process;
+use crate::os::process::{Pinned, Process};
 
 type Describe = unsafe extern "C" fn(context: *mut c_void, vnode: *const c_char) -> *const c_char;
 
@@ -47,14 +47,26 @@ unsafe fn handle(raw: *const RawEvent, orders: &mut Orders) -> Result<(), Object
     let input_file = input_file.ok_or_else(missing)?;
     let input = std::fs::read(&input_file)
         .map_err(|error| Objection::fail(format!("cannot read {input_file}: {error}")))?;
-    // To a cgroup, 0 means the caller; and 1 has adopted a hook whose parent has died.
-    let parent = u32::try_from(raw.parent).ok().filter(|&pid| pid > 1).and_then(Process::of);
     let event = Event {
         input: &input,
         mom_home: mom_home.ok_or_else(missing)?.into(),
-        parent: parent.ok_or_else(|| Objection::Refuse(format!("{} is no process of PBS", raw.parent)))?,
+        parent: pin_parent(raw.parent)
+            .ok_or_else(|| Objection::Refuse(format!("{} is no process of PBS", raw.parent)))?,
         vnodes: vnodes.unwrap_or_default().lines().map(str::to_owned).collect(),
         server: &server as Server,
     };
     event.handle(orders)
+}
+
+/// Takes hold of the hook's parent. It must still be the caller or its ancestor, which a stranger who has been
+/// given its id since the hook looked cannot be.
+fn pin_parent(pid: libc::pid_t) -> Option<Pinned> {
+    // To a cgroup, 0 means the caller; and 1 has adopted a hook whose parent has died.
+    let pinned = Process::of(u32::try_from(pid).ok().filter(|&pid| pid > 1)?)?.pin()?;
+    let caller = Process::of(std::process::id())?;
+    caller
+        .ancestors()
+        .chain([caller.clone()])
+        .any(|process| process.pid == pinned.process.pid)
+        .then_some(pinned)
 }

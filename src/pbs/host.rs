@@ -4,61 +4,81 @@ use std::collections::BTreeMap;
 
 use super::orders::{Objection, Orders};
 use super::vnodes::{self, Found, Offer, Server};
-use super::{Host, request};
-use crate::discover;
+use super::{Host, offline, request};
 use crate::fence::{Cgroup, Hierarchy, Version, denial};
 use crate::grant::Grant;
 use crate::inventory::Inventory;
-use crate::ledger::{self, Scheduler, admission};
+use crate::ledger::{self, LedgerError, Scheduler};
 use crate::node::Node;
 use crate::os::process::Process;
 
 /// Of the top-level cgroup in which PBS's own hooks keep jobs.
 pub const JOB_TREE_PREFIX: &str = "pbs_jobs";
-/// Both are well within the hook's deadlines, so that a slow driver costs its GPUs and not the host.
-pub const NVML_SECONDS_WHILE_MOM_WAITS: u64 = 10;
-const NVML_SECONDS_IN_A_ROUND: u64 = 90;
 
-/// `None` if the configuration is malformed on a host without GPUs, where we stay out of the way.
-pub fn node(nvml_seconds: u64) -> Result<Option<Node>, Objection> {
-    denial::step_outside().map_err(Objection::fail)?;
-    match Node::for_scheduler() {
-        Ok(mut node) => {
-            node.config.nvidia.shorten_timeout(nvml_seconds);
-            Ok(Some(node))
-        }
-        Err(error) if discover::may_have_gpus() => Err(Objection::fail(error)),
-        Err(_) => Ok(None),
-    }
+/// What only the periodic event has.
+pub struct Round<'a> {
+    pub server: Server<'a>,
+    /// The `exec_vnode` of each job on this host, by id, if this is the first round of this MoM.
+    pub earlier_jobs: Option<BTreeMap<String, String>>,
 }
 
-/// `listed` has MoM's vnodes, such as those from definition files.
+pub fn node() -> Result<Node, Objection> {
+    denial::step_outside().map_err(Objection::fail)?;
+    Ok(Node::for_scheduler())
+}
+
+/// Discovers the node, prepares it for jobs, and tells the server. `listed` has MoM's vnodes, such as those
+/// from definition files.
 pub fn refresh(
     host: &Host,
     mom: &Process,
     listed: &[String],
-    server: Option<Server>,
+    round: Option<Round>,
     orders: &mut Orders,
 ) -> Result<(), Objection> {
-    let Some(node) =
-        node(if server.is_some() { NVML_SECONDS_IN_A_ROUND } else { NVML_SECONDS_WHILE_MOM_WAITS })?
-    else {
-        return Ok(());
-    };
-    let inventory = node.renew_snapshot();
+    let node = node()?;
+    let inventory = node.renew_snapshot_and_record_damage();
     if !inventory.is_empty() {
-        let nothing = Grant::new(&inventory, []);
-        admission::prepare_host(mom, &inventory)?;
-        // On cgroup v2, a hook that runs before ours takes a task out from under MoM's denial.
-        let top = Hierarchy::find().map_err(Objection::fail)?.top();
-        let is_job_tree =
-            |tree: &Cgroup| tree.version == Version::V2 && tree.name().starts_with(JOB_TREE_PREFIX);
-        for tree in top.children().into_iter().filter(is_job_tree) {
-            admission::exclusively(|| denial::impose_overridable(&tree, &nothing))?;
+        // A lock that is busy is no fault of the host, and the next round tries again.
+        match prepare(host, mom, listed, round.as_ref(), &node, &inventory) {
+            Err(error) if error.is_timeout() => log::warn!("{error}"),
+            prepared => prepared?,
         }
+    }
+    let server = round.map(|round| round.server);
+    if let Some(server) = server {
+        offline::put_back(host, listed, server, &node.config.health, orders);
+    }
+    if node.config.is_unknown() {
+        // Not even the names of the site's resources are known.
+        inventory.problems().iter().for_each(|problem| log::error!("{problem}"));
+        return Ok(());
     }
     let found = Found { offers: offers(&host.name, &inventory), listed, problems: inventory.problems() };
     vnodes::publish(host, &node.config.pbs, found, server, orders);
+    Ok(())
+}
+
+fn prepare(
+    host: &Host,
+    mom: &Process,
+    listed: &[String],
+    round: Option<&Round>,
+    node: &Node,
+    inventory: &Inventory,
+) -> Result<(), LedgerError> {
+    if let Some(jobs) = round.and_then(|round| round.earlier_jobs.as_ref()) {
+        super::earlier::record(host, mom, jobs, listed, &node.config.pbs, inventory)?;
+    }
+    ledger::host::prepare(mom, inventory)?;
+    if round.is_some() {
+        ledger::host::deny_earlier_tasks(mom)?;
+    }
+    // On cgroup v2, a hook that runs before ours takes a task out from under MoM's denial.
+    let is_job_tree = |tree: &Cgroup| tree.version == Version::V2 && tree.name().starts_with(JOB_TREE_PREFIX);
+    for tree in Hierarchy::find()?.top().children().into_iter().filter(is_job_tree) {
+        denial::impose_overridable(&tree, &Grant::new(inventory, []))?;
+    }
     Ok(())
 }
 

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use super::orders::{Objection, Orders};
-use super::{Host, UNITS_RESOURCE, host, request, session};
+use super::{Host, UNITS_RESOURCE, earlier, host, request, session};
 use crate::fence::verify::DeviceFiles;
 use crate::fence::{Cgroup, Hierarchy, denial};
 use crate::grant::Grant;
-use crate::inventory::Inventory;
-use crate::ledger::admission::{self, Place};
-use crate::ledger::{self, Job, Scheduler};
+use crate::inventory::{Gpu, Inventory};
+use crate::ledger::admission::{Place, Request};
+use crate::ledger::{self, Job, Scheduler, release};
 use crate::node::Node;
-use crate::os::process::Process;
+use crate::os::process::{Pinned, Process};
 
 /// A session that forks faster than it can be moved is refused after this many passes.
 const MAX_ATTACH_PASSES: usize = 20;
@@ -26,13 +26,16 @@ pub struct PbsJob<'a> {
 
 impl PbsJob<'_> {
     /// `task` is still root's, and is about to become the job script or a task.
-    pub fn launch(&self, task: &Process, orders: &mut Orders) -> Result<(), Objection> {
+    pub fn launch(&self, task: &Pinned, orders: &mut Orders) -> Result<(), Objection> {
+        if earlier::is_unfenced(&self.ledger_job()) {
+            return leave_the_denial(task);
+        }
         self.with_grant(|node, inventory, grant| {
             let hierarchy = Hierarchy::find().map_err(Objection::fail)?;
-            let place = self.place(&hierarchy, task.pid, task.pid)?;
-            admission::admit(inventory, &self.ledger_job(), grant, place, &device_files()?, |cgroup| {
-                cgroup.take_in(task)
-            })?;
+            let (job, files, leader) = (&self.ledger_job(), &device_files()?, Some(&task.process));
+            let place = self.place(&hierarchy, task.process.pid, task.process.pid)?;
+            Request { node: inventory, job, grant, place, files, leader }
+                .admit(|cgroup| cgroup.take_in(task))?;
             log::info!("job {} holds {grant}", self.id);
             grant
                 .variables(grant, node.config.nvidia.visible_devices)
@@ -46,6 +49,9 @@ impl PbsJob<'_> {
     }
 
     pub fn attach(&self, pid: u32, owner: u32, mom: &Process) -> Result<(), Objection> {
+        if earlier::is_unfenced(&self.ledger_job()) {
+            return Ok(());
+        }
         self.with_grant(|_, inventory, grant| {
             let (hierarchy, job) = (Hierarchy::find().map_err(Objection::fail)?, self.ledger_job());
             for _ in 0..MAX_ATTACH_PASSES {
@@ -54,22 +60,10 @@ impl PbsJob<'_> {
                     log::info!("job {} holds {grant}, now with the session of process {pid}", self.id);
                     return Ok(());
                 }
-                let enter = |cgroup: &Cgroup| {
-                    let take_in = |process: &Process| {
-                        cgroup
-                            .take_in(process)
-                            .or_else(|error| if process.exists() { Err(error) } else { Ok(()) })
-                    };
-                    outsiders.iter().try_for_each(take_in)
-                };
-                admission::admit(
-                    inventory,
-                    &job,
-                    grant,
-                    self.place(&hierarchy, pid, mom.pid)?,
-                    &device_files()?,
-                    enter,
-                )?;
+                let (place, files) = (self.place(&hierarchy, pid, mom.pid)?, &device_files()?);
+                let leader = outsiders.iter().find(|process| process.pid == pid);
+                let request = Request { node: inventory, job: &job, grant, place, files, leader };
+                request.admit(|cgroup| cgroup.take_in_all(&outsiders))?;
             }
             Err(Objection::Refuse(format!("the session of process {pid} forks too fast to be fenced")))
         })
@@ -97,16 +91,16 @@ impl PbsJob<'_> {
 
     /// `exec_vnode` has lost some vnodes, whose units stay the job's until its processes are gone.
     pub fn resize(&self) -> Result<(), Objection> {
-        let Some(node) = host::node(host::NVML_SECONDS_WHILE_MOM_WAITS)? else { return Ok(()) };
-        let kept = self.unit_names(&node)?;
-        Ok(admission::amend(&self.ledger_job(), |entry| {
+        let kept = self.unit_names(&host::node()?)?;
+        Ok(ledger::amend(&self.ledger_job(), |entry| {
             entry.taken_back = entry.unit_names().filter(|name| !kept.contains(&name.as_str())).collect();
         })?)
     }
 
     /// Says whether the job's units are free.
     pub fn end(&self) -> Result<bool, Objection> {
-        Ok(admission::dismiss(&self.ledger_job(), self.run)?)
+        earlier::end(&self.ledger_job());
+        Ok(release::dismiss(&self.ledger_job(), self.run)?)
     }
 
     /// Does nothing on a host without GPUs.
@@ -114,10 +108,16 @@ impl PbsJob<'_> {
         &self,
         act: impl FnOnce(&Node, &Inventory, &Grant) -> Result<(), Objection>,
     ) -> Result<(), Objection> {
-        let Some(node) = host::node(host::NVML_SECONDS_WHILE_MOM_WAITS)? else { return Ok(()) };
-        let inventory = node.for_launch().map_err(|changed| Objection::Refuse(changed.to_string()))?;
+        let node = host::node()?;
+        // Later tasks get what the first got. A damaged entry is rebuilt on admission.
+        let entry = ledger::find(&self.ledger_job()).ok().flatten();
+        let inventory = if entry.is_some() { node.for_running_job() } else { node.for_launch() };
+        let mut inventory = inventory.map_err(|changed| Objection::Refuse(changed.to_string()))?;
+        if let Some(entry) = entry {
+            return act(&node, &inventory, &Grant::of_all(&entry.as_granted(&inventory)));
+        }
         if inventory.is_empty() {
-            let vnodes = request::gpu_vnodes(&self.exec_vnode, &node.config.pbs);
+            let vnodes = self.gpu_vnodes(&node);
             return match vnodes.iter().find(|vnode| request::unit_of(&self.host.name, vnode).is_some()) {
                 Some(vnode) => {
                     Err(Objection::Refuse(format!("it was given {vnode}, but no GPU is left here")))
@@ -125,13 +125,13 @@ impl PbsJob<'_> {
                 None => Ok(()),
             };
         }
-        // Later tasks get what the first got. A damaged entry is rebuilt on admission.
-        if let Ok(Some(entry)) = ledger::find(&self.ledger_job()) {
-            return act(&node, &inventory, &Grant::of_all(&entry.as_granted(&inventory)));
-        }
         if self.run > 1 {
             // An earlier run may have missed its end.
-            admission::dismiss(&self.ledger_job(), self.run - 1)?;
+            release::dismiss(&self.ledger_job(), self.run - 1)?;
+        }
+        if !request::is_primary_host(&self.host.name, &self.exec_vnode) {
+            // The job is running on another host already, and PBS cannot requeue it for this task.
+            inventory.gpus.iter_mut().filter(|gpu| !gpu.is_damaged()).for_each(Gpu::overlook_all_objections);
         }
         let grant = Grant::from_names(&inventory, &self.unit_names(&node)?.join(","))?;
         // The scheduler may have chosen before it heard of a repartition.
@@ -145,8 +145,17 @@ impl PbsJob<'_> {
         act(&node, &inventory, &grant)
     }
 
+    /// Returns the vnodes of all hosts that supply the job with GPUs.
+    fn gpu_vnodes(&self, node: &Node) -> Vec<&str> {
+        if node.config.is_unknown() {
+            request::used_unit_vnodes(&self.exec_vnode)
+        } else {
+            request::gpu_vnodes(&self.exec_vnode, &node.config.pbs)
+        }
+    }
+
     fn unit_names(&self, node: &Node) -> Result<Vec<&str>, Objection> {
-        let vnodes = request::gpu_vnodes(&self.exec_vnode, &node.config.pbs).into_iter();
+        let vnodes = self.gpu_vnodes(node).into_iter();
         let local = vnodes.filter(|vnode| vnode.split('[').next() == Some(&self.host.name));
         let no_unit =
             |vnode| Objection::Refuse(format!("it was given GPUs of {vnode}, which is no unit's vnode"));
@@ -156,7 +165,7 @@ impl PbsJob<'_> {
     /// A JSON object, since PBS drops any other string from a job with several hosts. Only the
     /// primary host is heard, and it knows no more of the others' units than their vnodes.
     fn accounting(&self, node: &Node, grant: &Grant) -> Option<String> {
-        let vnodes = request::gpu_vnodes(&self.exec_vnode, &node.config.pbs).into_iter();
+        let vnodes = self.gpu_vnodes(node).into_iter();
         let mut units: BTreeMap<_, _> = vnodes.map(|vnode| (vnode.to_owned(), String::new())).collect();
         for held in grant.units() {
             units.insert(request::vnode_of(&self.host.name, &held.unit.name), held.identity());
@@ -165,8 +174,7 @@ impl PbsJob<'_> {
     }
 
     fn ledger_job(&self) -> Job {
-        let witness = Some(self.host.mom_home.join(format!("mom_priv/jobs/{}.JB", self.id)))
-            .filter(|file| file.exists());
+        let witness = self.host.job_file(&self.id);
         Job { scheduler: Scheduler::Pbs, id: self.id.clone(), run: self.run, witness }
     }
 
@@ -187,6 +195,12 @@ impl PbsJob<'_> {
         names.next().is_some_and(|top| top.starts_with(host::JOB_TREE_PREFIX))
             && names.any(|name| number(&name) == number(&self.id))
     }
+}
+
+/// Lets a later task of a job from before the installation open what its earlier tasks can.
+fn leave_the_denial(task: &Pinned) -> Result<(), Objection> {
+    let current = Hierarchy::find().and_then(|hierarchy| hierarchy.cgroup_of(task.process.pid));
+    current.and_then(|current| denial::outside(current).take_in(task)).map_err(Objection::fail)
 }
 
 fn device_files() -> Result<DeviceFiles, Objection> {

@@ -30,8 +30,8 @@ impl From<LedgerError> for Objection {
     fn from(error: LedgerError) -> Self {
         match &error {
             // The lock is busy, which passes.
-            LedgerError::Unwritable(unwritten) if unwritten.is_timeout() => Self::Refuse(error.to_string()),
-            LedgerError::Held { .. } | LedgerError::Lost(_) | LedgerError::Fence(FenceError::Ended(_)) => {
+            _ if error.is_timeout() => Self::Refuse(error.to_string()),
+            LedgerError::Held { .. } | LedgerError::Gpu(_) | LedgerError::Fence(FenceError::Ended(_)) => {
                 Self::Refuse(error.to_string())
             }
             _ => Self::fail(error),

@@ -13,8 +13,28 @@ pub fn unit_of<'a>(host: &str, vnode: &'a str) -> Option<&'a str> {
 
 /// The vnodes of all hosts that supply GPUs. Under `place=exclhost`, `exec_vnode` lists others too.
 pub fn gpu_vnodes<'a>(exec_vnode: &'a str, names: &PbsConfig) -> Vec<&'a str> {
-    let parts = split(exec_vnode, '+').map(|part| part.trim_matches(['(', ')']));
-    parts.filter(|part| has_gpus(part, names)).filter_map(|part| split(part, ':').next()).collect()
+    parts(exec_vnode)
+        .filter(|part| has_gpus(part, names))
+        .filter_map(|part| split(part, ':').next())
+        .collect()
+}
+
+/// The units' vnodes that supply anything, for when the name of the resource that counts GPUs is unknown.
+pub fn used_unit_vnodes(exec_vnode: &str) -> Vec<&str> {
+    let supplying = parts(exec_vnode).filter_map(|part| Some(part.split_once(':')?.0));
+    supplying.filter(|vnode| vnode.contains("[gpu")).collect()
+}
+
+/// Whether `host` runs the job's script. Its vnodes come first.
+pub fn is_primary_host(host: &str, exec_vnode: &str) -> bool {
+    let of_host = |part: &str| part.split([':', '[']).next() == Some(host);
+    let first_chunk = exec_vnode.split(')').next().unwrap_or_default();
+    parts(first_chunk).any(of_host)
+}
+
+/// Returns each vnode with what it supplies, such as `host[gpu0]:ngpus=1`.
+fn parts(exec_vnode: &str) -> impl Iterator<Item = &str> {
+    split(exec_vnode, '+').map(|part| part.trim_matches(['(', ')']))
 }
 
 /// The types that `schedselect` names, or `None` if some chunk takes any.
@@ -59,6 +79,8 @@ mod tests {
         let vnodes = gpu_vnodes(given, &PbsConfig::default());
         assert_eq!(vnodes, ["h[gpu0]", "h2[gpu2m1]"]);
         assert_eq!(vnodes.iter().map(|vnode| unit_of("h", vnode)).collect::<Vec<_>>(), [Some("gpu0"), None]);
+        assert_eq!(used_unit_vnodes(given), ["h[gpu0]", "h[gpu3]", "h2[gpu2m1]"]);
+        assert_eq!(["h", "h2"].map(|host| is_primary_host(host, given)), [true, false]);
     }
 
     #[test]

@@ -12,11 +12,11 @@ use super::labels::{self, Resource, Resources};
 use super::orders::Orders;
 use super::request::{unit_of, vnode_of};
 use crate::config::PbsConfig;
+use crate::node::outage::PREFIX as COMMENT_PREFIX;
 use crate::os::stored;
 use crate::os::tree;
 
-/// Marks the comments that we may change.
-const COMMENT_PREFIX: &str = "gpufence: ";
+const MEMORY_FORMAT: u32 = 1;
 const RESOURCE_PREFIX: &str = "resources_available.";
 const HOST: &str = "resources_available.host";
 /// Attributes that a child must share with the natural vnode, and that a hook cannot set.
@@ -65,8 +65,11 @@ pub struct Found<'a> {
 pub fn publish(host: &Host, names: &PbsConfig, found: Found, server: Option<Server>, orders: &mut Orders) {
     let Found { offers, listed, problems } = found;
     let path = host.mom_home.join("mom_priv/gpufence.json");
-    let before: Memory =
-        stored::load(&path).inspect_err(|error| log::error!("{error}")).ok().flatten().unwrap_or_default();
+    let before: Memory = stored::load(&path, MEMORY_FORMAT)
+        .inspect_err(|error| log::error!("{error}"))
+        .ok()
+        .flatten()
+        .unwrap_or_default();
     problems.iter().filter(|problem| !before.problems.contains(problem)).for_each(|new| log::error!("{new}"));
     if offers.is_empty() && before.wanted.offers.is_empty() {
         return;
@@ -99,7 +102,7 @@ pub fn publish(host: &Host, names: &PbsConfig, found: Found, server: Option<Serv
     }
     wanted.log_changes(&before.wanted);
     let memory = Memory { wanted, is_settled, turn: before.turn.wrapping_add(1), problems };
-    stored::save(&path, &memory).unwrap_or_else(|error| log::error!("{error}"));
+    stored::save(&path, MEMORY_FORMAT, &memory).unwrap_or_else(|error| log::error!("{error}"));
 }
 
 /// The stock hook's, under `vnode_per_numa_node`.
@@ -250,7 +253,10 @@ impl Round<'_> {
         let comment = offer.obstacle.clone().or_else(unbound).map(|text| format!("{COMMENT_PREFIX}{text}"));
         let comment = comment.unwrap_or_default().replace(char::is_control, " ");
         let is_ours = has("comment").is_empty() || has("comment").starts_with(COMMENT_PREFIX);
-        if is_ours && has("comment") != comment.trim_end() {
+        // That comment marks the vnode as one to put back.
+        let is_taken_offline =
+            super::offline::passing_cause(found).is_some() && has("state").contains("offline");
+        if is_ours && !is_taken_offline && has("comment") != comment.trim_end() {
             corrections.push(vec!["comment".to_owned(), vnode.to_owned(), comment]);
         }
         corrections

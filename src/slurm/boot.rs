@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use crate::os::deadline;
 
-/// The plugin logs this, and then the cause.
+/// The plugin logs one of these, and then the cause, while it is worth waiting.
 pub const WITHDRAWN: &str = "this node offers no GPUs: ";
+pub const NOT_READY: &str = "this node is not ready for GPU jobs: ";
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// `report` is told of each new cause of delay. The error is the last of them.
@@ -45,6 +46,7 @@ pub fn wait(
 
 /// slurmd itself fails while a file that gres.conf names is missing.
 fn objection(log: &str, succeeded: bool) -> Option<String> {
-    let ours = log.lines().find_map(|line| Some(line.split_once(WITHDRAWN)?.1));
+    let ours =
+        log.lines().find_map(|line| Some(line.split_once(WITHDRAWN).or(line.split_once(NOT_READY))?.1));
     ours.or_else(|| (!succeeded).then(|| log.lines().last().unwrap_or("slurmd -G failed"))).map(str::to_owned)
 }

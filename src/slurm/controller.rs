@@ -1,11 +1,14 @@
-//! Drains this node and requeues its jobs, through Slurm's own commands, which every release has.
+//! Drains and undrains this node and requeues its jobs, through Slurm's own commands, which every release has.
 //!
 //! This runs in a `gpufence` process that slurmd or slurmstepd has started.
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::str::FromStr;
 use std::time::Duration;
 
+use crate::config::HealthConfig;
+use crate::node::outage::{self, History, PREFIX, RETURNS_BY_ITSELF, Verdict};
 use crate::os::deadline;
 use crate::os::process::Process;
 
@@ -13,33 +16,100 @@ use crate::os::process::Process;
 pub const SUBCOMMAND: &str = "slurm-drain";
 pub const NODE_VARIABLE: &str = "SLURMD_NODENAME";
 pub const CONF_VARIABLE: &str = "SLURM_CONF";
-const PREFIX: &str = "gpufence: ";
 /// Slurm's own, which do not say what is wrong.
 const VAGUE_REASONS: [&str; 2] = ["gres/gpu", "batch job complete failure"];
 /// slurmd ends a health check after 60 s.
 const PATIENCE: Duration = Duration::from_secs(20);
 const MAX_REASON_CHARACTERS: usize = 400;
 
-/// Running jobs go on. The node is never resumed, and an administrator's reason for a drain is never replaced.
-pub fn drain(cause: &str) -> Result<(), String> {
-    let node = std::env::var(NODE_VARIABLE)
-        .map_err(|_| format!("{NODE_VARIABLE} is not set; this command is for slurmd to start"))?;
+/// How long a drain lasts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Drain {
+    /// The health check undrains the node once the fault has stayed away.
+    UntilItPasses,
+    /// Only a person puts the node back.
+    UntilResumed,
+}
+
+impl Drain {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::UntilItPasses => "until-it-passes",
+            Self::UntilResumed => "until-resumed",
+        }
+    }
+}
+
+impl FromStr for Drain {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let known = [Self::UntilItPasses, Self::UntilResumed].into_iter().find(|drain| drain.name() == name);
+        known.ok_or_else(|| format!("{name:?} is no kind of drain"))
+    }
+}
+
+/// Drains this node. Running jobs go on, and an administrator's reason for a drain is never replaced.
+pub fn drain(cause: &str, drain: Drain, config: &HealthConfig) -> Result<(), String> {
+    History::update(|history| {
+        history.note_fault();
+        history.is_in_service = false;
+    });
     let cause = cause.replace(|c: char| c.is_control() || c == '"', " ");
-    let reason = format!("{PREFIX}{cause:.MAX_REASON_CHARACTERS$}");
-    let shown = run("scontrol", &["show", "node", &node])?;
-    let field = |key| shown.lines().find_map(|line| line.trim().strip_prefix(key));
-    let is_drained = field("State=").is_some_and(|state| state.contains("DRAIN") || state.contains("DOWN"));
-    let is_ours_to_replace = |current: &str| {
-        !current.starts_with(&reason)
-            && VAGUE_REASONS.iter().chain([&PREFIX]).any(|start| current.starts_with(start))
-    };
-    if !is_drained || field("Reason=").is_none_or(is_ours_to_replace) {
-        run(
-            "scontrol",
-            &["update", &format!("nodename={node}"), "state=drain", &format!("reason={reason}")],
-        )?;
+    let ending = if drain == Drain::UntilItPasses && config.auto_resume { RETURNS_BY_ITSELF } else { "" };
+    let reason = format!("{PREFIX}{cause:.MAX_REASON_CHARACTERS$}{ending}");
+    let node = node_name()?;
+    if outage_reason(&run("scontrol", &["show", "node", &node])?)
+        .is_none_or(|current| may_replace(current, &reason))
+    {
+        update(&node, &["state=drain", &format!("reason={reason}")])?;
     }
     Ok(())
+}
+
+/// Call this when the health check has found no fault. It undrains the node if the drain is ours to end.
+pub fn undrain_if_due(config: &HealthConfig) -> Result<(), String> {
+    if History::load().is_in_service {
+        return Ok(());
+    }
+    let node = node_name()?;
+    let shown = run("scontrol", &["show", "node", &node])?;
+    let Some(cause) = outage_reason(&shown).and_then(outage::passing_cause) else {
+        History::update(|history| history.is_in_service = true);
+        return Ok(());
+    };
+    match History::update(|history| history.note_no_fault(cause, config)) {
+        Verdict::Wait => Ok(()),
+        // RESUME would also cancel a reboot that has been requested.
+        Verdict::Resume => update(&node, &["state=undrain"]),
+        Verdict::LeaveToAPerson(reason) => update(&node, &["state=drain", &format!("reason={reason}")]),
+    }
+}
+
+/// Returns the reason in what `scontrol show node` prints, if the node is drained or down.
+fn outage_reason(shown: &str) -> Option<&str> {
+    let field = |key| shown.lines().find_map(|line| line.trim().strip_prefix(key));
+    let state = field("State=")?.split_whitespace().next()?;
+    let reason = field("Reason=").filter(|_| state.contains("DRAIN") || state.contains("DOWN"))?;
+    // Slurm adds who gave the reason and when, in brackets.
+    Some(reason.rsplit_once(" [").map_or(reason, |(reason, _)| reason))
+}
+
+/// Whether a drain for the reason `current` may be given the reason `new`.
+fn may_replace(current: &str, new: &str) -> bool {
+    let is_passing = |reason| outage::passing_cause(reason).is_some();
+    // A drain that waits for a person must never become one that ends by itself.
+    let is_ours_to_change = current.starts_with(PREFIX) && (is_passing(current) || !is_passing(new));
+    current != new && (is_ours_to_change || VAGUE_REASONS.iter().any(|start| current.starts_with(start)))
+}
+
+fn node_name() -> Result<String, String> {
+    std::env::var(NODE_VARIABLE)
+        .map_err(|_| format!("{NODE_VARIABLE} is not set; this command is for slurmd to start"))
+}
+
+fn update(node: &str, settings: &[&str]) -> Result<(), String> {
+    run("scontrol", &[&["update", &format!("nodename={node}")], settings].concat()).map(drop)
 }
 
 /// Unlike Slurm's own requeue after a failed launch, this does not hold the job.
@@ -76,7 +146,27 @@ fn run(program: &str, arguments: &[&str]) -> Result<String, String> {
 
 #[cfg(test)]
 mod tests {
-    use super::name_for_requeue;
+    use super::*;
+
+    #[test]
+    fn a_drain_that_waits_for_a_person_is_never_made_one_that_ends_by_itself() {
+        let (passing, lasting) = ("gpufence: hot (returns by itself)", "gpufence: lost");
+        assert!(may_replace(passing, lasting) && may_replace("gres/gpu count too low", passing));
+        assert!(
+            !may_replace(lasting, passing)
+                && !may_replace("new fan", lasting)
+                && !may_replace(passing, passing)
+        );
+    }
+
+    #[test]
+    fn a_reason_counts_only_while_the_node_is_out() {
+        let shown = |state| {
+            format!("NodeName=n1\n   State={state} Weight=1\n   Reason=a [b] c [root@2027-01-02T10:00:00]\n")
+        };
+        assert_eq!(outage_reason(&shown("MIXED+DRAIN")), Some("a [b] c"));
+        assert_eq!(outage_reason(&shown("IDLE+REBOOT_REQUESTED")), None);
+    }
 
     #[test]
     fn one_task_of_an_array_is_requeued_and_all_of_a_heterogeneous_job() {

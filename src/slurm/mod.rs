@@ -2,6 +2,7 @@
 
 mod affinity;
 pub mod boot;
+pub mod cgroups;
 pub mod controller;
 pub mod gres;
 mod numbering;

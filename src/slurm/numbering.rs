@@ -20,6 +20,17 @@ pub struct Pin {
 }
 
 impl Numbering {
+    /// Numbers `units` in their order.
+    pub fn of(units: &[UnitRef]) -> Self {
+        Self(
+            units
+                .iter()
+                .zip(0..)
+                .filter_map(|(held, index)| Some((held.unit.own_file()?.number(), index)))
+                .collect(),
+        )
+    }
+
     pub fn index_of(&self, unit: &Unit) -> Option<usize> {
         unit.unshared_files().find_map(|file| self.0.get(&file.number()).copied())
     }
@@ -29,15 +40,11 @@ impl Numbering {
     }
 }
 
-/// If a step holds a GPU that has become unhealthy, its units stay on offer so that no index moves.
-/// The guard keeps new jobs from them.
-pub fn pins(inventory: &mut Inventory) -> Vec<Pin> {
+/// Returns the units that running steps hold.
+pub fn pins(inventory: &Inventory) -> Vec<Pin> {
     let entries = ledger::entries().flatten();
     let running: Vec<_> =
         entries.filter(|entry| entry.job.scheduler == Scheduler::Slurm && entry.is_live()).collect();
-    if !running.is_empty() {
-        inventory.gpus.iter_mut().for_each(|gpu| gpu.overlook_trouble());
-    }
     let offered = inventory.offered();
     let pins = running.iter().flat_map(|entry| {
         entry.units().enumerate().filter_map(|(position, held)| {
@@ -50,18 +57,21 @@ pub fn pins(inventory: &mut Inventory) -> Vec<Pin> {
     pins.collect()
 }
 
-/// Keeps the pins, and otherwise follows `stock`, the order that the site's gres.conf gives without us.
+/// Keeps the pins, and otherwise follows `preferred`, such as the order that the site's gres.conf gives.
 pub fn arrange<'a>(
     mut units: Vec<UnitRef<'a>>,
     pins: &[Pin],
-    stock: &Numbering,
+    preferred: &Numbering,
 ) -> Result<Vec<UnitRef<'a>>, String> {
-    let mut places = vec![None; units.len()];
+    let mut places: Vec<Option<UnitRef>> = vec![None; units.len()];
     for pin in pins {
-        let Some(found) = units.iter().position(|held| held.unit.own_file() == pin.unit.own_file()) else {
+        let is_pinned = |held: &UnitRef| held.unit.own_file() == pin.unit.own_file();
+        // Several steps can hold one unit.
+        if places.get(pin.index).is_some_and(|place| place.as_ref().is_some_and(is_pinned)) {
             continue;
-        };
-        let Some(place @ None) = places.get_mut(pin.index) else {
+        }
+        let (Some(found), Some(place @ None)) = (units.iter().position(is_pinned), places.get_mut(pin.index))
+        else {
             return Err(format!(
                 "job {} holds {} as GPU {}, a number that it cannot keep; restart slurmd when the job has ended",
                 pin.job, pin.unit.name, pin.index
@@ -69,7 +79,7 @@ pub fn arrange<'a>(
         };
         *place = Some(units.remove(found));
     }
-    units.sort_by_key(|held| stock.index_of(held.unit).unwrap_or(usize::MAX));
+    units.sort_by_key(|held| preferred.index_of(held.unit).unwrap_or(usize::MAX));
     let mut others = units.into_iter();
     Ok(places.into_iter().filter_map(|pinned| pinned.or_else(|| others.next())).collect())
 }

@@ -1,11 +1,18 @@
 //! The GRES records that describe units to Slurm.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::{fs, io};
+
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
 use super::affinity::Socket;
 use super::gres::Gres;
 use crate::inventory::{DeviceFile, UnitKind, UnitRef, Vendor};
+use crate::os::stored;
 use crate::text::hostlist::HostList;
+
+const STAND_INS: &str = "/run/gpufence/missing";
 
 #[derive(Clone, Debug)]
 pub struct Record {
@@ -49,7 +56,9 @@ pub fn records(
         let files: Vec<_> = match files {
             Files::Own => unit.own_file().into_iter().collect(),
             Files::ForComputing => unit.files.clone(),
-            Files::All => unit.all_files().filter(|file| file.exists()).collect(),
+            Files::All => {
+                unit.all_files().filter(|file| unit.files.contains(file) || file.exists()).collect()
+            }
         };
         let links = || units.iter().map(|to| link_count(held, to).to_string()).collect::<Vec<_>>().join(",");
         let describes_it = |gres: &&Gres| {
@@ -68,6 +77,32 @@ pub fn records(
         }
     };
     units.iter().map(record).collect()
+}
+
+/// Gives each file that is missing, as those of a lost GPU are, a stand-in with the same device number.
+///
+/// Slurm would leave a missing file out, and give all later units the wrong numbers. It only looks at a
+/// stand-in, which no user can open.
+pub fn stand_in_for_missing_files(records: &mut [Record], units: &[UnitRef]) -> io::Result<()> {
+    let missing: BTreeSet<_> =
+        units.iter().flat_map(|held| &held.unit.files).filter(|file| !file.exists()).collect();
+    for file in missing {
+        let (real, number) = (file.path(), file.number());
+        let stand_in = format!("{STAND_INS}{}", real.trim_start_matches("/dev"));
+        let _ = fs::remove_file(&stand_in);
+        stored::make_folder(Path::new(&stand_in).parent().unwrap_or(STAND_INS.as_ref()))?;
+        mknodat(
+            CWD,
+            &stand_in,
+            FileType::CharacterDevice,
+            Mode::empty(),
+            makedev(number.major, number.minor),
+        )?;
+        for path in records.iter_mut().flat_map(|record| &mut record.files).filter(|path| **path == real) {
+            path.clone_from(&stand_in);
+        }
+    }
+    Ok(())
 }
 
 /// Copies of `records` that come through the stock plugin's merge with `AutoDetect=` unchanged. It

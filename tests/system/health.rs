@@ -19,6 +19,7 @@ pub fn register(suite: &mut Suite) {
             a_sleeping_gpu_is_healthy_and_is_not_asked,
             queries_do_not_pile_up_in_a_stuck_driver,
             a_job_sees_its_own_units_and_spoils_no_snapshot,
+            reads_do_not_pile_up_behind_one_that_nothing_can_end,
         ],
     );
 }
@@ -129,6 +130,29 @@ fn queries_do_not_pile_up_in_a_stuck_driver(site: &Site) {
     let helpers = "$(grep -lsa 'nvml-repor[t]' /proc/[0-9]*/cmdline | cut -d/ -f3)";
     machine.wait_until(&format!("(($(echo {helpers} | wc -w) == 1))"));
     machine.ok(&format!("cp /run/healthy /run/nvml/answers; kill -9 {helpers}; gpufence list"));
+}
+
+fn reads_do_not_pile_up_behind_one_that_nothing_can_end(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    machine.ok("gpufence run true");
+    machine.hang_reads(&format!("/{}/hwmon/hwmon0/temp2_input", pci_folder("0000:15:00.0")));
+    // As in a driver, not even SIGKILL ends a process that cgroup v1 has frozen.
+    let freeze = "top=/sys/fs/cgroup/freezer; [[ -d $top ]] || exit 0
+        until reader=$(grep -ls fanotify /proc/[0-9]*/wchan); do sleep 0.02; done
+        mkdir $top/stuck; echo $reader | cut -d/ -f3 >$top/stuck/cgroup.procs; echo FROZEN >$top/stuck/freezer.state";
+    let first = machine.run(&format!("({freeze}) & gpufence list 2>&1 | cat; wait"));
+    assert_contains(
+        &first.stdout,
+        "gpu1: its driver does not answer: a read of /sys/bus/pci/devices/0000:15:00.0/hwmon",
+    );
+    assert_contains(&first.stdout, "Usable: 28 x mi355x_qpx");
+    if site.platform.cgroups == Cgroups::V1 {
+        assert_contains(&machine.run("gpufence list").stdout, "Usable: 28 x mi355x_qpx");
+        assert_eq!(machine.ok("grep -c opened /var/log/hang-reads.out"), "1\n");
+        machine.ok("echo THAWED >/sys/fs/cgroup/freezer/stuck/freezer.state");
+        machine.end_hangs();
+        machine.wait_until("gpufence list");
+    }
 }
 
 fn a_job_sees_its_own_units_and_spoils_no_snapshot(site: &Site) {

@@ -75,7 +75,7 @@ fn the_deb_takes_stock_slurm_to_fenced_jobs_and_back(site: &Site) {
     files.use_stock_slurm();
     files.gres_conf = machine.ok("gpufence config slurm --stock");
     machine.ok("umount /opt/gpufence; rm -rf /run/gpufence
-        for folder in /usr /var/lib /var/cache; do
+        for folder in /usr /run/var-lib /var/cache; do
             mkdir -p /run/{upper,work}$folder
             mount -t overlay -o lowerdir=$folder,upperdir=/run/upper$folder,workdir=/run/work$folder overlay $folder
         done");

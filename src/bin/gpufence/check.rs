@@ -7,7 +7,8 @@ use anyhow::Result;
 use gpufence::check::{self, Finding, Severity, Step, Subject};
 use gpufence::config::Config;
 use gpufence::fence::denial;
-use gpufence::ledger::admission;
+use gpufence::inventory::Inventory;
+use gpufence::ledger::release;
 use gpufence::node::{Caller, Node};
 use gpufence::slurm::release::Release;
 use serde::Serialize;
@@ -20,7 +21,7 @@ pub struct Arguments {
     scheduler: Option<Scheduler>,
     /// Print one line, ask no scheduler, and fail only for a fault of this node
     #[arg(long, conflicts_with_all = ["scheduler", "json", "node", "slurm_conf", "release"])]
-    health: bool,
+    pub health: bool,
     /// The node's name in Slurm [default: this host's short name]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
@@ -50,22 +51,27 @@ struct Report {
     findings: Vec<Finding>,
 }
 
+/// `gpufence check --health`
+pub fn main_of_health(node: Node) -> Result<ExitCode> {
+    let (findings, _) = health(node)?;
+    let of = |severity| problems(&findings, severity);
+    let line = match (of(Severity::Error), of(Severity::Unchecked)) {
+        (Some(faults), _) => faults,
+        (None, Some(unread)) => format!("no fault was found, but {unread}"),
+        (None, None) => "ok".to_owned(),
+    };
+    output::print(&format!("gpufence: {}\n", output::printable(&line)))?;
+    Ok(output::status(of(Severity::Error).is_none()))
+}
+
 pub fn main(arguments: &Arguments, config: &Path) -> Result<ExitCode> {
-    if arguments.health {
-        let findings = health(config)?;
-        let of = |severity| problems(&findings, severity);
-        let line = match (of(Severity::Error), of(Severity::Unchecked)) {
-            (Some(faults), _) => faults,
-            (None, Some(unread)) => format!("no fault was found, but {unread}"),
-            (None, None) => "ok".to_owned(),
-        };
-        output::print(&format!("gpufence: {}\n", output::printable(&line)))?;
-        return Ok(output::status(of(Severity::Error).is_none()));
-    }
     let mut report = Report { schema: 1, ok: true, checked: Vec::new(), findings: Vec::new() };
-    match subject(config, Node::discover)? {
-        Ok(subject) => check_all(arguments, &subject, &mut report),
-        Err(finding) => report.findings.push(finding),
+    // Without the configuration, nothing else can be judged.
+    match Config::load(config) {
+        Ok(config) => {
+            check_all(arguments, &subject(Node::new(config, Caller::Person), Node::discover)?, &mut report)
+        }
+        Err(error) => report.findings.push(check::node::of_config(&error)),
     }
     report.findings.sort_by_key(|finding| finding.kind.severity);
     report.ok = report.findings.iter().all(|finding| finding.kind.severity == Severity::Advice);
@@ -74,15 +80,15 @@ pub fn main(arguments: &Arguments, config: &Path) -> Result<ExitCode> {
 }
 
 /// As root it also renews the snapshot, from which launches learn of an unhealthy GPU, and cleans up after jobs.
-pub fn health(config: &Path) -> Result<Vec<Finding>> {
+pub fn health(node: Node) -> Result<(Vec<Finding>, Inventory)> {
     let is_root = rustix::process::geteuid().is_root();
     if is_root {
-        admission::sweep().unwrap_or_else(|error| log::warn!("{error}"));
+        release::sweep().unwrap_or_else(|error| log::warn!("{error}"));
     }
-    let subject = subject(config, if is_root { Node::renew_snapshot } else { Node::discover })?;
-    // On a node without GPUs, a malformed configuration stops no job.
-    let of_config = |finding| Vec::from_iter(gpufence::discover::may_have_gpus().then_some(finding));
-    Ok(subject.map_or_else(of_config, |subject| check::node::findings(&subject)))
+    let subject = subject(node, if is_root { Node::renew_snapshot } else { Node::discover })?;
+    let mut findings = check::node::findings(&subject);
+    findings.extend(check::node::doubts(&subject));
+    Ok((findings, subject.inventory))
 }
 
 pub fn problems(findings: &[Finding], severity: Severity) -> Option<String> {
@@ -97,20 +103,12 @@ pub fn problems(findings: &[Finding], severity: Severity) -> Option<String> {
     (!problems.is_empty()).then(|| problems.join("; "))
 }
 
-/// Without the configuration, nothing else can be judged.
-fn subject(
-    config: &Path,
-    discover: fn(&Node) -> gpufence::inventory::Inventory,
-) -> Result<Result<Subject, Finding>> {
+fn subject(node: Node, discover: fn(&Node) -> Inventory) -> Result<Subject> {
     if rustix::process::geteuid().is_root() {
         denial::step_outside()?;
     }
     source::require_outside_fence()?;
-    let prefix = crate::config::prefix()?;
-    Ok(Config::load(config).map_err(|error| check::node::of_config(&error)).map(|config| {
-        let node = Node::new(config, Caller::Person);
-        Subject { inventory: discover(&node), node, prefix }
-    }))
+    Ok(Subject { inventory: discover(&node), node, prefix: crate::config::prefix()? })
 }
 
 fn check_all(arguments: &Arguments, subject: &Subject, report: &mut Report) {

@@ -10,8 +10,6 @@ use gpufence::lsf::elim::Wanted;
 use gpufence::node::Node;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::output;
-
 const DEFAULT_ABORT_VALUE: u8 = 97;
 /// LSF allows one record in 15 s.
 const FIRST_INTERVAL: Duration = Duration::from_secs(15);
@@ -35,7 +33,7 @@ pub fn main() -> ExitCode {
         Arc::new(true.into()),
     );
 
-    // A driver can hang a read for ever. The one reader then stays stuck, and we report no units.
+    // A driver that hangs makes a record late. LSF needs one all the same, and gets one without units.
     let (ask, asked) = mpsc::sync_channel(1);
     let (answer, answers) = mpsc::channel();
     let to_read = wanted.clone();
@@ -53,18 +51,11 @@ pub fn main() -> ExitCode {
 }
 
 fn read(wanted: &Wanted, is_first: bool) -> String {
-    match Node::for_daemon() {
-        Ok(mut node) => {
-            if is_first {
-                node.config.nvidia.shorten_timeout(FIRST_NVML_SECONDS);
-            }
-            wanted.record(&node)
-        }
-        Err(error) => {
-            output::complain(&error.to_string());
-            wanted.blank_record()
-        }
+    let mut node = Node::for_daemon();
+    if is_first {
+        node.config.nvidia.shorten_timeout(FIRST_NVML_SECONDS);
     }
+    wanted.record(&node)
 }
 
 /// Waits, unless LIM closes the pipe meanwhile.

@@ -10,6 +10,7 @@ mod manual;
 #[allow(unsafe_code)]
 mod nvml;
 mod output;
+mod resume;
 mod run;
 mod slurm;
 mod source;
@@ -53,6 +54,9 @@ enum Command {
         after_help = "Examples:\n  sudo gpufence check\n  sudo gpufence check slurm --release 25.11\n  sudo gpufence check --health"
     )]
     Check(check::Arguments),
+    /// As root, offer damaged GPUs to PBS or LSF again once they have been repaired
+    #[command(after_help = "Example:\n  sudo gpufence resume gpu3")]
+    Resume(resume::Arguments),
     /// As root, run a command that can open only the given units
     #[command(
         after_help = "Example:\n  sudo gpufence run --units gpu0p1,gpu2 -- runuser -u nobody -- ./train"
@@ -77,7 +81,7 @@ enum Command {
         after_help = "Examples:\n  gpufence why 1234\n  gpufence why team/trainer --from cluster.json\n  gpufence why --gres gpu:h100:9"
     )]
     Why(cluster::WhyArguments),
-    /// For Slurm's HealthCheckProgram: drain this node if `check --health` fails
+    /// For Slurm's HealthCheckProgram: drain this node if `check --health` fails, and undrain it after a passing fault
     #[command(after_help = "Example:\n  HealthCheckProgram=/usr/lib/gpufence/slurm-health")]
     SlurmHealth,
     /// For slurmd's ExecStartPre: wait until the configured units exist
@@ -109,20 +113,26 @@ fn main() -> ExitCode {
         anyhow::ensure!(arguments.config.is_none() || path.exists(), "{} does not exist", path.display());
         Ok(path)
     };
-    let node = || Ok(Node::new(Config::load(config()?)?, Caller::Person));
+    // What jobs and daemons run goes on with the last good configuration while the site's file has a mistake.
+    let settings =
+        || anyhow::Ok(if arguments.config.is_some() { Config::load(config()?)? } else { Config::of_site() });
+    let node = || settings().map(|config| Node::new(config, Caller::Person));
+    let exact_node = || Ok(Node::new(Config::load(config()?)?, Caller::Person));
     let outcome = match &arguments.command {
         Command::List(arguments) => node().and_then(|node| list::main(arguments, &node)),
-        Command::Config(scheduler) => node().and_then(|node| config::main(scheduler, &node)),
+        Command::Config(scheduler) => exact_node().and_then(|node| config::main(scheduler, &node)),
+        Command::Check(arguments) if arguments.health => node().and_then(check::main_of_health),
         Command::Check(arguments) => config().and_then(|path| check::main(arguments, path)),
+        Command::Resume(arguments) => node().and_then(|node| resume::main(arguments, &node)),
         Command::Run(arguments) => node().and_then(|node| run::main(arguments, &node)),
         Command::Verify(arguments) => node().and_then(|node| verify::main(arguments, &node)),
         Command::Capture { file, source } => node().and_then(|node| {
             source.capture(&node)?.save(file).with_context(|| format!("cannot write {}", file.display()))?;
             Ok(ExitCode::SUCCESS)
         }),
-        Command::Avail(arguments) => node().and_then(|node| cluster::avail(arguments, &node.config)),
-        Command::Why(arguments) => node().and_then(|node| cluster::why(arguments, &node.config)),
-        Command::SlurmHealth => config().and_then(slurm::check_health),
+        Command::Avail(arguments) => exact_node().and_then(|node| cluster::avail(arguments, &node.config)),
+        Command::Why(arguments) => exact_node().and_then(|node| cluster::why(arguments, &node.config)),
+        Command::SlurmHealth => node().and_then(slurm::check_health),
         Command::SlurmWait(arguments) => Ok(slurm::wait(arguments)),
         Command::SlurmDrain(arguments) => slurm::drain(arguments),
         Command::Lsf(part) => lsf::main(part, node),

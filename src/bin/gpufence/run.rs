@@ -7,10 +7,10 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use gpufence::fence::verify::DeviceFiles;
-use gpufence::fence::{Hierarchy, denial};
+use gpufence::fence::{Cgroup, Hierarchy, denial};
 use gpufence::grant::Grant;
-use gpufence::ledger::admission::{self, Place};
-use gpufence::ledger::{Job, Scheduler};
+use gpufence::ledger::admission::{Place, Request};
+use gpufence::ledger::{Job, Scheduler, release};
 use gpufence::node::Node;
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -53,21 +53,16 @@ pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     let run = SystemTime::UNIX_EPOCH.elapsed()?.as_millis() as u64;
     let job = Job { scheduler: Scheduler::Run, id: std::process::id().to_string(), run, witness: None };
     let status = (|| {
-        admission::admit(
-            &inventory,
-            &job,
-            &grant,
-            Place::Below(home.clone()),
-            &DeviceFiles::find()?,
-            |fenced| fenced.enter(),
-        )?;
+        let (place, files) = (Place::Below(home.clone()), &DeviceFiles::find()?);
+        Request { node: &inventory, job: &job, grant: &grant, place, files, leader: None }
+            .admit(Cgroup::enter)?;
         let child = command.spawn();
         home.enter()?;
         wait(child.with_context(cannot_run)?, signals)
     })();
     // Earlier runs may have been killed, or left processes behind.
     let is_vacant =
-        admission::forget_if_vacant(&job).and_then(|is_vacant| admission::sweep().map(|()| is_vacant));
+        release::forget_if_vacant(&job).and_then(|is_vacant| release::sweep().map(|()| is_vacant));
     if is_vacant.is_ok_and(|is_vacant| !is_vacant) {
         output::complain("processes that the command left behind stay fenced, and keep its units");
     }

@@ -1,15 +1,20 @@
 //! The commands that slurmd, slurmstepd and systemd start.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Error, Result};
 use gpufence::check::Severity;
 use gpufence::config::Config;
-use gpufence::slurm::registration::Registration;
-use gpufence::slurm::{boot, controller};
+use gpufence::discover::may_have_gpus;
+use gpufence::fence::{Hierarchy, delegation};
+use gpufence::inventory::Gpu;
+use gpufence::node::Node;
+use gpufence::node::outage::History;
+use gpufence::slurm::controller::{self, Drain};
+use gpufence::slurm::{boot, cgroups};
 
 use crate::{check, output};
 
@@ -29,18 +34,33 @@ pub struct WaitArguments {
 #[derive(clap::Args)]
 pub struct DrainArguments {
     #[arg(long)]
+    drain: Option<Drain>,
+    #[arg(long)]
     requeue: Option<u32>,
     cause: String,
 }
 
-/// Slurm cannot drain one GPU, so any fault drains the node.
-pub fn check_health(config: &Path) -> Result<ExitCode> {
-    let faults = check::problems(&check::health(config)?, Severity::Error);
-    let is_audit = Config::load(config).map_or_else(
-        |_| Registration::load().is_some_and(|slurmd| slurmd.is_audit),
-        |config| config.slurm.is_audit(),
-    );
-    faults.filter(|_| !is_audit).map(|faults| controller::drain(&faults)).transpose().map_err(Error::msg)?;
+/// Drains the node for any fault, since Slurm cannot drain one GPU, and undrains it after one that has passed.
+pub fn check_health(node: Node) -> Result<ExitCode> {
+    let config = node.config.clone();
+    if !config.slurm.is_audit() && may_have_gpus() {
+        // slurmd starts this check, so its unit is ours too.
+        delegation::ensure(std::process::id());
+        Hierarchy::find().iter().for_each(cgroups::restore_lifted);
+    }
+    let (findings, inventory) = check::health(node)?;
+    let is_suspect = inventory.gpus.iter().any(|gpu| gpu.suspicion.is_some());
+    let drain =
+        if inventory.gpus.iter().any(Gpu::is_damaged) { Drain::UntilResumed } else { Drain::UntilItPasses };
+    match check::problems(&findings, Severity::Error) {
+        Some(faults) if !config.slurm.is_audit() => controller::drain(&faults, drain, &config.health),
+        None if !is_suspect => controller::undrain_if_due(&config.health),
+        _ => {
+            History::update(History::note_fault);
+            Ok(())
+        }
+    }
+    .map_err(Error::msg)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -55,7 +75,10 @@ pub fn wait(arguments: &WaitArguments) -> ExitCode {
 
 /// The status tells whether the job was requeued.
 pub fn drain(arguments: &DrainArguments) -> Result<ExitCode> {
-    controller::drain(&arguments.cause).unwrap_or_else(|error| output::complain(&error));
+    if let Some(drain) = arguments.drain {
+        controller::drain(&arguments.cause, drain, &Config::of_site().health)
+            .unwrap_or_else(|error| output::complain(&error));
+    }
     arguments.requeue.map(controller::requeue).transpose().map_err(Error::msg)?;
     Ok(ExitCode::SUCCESS)
 }

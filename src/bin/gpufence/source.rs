@@ -17,7 +17,10 @@ pub struct Source {
 
 impl Source {
     pub fn capture(&self, node: &Node) -> Result<Capture> {
-        let Some(root) = &self.root else { return require_outside_fence().map(|()| node.capture()) };
+        let Some(root) = &self.root else {
+            require_outside_fence()?;
+            return Ok(node.capture()?);
+        };
         if !root.is_dir() {
             return Ok(Capture::load(root)?);
         }

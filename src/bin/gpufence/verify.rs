@@ -34,7 +34,7 @@ struct Report {
 
 pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     let mut inventory = node.as_granted()?;
-    inventory.gpus.iter_mut().for_each(|gpu| gpu.overlook_trouble());
+    inventory.gpus.iter_mut().for_each(|gpu| gpu.overlook_all_objections());
     let names = variable(UNITS_VARIABLE);
     let grant = Grant::from_names(&inventory, names.as_deref().unwrap_or_default())?;
     let observations = DeviceFiles::find()?.observe_here(&grant);

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::Site;
 use crate::check::finding::{Finding, Kind, Step, advice, append, delete, error, other, replace, unchecked};
+use crate::check::jobs_first;
 use crate::config;
 use crate::inventory::Inventory;
 use crate::node::{Caller, Node};
@@ -14,7 +15,7 @@ use crate::slurm::site::existing::{self, GresLine};
 use crate::slurm::site::{lines, names};
 use crate::text::hostlist;
 
-const DIFFERS: Kind = error("slurm-gres-differs", "slurmd offers no GPU, and the node drains");
+const DIFFERS: Kind = error("slurm-gres-differs", "the node drains");
 const UNTYPED: Kind = error("slurm-gres-untyped", "jobs that ask for a type fail");
 const ABSENT: Kind = error("slurm-gres-absent", "no job can have this node's GPUs");
 const UNKNOWN: Kind = unchecked("slurm-gres-unchecked");
@@ -41,7 +42,7 @@ pub fn findings(site: &Site, name: &str) -> Vec<Finding> {
                 .iter()
                 .find(|line| line.place == with_defaults.place)
                 .unwrap_or(with_defaults);
-            static_node(site, line, &inventory).or_else(|| shares(site, line, &inventory))
+            static_node(site, name, line, &inventory).or_else(|| shares(site, line, &inventory))
         }
         None => dynamic_node(site, name, &inventory),
     };
@@ -66,20 +67,36 @@ fn disagreement(configured: &[Gres], inventory: &Inventory) -> Option<(Kind, Str
     ))
 }
 
-fn static_node(site: &Site, line: &Line, inventory: &Inventory) -> Option<Finding> {
+fn static_node(site: &Site, name: &str, line: &Line, inventory: &Inventory) -> Option<Finding> {
     let (kind, problem) = disagreement(&site.existing.gres(), inventory)?;
     if let Some(renames) = (kind.id == DIFFERS.id).then(|| renames(site)).flatten() {
         return Some(kind.at(&line.place, problem, renames));
     }
     let right = Some(lines::gres_value(inventory, &site.existing)).filter(|value| !value.is_empty());
-    let finding =
-        kind.in_file(problem, replace(&line.place, [line.with("Gres", right.as_deref().unwrap_or("gpu:0"))]));
-    let is_shared = existing::list(line, "NodeName").is_ok_and(|nodes| nodes.names().len() > 1);
-    Some(if is_shared {
-        finding.then(other("If the line's other nodes are not like this one, give this one its own line."))
-    } else {
-        finding
-    })
+    let corrected = line.with("Gres", right.as_deref().unwrap_or("gpu:0"));
+    let mut others = existing::list(line, "NodeName").unwrap_or_default().names();
+    others.retain(|other| other != name);
+    let own_line =
+        || other("If the line's other nodes are not like this one, give this one its own line instead.");
+    // A node that withholds a GPU is most likely unlike the others, which then keep their Gres=.
+    let has_lists = ["NodeAddr", "NodeHostname", "Port"].iter().any(|key| line.get(key).is_some());
+    let is_split = !others.is_empty() && !has_lists && inventory.gpus.iter().any(|gpu| gpu.withheld);
+    let (nodes, lines) = match is_split {
+        true => {
+            (name, vec![line.with("NodeName", &hostlist::fold(&others)), corrected.with("NodeName", name)])
+        }
+        false => (line.get("NodeName").unwrap_or(name), vec![corrected]),
+    };
+    let mut cure = vec![replace(&line.place, lines)];
+    cure.extend((!is_split && !others.is_empty()).then(own_line));
+    // Nodes that have no GPUs in slurm.conf have no GPU jobs.
+    if kind.id != ABSENT.id {
+        cure.insert(0, jobs_first::empty_slurm_nodes(nodes));
+        cure.push(other(format!(
+            "Run `scontrol reconfigure` (before 23.11, restart the daemons), and resume {nodes}."
+        )));
+    }
+    Some(Finding { kind, place: line.place.to_string(), problem, cure })
 }
 
 /// Typed shards and MPS must follow the GPUs' types.
@@ -131,7 +148,7 @@ fn dynamic_node(site: &Site, name: &str, inventory: &Inventory) -> Option<Findin
         "Stop slurmd, run `scontrol delete nodename={name}`, and start it with Gres={} in --conf.",
         gres::value(inventory)
     );
-    Some(kind.at("slurmd --conf", problem, other(cure)))
+    Some(kind.at("slurmd --conf", problem, jobs_first::empty_slurm_nodes(name)).then(other(cure)))
 }
 
 fn gres_conf(site: &Site, name: &str, inventory: &Inventory) -> Vec<Finding> {

@@ -6,10 +6,12 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use super::Report;
 use crate::config::NvidiaConfig;
 use crate::inventory::PciAddress;
+use crate::os::budget;
 
 pub const SUBCOMMAND: &str = "nvml-report";
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
@@ -26,8 +28,10 @@ pub fn ask(
     keep_environment: bool,
     only: &[PciAddress],
 ) -> Result<Report, String> {
-    let seconds = config.timeout().as_secs();
-    match read_answer(command, config, keep_environment, only) {
+    // The reads that follow need a little of the budget too.
+    let left = budget::cap(config.timeout() + Duration::from_secs(1)).as_secs();
+    let seconds = left.saturating_sub(1).max(1);
+    match read_answer(command, config.library(), seconds, keep_environment, only) {
         Ok(answer) if answer.is_empty() => {
             Err("the process that asks NVML ended without an answer".to_owned())
         }
@@ -41,22 +45,21 @@ pub fn ask(
 
 fn read_answer(
     command: &Path,
-    config: &NvidiaConfig,
+    library: &Path,
+    seconds: u64,
     keep_environment: bool,
     only: &[PciAddress],
 ) -> io::Result<String> {
     let (ours, theirs) = UnixStream::pair()?;
-    ours.set_read_timeout(Some(config.timeout()))?;
+    ours.set_read_timeout(Some(Duration::from_secs(seconds)))?;
     let mut starter = Command::new(command);
     // The command is also the elim, by another name.
     starter.arg0("gpufence");
     if !keep_environment {
         starter.env_clear();
     }
-    let timeout = config.timeout().as_secs().to_string();
-    starter
-        .args([SUBCOMMAND, "--detach", "--unless-stuck", "--timeout", &timeout, "--library"])
-        .arg(config.library());
+    let timeout = seconds.to_string();
+    starter.args([SUBCOMMAND, "--detach", "--unless-stuck", "--timeout", &timeout, "--library"]).arg(library);
     starter.args(only.iter().map(|address| format!("--only={address}")));
     starter.stdin(Stdio::null()).stdout(OwnedFd::from(theirs)).stderr(Stdio::null());
     // This process only starts the real one and ends, which leaves to init a process that may be

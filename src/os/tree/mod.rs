@@ -10,6 +10,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use super::watchdog;
 pub use transcript::{Answer, Transcript};
 
 /// The largest real file, NVIDIA's table of MIG minors, has about 110 KB.
@@ -27,6 +28,8 @@ pub struct ReadError {
 pub struct Tree {
     root: PathBuf,
     mode: Mode,
+    /// The files that were asked for, and that the watchdog has given up on.
+    hung: RefCell<Vec<String>>,
 }
 
 enum Mode {
@@ -41,16 +44,16 @@ impl Tree {
     }
 
     pub fn at(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into(), mode: Mode::Reading }
+        Self { root: root.into(), mode: Mode::Reading, hung: RefCell::default() }
     }
 
     pub fn recording(root: &Path) -> Self {
-        Self { root: root.to_owned(), mode: Mode::Recording(RefCell::default()) }
+        Self { mode: Mode::Recording(RefCell::default()), ..Self::at(root) }
     }
 
     /// `root` is only for messages.
     pub fn replaying(root: &Path, transcript: Transcript) -> Self {
-        Self { root: root.to_owned(), mode: Mode::Replaying(transcript.into()) }
+        Self { mode: Mode::Replaying(transcript.into()), ..Self::at(root) }
     }
 
     pub fn into_transcript(self) -> Transcript {
@@ -70,13 +73,21 @@ impl Tree {
         let path = self.path(relative);
         let outcome = match &self.mode {
             Mode::Replaying(transcript) => Answer::replay(part(&mut transcript.borrow_mut()).get(relative)),
-            _ => read(&path),
+            _ => watchdog::read(&path, read),
         };
+        if outcome.as_ref().is_err_and(|error| error.to_string() == watchdog::HUNG) {
+            self.hung.borrow_mut().push(relative.to_owned());
+        }
         if let Mode::Recording(transcript) = &self.mode {
             part(&mut transcript.borrow_mut())
                 .extend(Answer::of(&outcome).map(|answer| (relative.to_owned(), answer)));
         }
         unless_missing(outcome, &path)
+    }
+
+    /// Returns the first file with `part` in its path whose read has hung.
+    pub fn hung_file(&self, part: &str) -> Option<PathBuf> {
+        self.hung.borrow().iter().find(|path| path.contains(part)).map(|path| self.path(path))
     }
 
     pub fn path(&self, relative: &str) -> PathBuf {

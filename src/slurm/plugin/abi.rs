@@ -114,6 +114,7 @@ pub const STEP_ID: c_int = 3;
 pub const LOCAL_TASK_COUNT: c_int = 6;
 pub const TASK_ID: c_int = 11;
 pub const TASK_PID: c_int = 14;
+pub const RESTART_COUNT: c_int = 29;
 
 pub const INTERACTIVE_STEP: u32 = 0xffff_fffa;
 pub const BATCH_STEP: u32 = 0xffff_fffb;

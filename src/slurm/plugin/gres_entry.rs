@@ -8,12 +8,13 @@ use std::ptr::null_mut;
 
 use super::abi::{self, Bits, Buffer, Environment, List, LoadContext, LoadContext2205};
 use super::host::{self, Stock};
-use super::plan::{NOT_LOADED, Plan};
+use super::plan::{self, NOT_LOADED, Plan};
 use super::slurm_data::{Devices, PrologEnvironment, RecordList};
 use super::step::{self, Duty};
-use super::{guard, node};
+use super::{early, node};
 use crate::ffi::guarded;
 use crate::os::stored;
+use crate::os::tree::Tree;
 
 fn with_stock<T: Copy>(on_failure: T, body: impl FnOnce(&Stock) -> T) -> T {
     guarded(on_failure, || host::stock().map_or(on_failure, body))
@@ -67,7 +68,8 @@ unsafe extern "C" fn gres_p_send_stepd(buffer: Buffer) {
     with_stock((), |stock| unsafe {
         (stock.plugin.gres_p_send_stepd)(buffer);
         if let Ok(slurm) = host::internals() {
-            slurm.pack(buffer, &stored::encode(&Plan::current().as_deref()).unwrap_or_default());
+            slurm
+                .pack(buffer, &stored::encode(plan::FORMAT, &Plan::current().as_deref()).unwrap_or_default());
         }
     });
 }
@@ -79,7 +81,10 @@ unsafe extern "C" fn gres_p_recv_stepd(buffer: Buffer) {
         (stock.plugin.gres_p_recv_stepd)(buffer);
         Plan::set_current(host::internals().and_then(|slurm| {
             let packed = slurm.unpack_if(buffer, stored::is_encoded).ok_or(NOT_LOADED)?;
-            stored::decode(packed).unwrap_or_else(|error| Err(format!("{error}; restart slurmd")))
+            let sent: Result<Result<Plan, String>, _> = stored::decode(plan::FORMAT, packed);
+            let mut plan = sent.map_err(|error| format!("{error}; restart slurmd"))??;
+            plan.inventory.guard_against_changes(&Tree::live());
+            Ok(plan)
         }));
     });
 }
@@ -88,7 +93,9 @@ unsafe extern "C" fn gres_p_recv_stepd(buffer: Buffer) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_get_devices() -> List {
     with_stock(null_mut(), |stock| {
-        step::note_device_cgroup();
+        if step::note_device_cgroup() {
+            early::fence_before_files_are_opened();
+        }
         // SAFETY: it takes no arguments.
         unsafe { (stock.plugin.gres_p_get_devices)() }
     })
@@ -96,10 +103,10 @@ unsafe extern "C" fn gres_p_get_devices() -> List {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_job_set_env(environment: Environment, allocated: Bits, count: u64, flags: c_int) {
-    with_stock((), |stock| {
-        step::note_gpu_count(count);
-        // SAFETY: the arguments are Slurm's own.
-        unsafe { (stock.plugin.gres_p_job_set_env)(environment, allocated, count, flags) }
+    // SAFETY: the arguments are Slurm's own.
+    with_stock((), |stock| unsafe {
+        note_allocation(allocated, count);
+        (stock.plugin.gres_p_job_set_env)(environment, allocated, count, flags);
     });
 }
 
@@ -110,11 +117,19 @@ unsafe extern "C" fn gres_p_step_set_env(
     count: u64,
     flags: c_int,
 ) {
-    with_stock((), |stock| {
-        step::note_gpu_count(count);
-        // SAFETY: the arguments are Slurm's own.
-        unsafe { (stock.plugin.gres_p_step_set_env)(environment, allocated, count, flags) }
+    // SAFETY: the arguments are Slurm's own.
+    with_stock((), |stock| unsafe {
+        note_allocation(allocated, count);
+        (stock.plugin.gres_p_step_set_env)(environment, allocated, count, flags);
     });
+}
+
+/// # Safety
+/// `allocated` must be null or a bit string.
+unsafe fn note_allocation(allocated: Bits, count: u64) {
+    // SAFETY: as the caller promised.
+    let indices = host::internals().map(|slurm| unsafe { slurm.set_bits(allocated) }).unwrap_or_default();
+    step::note_allocation(&indices, count);
 }
 
 #[unsafe(no_mangle)]
@@ -153,7 +168,7 @@ unsafe extern "C" fn gres_p_step_hardware_init(mut usable: Bits, frequency: *mut
             // SAFETY: it is Slurm's own bit string.
             let count = unsafe { slurm.set_bits(usable) }.len() as u32;
             // The guard will refuse a step that cannot be fenced.
-            if count == 0 || guard::fence_early(&plan).is_err() {
+            if count == 0 || early::fence_step(&plan).is_err() {
                 return;
             }
             host::restart_rocm_smi();

@@ -1,6 +1,10 @@
 //! In slurmstepd: fences the step and each of its tasks, and lets no task run unchecked.
 
+use std::path::Path;
 use std::sync::Mutex;
+
+use rustix::fs::Access;
+use rustix::io::Errno;
 
 use super::plan::Plan;
 use super::refusal::Refusal;
@@ -21,11 +25,10 @@ struct Fenced {
 
 static FENCED: Mutex<Option<Fenced>> = Mutex::new(None);
 
-/// For Slurm's frequency control, which comes before the guard's hooks and takes the GPUs that it
-/// can open for the step's.
-pub fn fence_early(plan: &Plan) -> Result<(), Refusal> {
-    let grant = step::grant(plan, &step::allocated(plan)?);
-    Ok(fence::apply(&step::cgroup(&Hierarchy::find()?)?, &grant.rules())?)
+/// Leaves the step with no GPU.
+pub fn close_all() -> Result<(), Refusal> {
+    let plan = Plan::current().map_err(Refusal::Node)?;
+    Ok(step::apply(&step::cgroup(&Hierarchy::find()?)?, Grant::new(&plan.inventory, []).rules())?)
 }
 
 pub fn fence_task(context: &Context, plan: &Plan) -> Result<(), Refusal> {
@@ -45,7 +48,7 @@ pub fn fence_task(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     let is_bound = of_task.units() != of_step.units();
     let checked = if is_bound { fenced.narrow(pid, &of_task, &of_step) } else { fenced.check(pid, &of_task) };
     // Its owner can kill it at any moment, which must not drain the node.
-    if checked.is_err() && Process::of(pid).is_some_and(|task| task.is_ending) {
+    if checked.is_err() && Process::of(pid).is_none_or(|task| task.is_ending) {
         return Ok(());
     }
     checked?;
@@ -58,8 +61,25 @@ pub fn fence_task(context: &Context, plan: &Plan) -> Result<(), Refusal> {
 /// Also the last line of defence: under `contain_spank`, Slurm takes a crash in `fence_task` for success.
 pub fn release_task(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     let variables = step::task_variables(context, plan);
-    let variables = variables.ok_or_else(|| Refusal::Other("its fence was not checked".to_owned()))?;
+    let variables = variables.ok_or_else(|| Refusal::Job("its fence was not checked".to_owned()))?;
+    require_no_foreign_stream()?;
     variables.iter().try_for_each(|variable| context.apply(variable))
+}
+
+/// Checks, from inside the task, that its standard streams are no devices that its own cgroup closes.
+///
+/// slurmstepd opens them before a step with shards, or a task that is bound to a GPU, has its whole fence.
+fn require_no_foreign_stream() -> Result<(), Refusal> {
+    for stream in ["0", "1", "2"].map(|number| Path::new("/proc/self/fd").join(number)) {
+        if rustix::fs::access(&stream, Access::READ_OK) == Err(Errno::PERM) {
+            let device = std::fs::read_link(&stream).unwrap_or(stream);
+            return Err(Refusal::Job(format!(
+                "its input or output is {}, which it does not hold",
+                device.display()
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn fence_step(context: &Context, plan: &Plan, grant: &Grant) -> Result<Fenced, Refusal> {
@@ -67,10 +87,10 @@ fn fence_step(context: &Context, plan: &Plan, grant: &Grant) -> Result<Fenced, R
     let cgroup = step::cgroup(&hierarchy)?;
     if let Err(refusal) = step::require_grantable(context, plan, grant) {
         // 22.05 keeps an extern step that was refused, so leave it with nothing.
-        fence::apply(&cgroup, &grant.emptied().rules())?;
+        step::apply(&cgroup, grant.emptied().rules())?;
         return Err(refusal);
     }
-    fence::apply(&cgroup, &grant.rules())?;
+    step::apply(&cgroup, grant.rules())?;
     log::info!("step {} holds {grant}", context.step_name());
     step::record(context, plan, grant, cgroup);
     Ok(Fenced { hierarchy, files: DeviceFiles::find()? })
@@ -86,7 +106,7 @@ impl Fenced {
     fn narrow(&self, pid: u32, of_task: &Grant, of_step: &Grant) -> Result<(), Refusal> {
         let cgroup = self.hierarchy.cgroup_of(pid)?;
         if !cgroup.name().starts_with("task_") {
-            return Err(Refusal::Other(format!("{} is not a task's cgroup", cgroup.path.display())));
+            return Err(Refusal::Job(format!("{} is not a task's cgroup", cgroup.path.display())));
         }
         match fence::apply(&cgroup, &of_task.rules()) {
             Ok(()) => self.check(pid, of_task),

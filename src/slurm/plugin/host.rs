@@ -136,6 +136,21 @@ pub fn restart_rocm_smi() {
     }
 }
 
+/// Has `handler` run before each `fork` of this process.
+pub fn before_each_fork(handler: extern "C" fn()) {
+    let own_file = ffi::file_containing(handler as *const c_void);
+    let Some(own_file) = own_file.and_then(|file| CString::new(file.as_os_str().as_bytes()).ok()) else {
+        return;
+    };
+    // SAFETY: the handle is never closed, so the handler stays loaded. It takes no arguments and does not unwind.
+    // Handlers run in the reverse order of their registration, so Slurm's own have not yet locked its log.
+    unsafe {
+        if !libc::dlopen(own_file.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).is_null() {
+            libc::pthread_atfork(Some(handler), None, None);
+        }
+    }
+}
+
 /// Text from a driver or a file cannot end a C string early or forge a line of the log.
 pub fn c_string(text: &str) -> CString {
     CString::new(text.replace(char::is_control, " ")).unwrap_or_default()

@@ -7,21 +7,32 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::NvidiaNaming;
+use crate::config::{Config, NvidiaNaming};
 use crate::ffi;
 use crate::grant::{Grant, Variable};
-use crate::inventory::Inventory;
+use crate::inventory::{Inventory, PciAddress};
 use crate::slurm::numbering::Numbering;
+use crate::slurm::registration::Registration;
 
-#[derive(Debug, Serialize, Deserialize)]
+/// The version of the form in which a plan travels. A slurmd that was not restarted after an upgrade sends its own.
+pub const FORMAT: u32 = 1;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Plan {
+    /// The units that Slurm was told of are those on offer here, whether or not they are healthy.
     pub inventory: Inventory,
     pub naming: NvidiaNaming,
-    /// Why Slurm was told of no unit.
+    /// Why no new job may have a GPU, by a fault of the node.
     pub withdrawn: Option<String>,
     /// Whether stock Slurm is in charge.
     #[serde(default)]
     pub is_audit: bool,
+    /// The GPUs that the configuration keeps from new jobs although Slurm counts them, each with the reason.
+    #[serde(default)]
+    pub barred: Vec<(PciAddress, String)>,
+    /// Whether it is certain that no job has a shard or MPS share, which gres/gpu would not be told of.
+    #[serde(default)]
+    pub has_no_shares: bool,
 }
 
 pub const NOT_LOADED: &str = "slurmd has not loaded gpufence as gres/gpu; restart it, and see `gpufence config slurm` for GresTypes and PluginDir";
@@ -29,6 +40,28 @@ pub const NOT_LOADED: &str = "slurmd has not loaded gpufence as gres/gpu; restar
 static CURRENT: Mutex<Option<Result<Arc<Plan>, String>>> = Mutex::new(None);
 
 impl Plan {
+    /// `found` is the node as this slurmd has found it, which need not be what it has reported.
+    pub fn new(found: &Inventory, registration: &Registration, config: &Config, has_shares: bool) -> Self {
+        let inventory = registration.reported.as_ref().map_or(found, |reported| &reported.inventory).clone();
+        let why_barred = |pci| match &config.mistake {
+            Some(mistake) if config.is_unknown() => Some(mistake.to_string()),
+            _ => found
+                .gpus
+                .iter()
+                .any(|gpu| gpu.pci == pci && gpu.withheld)
+                .then(|| "the configuration withholds it".to_owned()),
+        };
+        let offered = inventory.gpus.iter().filter(|gpu| gpu.is_offered());
+        Self {
+            barred: offered.filter_map(|gpu| Some((gpu.pci, why_barred(gpu.pci)?))).collect(),
+            inventory,
+            naming: config.nvidia.visible_devices,
+            withdrawn: registration.withdrawn.clone(),
+            is_audit: registration.is_audit,
+            has_no_shares: !has_shares,
+        }
+    }
+
     /// This process's plan, or why it has none.
     pub fn current() -> Result<Arc<Self>, String> {
         ffi::lock(&CURRENT).clone().unwrap_or_else(|| Err(NOT_LOADED.to_owned()))
@@ -63,7 +96,7 @@ mod tests {
         let offered = inventory.offered().into_iter().rev();
         let numbering =
             Numbering(offered.map(|held| held.unit.own_file().unwrap().number()).zip(0..).collect());
-        let plan = Plan { inventory, naming: NvidiaNaming::Index, withdrawn: None, is_audit: false };
+        let plan = Plan { inventory, ..Plan::default() };
         let variables = plan.node_wide_variables("0,2", &numbering).unwrap();
         assert_eq!(variables[0], ("CUDA_VISIBLE_DEVICES", Some("1".to_owned())));
         assert_eq!(variables[1], ("ROCR_VISIBLE_DEVICES", Some("1".to_owned())));

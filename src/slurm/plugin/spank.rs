@@ -28,7 +28,7 @@ impl Context {
     }
 
     fn required_item(&self, item: c_int) -> Result<u32, Refusal> {
-        self.item(item).ok_or_else(|| Refusal::Other(format!("Slurm does not give SPANK item {item}")))
+        self.item(item).ok_or_else(|| Refusal::Node(format!("Slurm does not give SPANK item {item}")))
     }
 
     pub fn task_count(&self) -> Result<usize, Refusal> {
@@ -50,6 +50,16 @@ impl Context {
     /// Whether nothing of the job can have run on this node before this step.
     pub fn is_first_step(&self) -> bool {
         matches!(self.item(abi::STEP_ID), Some(abi::EXTERN_STEP | abi::BATCH_STEP))
+    }
+
+    /// Whether the job has had a step before this one, here or on another node.
+    pub fn is_later_step(&self) -> bool {
+        self.item(abi::STEP_ID).is_some_and(|step| (1..abi::INTERACTIVE_STEP).contains(&step))
+    }
+
+    /// How often the job has been requeued.
+    pub fn restart_count(&self) -> u32 {
+        self.item(abi::RESTART_COUNT).unwrap_or_default()
     }
 
     pub fn job_and_step(&self) -> (u32, u32) {
@@ -79,7 +89,7 @@ impl Context {
                 None => (self.functions.spank_unsetenv)(self.handle, c_name.as_ptr()),
             }
         };
-        if outcome == abi::SUCCESS { Ok(()) } else { Err(Refusal::Other(format!("cannot set {name}"))) }
+        if outcome == abi::SUCCESS { Ok(()) } else { Err(Refusal::Job(format!("cannot set {name}"))) }
     }
 
     /// Of the task.

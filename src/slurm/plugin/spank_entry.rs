@@ -36,10 +36,21 @@ fn refuse(context: &Context, refusal: &Refusal) -> c_int {
     abi::FAILURE
 }
 
-fn refuse_and_drain(context: &Context, refusal: &Refusal) -> c_int {
+/// Refuses the step, requeues its job if that has not begun, and drains the node if it is to blame.
+fn refuse_and_tell_controller(context: &Context, refusal: &Refusal) -> c_int {
+    /// A job that causes its own refusal would otherwise be requeued for ever.
+    const MAX_RESTARTS: u32 = 3;
     refuse(context, refusal);
-    let job = context.is_first_step().then(|| context.job_and_step().0);
-    let is_requeued = step::is_first_refusal() && refusal::drain_and_requeue(&refusal.to_string(), job);
+    let is_the_jobs = matches!(refusal, Refusal::Job(_));
+    let may_requeue = context.is_first_step() && !(is_the_jobs && context.restart_count() >= MAX_RESTARTS);
+    let job = may_requeue.then(|| context.job_and_step().0);
+    let is_requeued =
+        step::is_first_refusal() && refusal::tell_controller(&refusal.to_string(), refusal.drain(), job);
+    // Slurm drains the node for a failure here, so the task is left to refuse itself. The extern step has no
+    // task, and may stay only if it opens no GPU.
+    if refusal.drain().is_none() && (!context.is_extern_step() || guard::close_all().is_ok()) {
+        return abi::SUCCESS;
+    }
     // Before 23.11 the job would count as completed, so it is left to the task to refuse.
     if is_requeued || host::release().reports_a_refusal_as_failure() { abi::FAILURE } else { abi::SUCCESS }
 }
@@ -59,7 +70,7 @@ unsafe extern "C" fn slurm_spank_user_init(handle: Spank, _: c_int, _: *mut *mut
 /// As root. The task is in its cgroup, and waits to be released.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn slurm_spank_task_post_fork(handle: Spank, _: c_int, _: *mut *mut c_char) -> c_int {
-    hook(handle, guard::fence_task, audit::compare_files, refuse_and_drain)
+    hook(handle, guard::fence_task, audit::compare_files, refuse_and_tell_controller)
 }
 
 /// In the task, as the user, after every gres plugin has set its variables.

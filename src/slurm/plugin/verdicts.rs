@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
-use crate::ffi::shared_memory::SharedBytes;
+use crate::os::shared_memory::SharedBytes;
 
 /// For each task a byte that says "fenced", then a byte for each of the node's units.
 pub struct Verdicts {

@@ -123,6 +123,7 @@ impl SiteConfig {
                     paths.prefix.display()
                 ),
                 "TimeoutStartSec=210".to_owned(),
+                "Delegate=yes".to_owned(),
             ],
             gres,
         }

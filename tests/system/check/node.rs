@@ -14,9 +14,7 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
 
 fn the_nodes_faults_are_named_and_cured(site: &Site) {
     let machine = site.machine(&nodes::mig_and_whole());
-    machine.ok(
-        "gpufence run true; cp /run/nvml/answers /run/healthy; mkdir /etc/gpufence; chmod 660 /dev/nvidia?",
-    );
+    machine.ok("gpufence run true; cp /run/nvml/answers /run/healthy; mkdir /etc/gpufence");
     let heal = "cp /run/healthy /run/nvml/answers";
     cure_each(
         &machine,
@@ -59,7 +57,6 @@ fn the_nodes_faults_are_named_and_cured(site: &Site) {
     );
     let without_rights = machine.run("setpriv --bounding-set -sys_admin,-net_admin,-bpf gpufence check");
     assert_contains(&without_rights.stdout, "kernel: error [fence-fails]: cannot ");
-    machine.ok("chmod 666 /dev/nvidia?");
     let of_user = machine.run(&as_user("gpufence check"));
     assert!(of_user.status == 1 && of_user.stdout.contains("fence-unchecked"), "{of_user:?}");
     assert_contains(&machine.run("gpufence run gpufence check").stderr, "run this outside");
@@ -100,7 +97,9 @@ fn health_is_one_line_and_fails_only_for_a_fault(site: &Site) {
     assert_eq!((output.status, output.stdout.as_str()), (1, line));
 
     machine.ok("rm -r /run/gpufence; mkdir /etc/gpufence; echo nonsense >/etc/gpufence/config.toml");
-    assert_eq!(machine.run("gpufence check --health").status, 1);
-    machine.plug(&nodes::without_gpus());
-    assert_eq!(machine.ok("gpufence check --health"), "gpufence: ok\n");
+    for node in [nodes::four_k80(), nodes::without_gpus()] {
+        machine.plug(&node);
+        let line = machine.ok("rm -rf /run/gpufence; gpufence check --health");
+        assert_contains(&line, "no fault was found, but /etc/gpufence/config.toml, line 1");
+    }
 }

@@ -1,9 +1,10 @@
 //! Mistakes in Slurm's files.
 
 use testbed::cluster::{Cluster, Configuration};
-use testbed::hardware::Hardware;
+use testbed::hardware::{Hardware, pci_folder};
 use testbed::machine::Machine;
 use testbed::nodes;
+use testbed::steps::ManySteps;
 
 use super::{apply, cure_all, cure_each, expect, findings, ids};
 use crate::suite::{Named, Site, assert_contains, named};
@@ -13,6 +14,7 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     files_are_read_as_sites_write_them,
     the_cures_alone_take_a_running_stock_slurm_to_fenced_jobs,
     a_dynamic_nodes_gres_is_read_from_its_slurmd,
+    the_advice_for_a_failed_gpu_costs_no_running_job,
 ];
 pub const ON_22_05: &[Named<fn(&Site)>] = named![the_known_faults_of_22_05_are_named];
 
@@ -146,10 +148,12 @@ fn files_are_read_as_sites_write_them(site: &Site) {
     machine.ok("edit '/^NodeName=n1/s/.*/INCLUDE nodes.conf/; s/^GresTypes/gresTYPES /'; mkdir /run/slurm; mv /etc/slurm /run/slurm/conf");
     let printed = machine.run("gpufence check").stdout;
     let expected = "/run/slurm/conf/nodes.conf:3: error [slurm-gres-differs]: Gres= has gpu:mi355x:8, and the hardware has gpu:mi355x_qpx:32
-  Effect: slurmd offers no GPU, and the node drains.
+  Effect: the node drains.
+  Slurm kills a node's GPU jobs when its Gres= changes. So first run `scontrol update nodename=cpu[1-9],n[1-4] state=drain reason=Gres`, and wait until `squeue -w cpu[1-9],n[1-4]` lists no GPU job.
   Replace lines 3 to 4 of /run/slurm/conf/nodes.conf with:
     NODENAME=cpu[1-9],n[1-4] CPUs=64 Gres=gpu:mi355x_qpx:32
-  If the line's other nodes are not like this one, give this one its own line.
+  If the line's other nodes are not like this one, give this one its own line instead.
+  Run `scontrol reconfigure` (before 23.11, restart the daemons), and resume cpu[1-9],n[1-4].
   This is a configless node's copy. Change the controller's file, and run `scontrol reconfigure`.
 
 Checked node, slurm: error 1, unchecked 0, advice 0.
@@ -181,6 +185,38 @@ fn the_cures_alone_take_a_running_stock_slurm_to_fenced_jobs(site: &Site) {
     cluster.plug(&nodes::partitioned());
     cluster.restart_slurmd();
     assert_eq!(ids(&cluster, ""), "");
+}
+
+fn the_advice_for_a_failed_gpu_costs_no_running_job(site: &Site) {
+    let cluster = Cluster::start_with(site.machine(&nodes::partitioned()), |files| {
+        files.check_health_by_hand();
+        files.replace_line("NodeName=n1", "NodeName=n[1-2] NodeAddr=127.0.0.[1-2] Gres=gpu:mi355x_qpx:32");
+    });
+    cluster.ok("sed -i 's/ NodeAddr=[^ ]*//' /etc/slurm/slurm.conf; echo 127.0.0.2 n2 >>/etc/hosts");
+    let job = ManySteps::new(&cluster, "job", "srun");
+    cluster.user(&format!("sbatch --gpus=1 --nodelist=n1 --output=/dev/null {}", job.script()));
+    job.wait_until_started(&cluster);
+    cluster.write(&format!("/{}/ras/umc_err_count", pci_folder("0000:f5:00.0")), "ue: 1\nce: 0\n");
+
+    let advice = expect(&cluster, "", "gpu-unhealthy", "gpu7")["cure"].to_string();
+    assert_contains(&advice, r#"add \"GPU-5e000000000000f5\" to `withhold`"#);
+    cluster.configure_gpufence("withhold = ['GPU-5e000000000000f5']");
+    cluster.restart_slurmd();
+    job.step(&cluster, "the withholding").assert("renderD128", "ROCR=0");
+
+    let finding = expect(&cluster, "", "slurm-gres-differs", "the hardware has gpu:mi355x_qpx:28");
+    let [wait, edit, _] = &finding["cure"].as_array().unwrap()[..] else { panic!("{finding}") };
+    assert_contains(wait["text"].as_str().unwrap(), "nodename=n1 state=drain");
+    assert_contains(wait["text"].as_str().unwrap(), "waiting for slurm:1.");
+    let lines = ["NodeName=n2 Gres=gpu:mi355x_qpx:32", "NodeName=n1 Gres=gpu:mi355x_qpx:28"];
+    assert_eq!(edit["lines"], serde_json::json!(lines));
+    job.finish(&cluster);
+    cluster.wait_for_empty_queue();
+    assert_contains(&cluster.ok("scontrol show job 1"), "JobState=COMPLETED");
+    apply(&cluster, &finding);
+    cluster.restart_with("");
+    cluster.wait_until("scontrol update nodename=n1 state=resume || ! scontrol show node n1 | grep -q DRAIN");
+    assert_eq!(cluster.srun("--nodelist=n1 --gpus=28").open.len(), 28);
 }
 
 fn a_dynamic_nodes_gres_is_read_from_its_slurmd(site: &Site) {

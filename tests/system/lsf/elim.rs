@@ -1,5 +1,6 @@
 //! The elim's protocol, without LSF.
 
+use testbed::lsf::START_SERVICE;
 use testbed::machine::as_user;
 use testbed::nodes;
 
@@ -28,12 +29,21 @@ fn it_reports_what_is_asked_and_ends_as_lim_expects(site: &Site) {
     machine.ok(&format!("trap '' TERM; {ELIM} >/run/records & until [[ -s /run/records ]]; do sleep 0.05; done; kill $!; wait $!"));
 
     let held_elsewhere = format!(
-        "mkfifo /run/up; gpufence run --units gpu0p0,gpu0p1 sh -c 'echo >/run/up; sleep 9' & read </run/up; {}",
+        "mkfifo /run/up; gpufence run --units gpu0p0,gpu0p1 sh -c 'echo >/run/up; sleep 99' & read </run/up; {}",
         first("LSF_RESOURCES=gres_mi355x_qpx")
     );
     assert_eq!(machine.ok(&held_elsewhere), "1 gres_mi355x_qpx 30\n");
-    machine.write("/etc/gpufence/config.toml", "withold = []");
-    assert_eq!(machine.ok(&first("LSF_RESOURCES=gres_mi355x_qpx")), "1 gres_mi355x_qpx 0\n");
+    for (change, count) in [
+        ("echo withold=[] >/etc/gpufence/config.toml", 30),
+        ("echo { >/run/gpufence/jobs/lsf-9-1.json", 0),
+        ("rm -r /run/gpufence/jobs/lsf-* /var/lib/gpufence", 0),
+    ] {
+        let record = machine
+            .ok(&format!("mkdir -p /etc/gpufence; {change}; {}", first("LSF_RESOURCES=gres_mi355x_qpx")));
+        assert_eq!(record, format!("1 gres_mi355x_qpx {count}\n"), "{change}");
+    }
+    machine.plug(&nodes::without_gpus());
+    machine.ok(&format!("rm -r /run/gpufence; gpufence lsf deny; LSB_JOBID=1 gpufence lsf pre-exec; gpufence lsf variables; {START_SERVICE}"));
 }
 
 fn a_hung_driver_hides_no_other_gpu_and_records_keep_their_distance(site: &Site) {

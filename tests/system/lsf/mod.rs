@@ -29,4 +29,6 @@ pub fn register(suite: &mut Suite) {
         let platform = Platform { root: Root::Host, cgroups, in_guest: false };
         suite.in_sandbox_unless(lack(), "lsf", &platform, volclava::TESTS);
     }
+    let platform = Platform { root: Root::Debian13, cgroups: Cgroups::SystemdOnV1, in_guest: true };
+    suite.in_sandbox("lsf_stand_in", &platform, stand_in::UNDER_SYSTEMD);
 }

@@ -6,6 +6,7 @@ use testbed::lsf::START_SERVICE;
 use testbed::machine::{Machine, Output, as_user};
 use testbed::nodes;
 use testbed::probe::Probe;
+use testbed::steps::ManySteps;
 
 use crate::suite::{Named, Site, assert_contains, named};
 
@@ -15,7 +16,11 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     what_cannot_be_granted_is_refused_by_name,
     a_stranger_who_gets_the_starters_id_is_left_alone,
     garbage_on_the_socket_gains_nothing_and_leaves_nothing,
+    no_job_is_killed_for_an_answer_that_may_be_about_this_host,
+    a_job_from_before_the_denial_holds_all_gpus_or_loses_them,
 ];
+pub const UNDER_SYSTEMD: &[Named<fn(&Site)>] =
+    named![a_unit_that_is_not_delegated_keeps_its_fences_through_a_reload];
 pub const IN_IBMS_TREE: &[Named<fn(&Site)>] =
     named![a_grant_overrides_the_trees_denial_and_leaves_the_job_in_place];
 
@@ -24,7 +29,14 @@ pub const STAND_IN: &str = r#"
     mkdir -p /run/lsf/{etc,bin,jobs}; cd /run/lsf
     install -o daemon /dev/null etc/lsf.conf
     cp /bin/bash etc/sbatchd
-    printf '%s\n' '#!/bin/sh' 'echo "$(id -un) $LSB_JOBID" >>/tmp/askers; [ $1 = -V ] || cat "/run/lsf/jobs/$4"' >bin/bjobs
+    cat >bin/bjobs <<'END'
+#!/bin/bash
+        echo "$(id -un) $LSB_JOBID" >>/tmp/askers
+        [[ $1 != -V ]] || exit
+        # With CONDENSE in lsb.hosts, IBM prints the name of the host's group unless it is given -X.
+        [[ $1 == -X || ! -e /run/lsf/condense ]] || condense='s/"EXEC_HOST":"[^"]*"/"EXEC_HOST":"gpu_hosts"/'
+        sed "$condense" "/run/lsf/jobs/${!#}"
+END
     printf '%s\n' '#!/bin/sh' 'echo "$@" >>/tmp/posted' >bin/bpost
     chmod +x bin/*; install -m 666 /dev/null /tmp/askers
     cat >start <<'END'
@@ -104,6 +116,46 @@ fn jobs_get_close_units_and_the_ledger_outlives_the_service(site: &Site) {
     assert_eq!(start(&machine, 4, "", "open-probe").status, 75);
     machine.ok(&format!("kill -0 {worker}"));
     assert_eq!(machine.ok("sort -u /tmp/askers"), "daemon \nnobody \n");
+}
+
+fn no_job_is_killed_for_an_answer_that_may_be_about_this_host(site: &Site) {
+    let machine = host(site);
+    reserve(&machine, 1, 1);
+    reserve(&machine, 2, 32);
+    let worker = start(&machine, 1, "", "sleep 1000 >/dev/null & echo $!").stdout;
+    let faults = [
+        "touch /run/lsf/condense",
+        "sed -i s/n1.example/alias-that-no-resolver-knows/ /run/lsf/jobs/1",
+        "sed -i s/RUN/PEND/ /run/lsf/jobs/1",
+        r#"echo '{"RECORDS":[{"ERROR":"Job <1> is not found"}]}' >/run/lsf/jobs/1"#,
+    ];
+    for fault in faults {
+        machine.ok(fault);
+        // A job that finds too few units free has the service ask LSF about each holder.
+        assert_contains(&start(&machine, 2, "", "true").stderr, "31 are free here");
+        assert_eq!(machine.run(&format!("kill -0 {worker}")).status, 0, "{fault}");
+    }
+}
+
+fn a_job_from_before_the_denial_holds_all_gpus_or_loses_them(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    machine.ok(STAND_IN);
+    // As IBM prints the requirement of `bsub -gpu`.
+    let native = "select[(type == any ) && (ngpus>0)] order[r15s:pg] rusage[ngpus_physical=2.00/host]";
+    let [with_gpus, without] = [(1, native), (2, "select[type == any]")].map(|(id, requirement)| {
+        let steps = ManySteps::new(&machine, &format!("job{id}"), "");
+        tell_lsf(&machine, id, "nobody", "n1", requirement);
+        start(&machine, id, &format!("echo running; exec $as_owner {}", steps.script()), "");
+        steps.wait_until_started(&machine);
+        steps
+    });
+    machine.ok(START_SERVICE);
+    reserve(&machine, 3, 1);
+    assert_contains(&start(&machine, 3, "", "open-probe").stderr, "0 are free here");
+    assert_eq!([&with_gpus, &without].map(|job| job.look(&machine).open.len()), [128, 0]);
+    with_gpus.finish(&machine);
+    machine.wait_until("! gpufence list | grep -q lsf:1");
+    Probe::one(&start(&machine, 3, "", "open-probe").stdout).assert("renderD128", "ROCR=0");
 }
 
 fn a_caller_gets_nothing_but_its_own_jobs_reservation(site: &Site) {
@@ -213,4 +265,20 @@ fn a_grant_overrides_the_trees_denial_and_leaves_the_job_in_place(site: &Site) {
     machine.ok("gpufence lsf deny; daemon.sh stop gpufence");
     assert_eq!(Probe::one(&start(&machine, 2, &enter(2), command).stdout).denied.len(), 128);
     assert_eq!(start(&machine, 3, &enter(3), command).status, 75);
+}
+
+fn a_unit_that_is_not_delegated_keeps_its_fences_through_a_reload(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    machine.write("/run/stand-in", STAND_IN);
+    let unit = "[Unit]\nDefaultDependencies=no\n[Service]\nType=oneshot\nRemainAfterExit=yes\nEnvironment=PATH=/opt/gpufence/bin:/opt/testbed:/usr/bin\nExecStart=/bin/bash -e /run/stand-in\n";
+    machine.write("/etc/systemd/system/lsfd-sbd.service", unit);
+    machine.ok("systemctl daemon-reload; systemctl start lsfd-sbd");
+    machine.ok(START_SERVICE);
+    let steps = ManySteps::new(&machine, "job", "");
+    reserve(&machine, 1, 1);
+    start(&machine, 1, "", &format!("echo running; exec {}", steps.script()));
+    // This systemd moves a unit's processes when the set of its controllers changes.
+    machine.write("/etc/systemd/system/lsfd-sbd.service.d/site.conf", "[Service]\nDeviceAllow=char-* rwm\n");
+    machine.ok("daemon.sh stop gpufence; systemctl daemon-reload; systemctl daemon-reload");
+    steps.look(&machine).assert("renderD128", "ROCR=0");
 }

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use testbed::hardware::pci_folder;
 use testbed::lsf::{Lsf, START_SERVICE};
 use testbed::machine::as_user;
 use testbed::nodes;
 use testbed::probe::Probe;
+use testbed::steps::ManySteps;
 
 use crate::suite::{Named, Site, assert_contains, named};
 
@@ -14,6 +16,9 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     nothing_else_opens_a_gpu_even_with_the_service_stopped,
     a_submitter_gains_no_device_by_forgery,
     bmod_gains_no_device_and_gives_none_away,
+    a_failed_name_lookup_kills_no_job,
+    a_hung_sensor_hides_no_other_fault_and_damage_waits_for_a_person,
+    sbatchd_opens_no_gpu_for_a_jobs_input,
 ];
 
 fn reserving(count: &str) -> String {
@@ -119,4 +124,50 @@ fn bmod_gains_no_device_and_gives_none_away(site: &Site) {
     lsf.wait_for_index("gres_mi355x_qpx", "3.0");
     assert_eq!(lsf.output(&next), "");
     assert_contains(&lsf.service_log(), &format!("job {job} holds these units beyond its reservation"));
+}
+
+fn a_failed_name_lookup_kills_no_job(site: &Site) {
+    let lsf = cluster(site);
+    let steps = ManySteps::new(&lsf, "job", "");
+    let job = lsf.submit(&reserving("1"), &steps.script());
+    steps.wait_until_started(&lsf);
+    // To the service alone, LSF's name for this host is not the kernel's and cannot be looked up. bjobs still works.
+    lsf.write(
+        "/run/bin/bjobs",
+        "#!/bin/sh\n/run/bin/real \"$@\" | sed 's/\"n1\"/\"n1-fabric\"/'; echo $* >>/tmp/home/asked\n",
+    );
+    lsf.ok(&format!(
+        "cp $LSF_BINDIR/bjobs /run/bin/real; chmod +x /run/bin/*; install -m 666 /dev/null /tmp/home/asked
+        daemon.sh stop gpufence; mount --bind /run/bin/bjobs $LSF_BINDIR/bjobs; {START_SERVICE}"
+    ));
+    lsf.wait_until("grep -q -- -json /tmp/home/asked && grep -q -- -UF /tmp/home/asked && sleep 1");
+    lsf.ok(&format!("! grep killing /var/log/gpufence.out; gpufence list | grep -q lsf:{job}"));
+    steps.finish(&lsf);
+    lsf.wait_for(&job, "Status <DONE>");
+}
+
+fn a_hung_sensor_hides_no_other_fault_and_damage_waits_for_a_person(site: &Site) {
+    let lsf = cluster(site);
+    let counts = format!("/{}/ras/umc_err_count", pci_folder("0000:f5:00.0"));
+    lsf.hang_reads(&format!("/{}/hwmon/hwmon0/temp2_input", pci_folder("0000:05:00.0")));
+    lsf.write(&counts, "ue: 1\nce: 0\n");
+    lsf.wait_for_index("gres_mi355x_qpx", "24.0");
+    assert_contains(&lsf.service_log(), "gpu7: it has had uncorrectable memory errors");
+
+    lsf.end_hangs();
+    lsf.ok(&format!("daemon.sh stop gpufence; rm {counts} /run/gpufence/inventory.json; {START_SERVICE}"));
+    lsf.wait_for_index("gres_mi355x_qpx", "28.0");
+    lsf.ok("gpufence resume gpu7");
+    lsf.wait_for_index("gres_mi355x_qpx", "32.0");
+}
+
+/// For a job with a terminal, sbatchd opens the files with only its effective user changed.
+fn sbatchd_opens_no_gpu_for_a_jobs_input(site: &Site) {
+    let lsf = cluster(site);
+    lsf.ok("daemon.sh stop gpufence; mount --mkdir -t devpts -o ptmxmode=666 devpts /dev/pts; ln -s pts/ptmx /dev/ptmx");
+    let submit = "cd /tmp/home; HOME=$PWD bsub -q bare -Ip -i /dev/dri/renderD128 -o /tmp/home/out true";
+    let output =
+        lsf.run(&as_user(&format!("timeout 60 script -qec '{submit}' /dev/null; cat /tmp/home/out*")));
+    // No driver stands behind the file, so one that is allowed gives another error.
+    assert_contains(&(output.stdout + &output.stderr), "Operation not permitted");
 }

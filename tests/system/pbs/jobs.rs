@@ -16,6 +16,7 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     tasks_on_two_hosts_and_subjobs_are_fenced,
     only_the_owners_free_processes_are_attached,
     a_jobs_own_text_gains_it_nothing,
+    mom_opens_no_gpu_for_a_jobs_output,
 ];
 pub const BESIDE_THE_STOCK_HOOK: &[Named<fn(&Site)>] =
     named![pbs_cgroups_goes_on_limiting_cpus_and_memory, the_numa_vnodes_of_pbs_cgroups_get_the_types];
@@ -45,6 +46,19 @@ fn a_job_on_the_partitioned_node_opens_its_partitions_alone(site: &Site) {
     assert_eq!((open.len(), BTreeSet::from_iter(&open).len()), (32, 32));
     pbs.ok(&format!("qdel {}", jobs.join(" ")));
     pbs.wait_until("[[ -z $(ls /run/gpufence/jobs; find /sys/fs/cgroup -name 'gpufence-pbs*') ]]");
+}
+
+/// MoM opens the output before the launch hook, as root with only its effective user changed.
+fn mom_opens_no_gpu_for_a_jobs_output(site: &Site) {
+    let pbs = complex(site, &nodes::four_k80());
+    pbs.ok(&as_user("ln -s /dev/nvidia3 /tmp/home/link.o0"));
+    pbs.submit("-N link", "true");
+    // No driver stands behind the file, so one that is allowed gives another error.
+    pbs.wait_until("grep -q 'open_std_file.*link.o0' /var/spool/pbs/mom_logs/*");
+    assert_contains(
+        &pbs.ok("grep 'open_std_file.*link.o0' /var/spool/pbs/mom_logs/*"),
+        "Operation not permitted",
+    );
 }
 
 fn tasks_on_two_hosts_and_subjobs_are_fenced(site: &Site) {

@@ -2,6 +2,7 @@
 
 mod faults;
 mod jobs;
+mod outages;
 mod stand_in;
 mod vnodes;
 
@@ -45,6 +46,7 @@ pub fn register(suite: &mut Suite) {
         }
         if cgroups == Cgroups::V1 {
             suite.in_sandbox_unless(lack, "pbs", &platform, jobs::BESIDE_THE_STOCK_HOOK);
+            suite.in_sandbox_unless(lack, "pbs", &platform, outages::TESTS);
         }
     }
 }

@@ -13,7 +13,9 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     a_launch_that_fails_in_any_way_is_requeued,
     an_earlier_hooks_cgroup_is_fenced_where_it_is,
     a_stranger_who_gets_the_tasks_id_is_left_alone,
-    another_jobs_later_task_rebuilds_a_lost_entry_whole,
+    another_jobs_grant_rebuilds_a_lost_entry_whole,
+    a_typo_takes_no_host_offline,
+    the_denial_is_proved_where_modes_alone_would_close_the_files,
 ];
 pub const ON_V2: &[Named<fn(&Site)>] = named![a_filter_on_the_jobs_own_cgroup_is_never_lifted];
 pub const UNDER_VALGRIND: &[Named<fn(&Site)>] = named![a_c_program_gets_the_inventory_and_a_fence];
@@ -29,7 +31,7 @@ const MOM: &str = r#"
     task() (
         touch /run/pbs/mom_priv/jobs/$1.JB
         event execjob_launch $1 $2 $3
-        if grep -q '"rejected": null' /run/result; then exec setpriv --reuid 65534 "${@:4}"; fi
+        if grep -q '"rejected": null' /run/result; then exec setpriv --reuid nobody --regid nogroup --clear-groups "${@:4}"; fi
         cat /run/result
     )
     mkdir -p /run/pbs/mom_priv/jobs
@@ -115,11 +117,6 @@ fn a_launch_that_fails_in_any_way_is_requeued(site: &Site) {
             "cannot open shared object file",
         ),
         (
-            "mkdir /etc/gpufence; echo withold=1 >/etc/gpufence/config.toml",
-            "rm -r /etc/gpufence",
-            "config.toml, line 1",
-        ),
-        (
             "mount -t tmpfs -o ro tmpfs /run/gpufence/jobs",
             "umount /run/gpufence/jobs",
             "Read-only file system",
@@ -155,11 +152,47 @@ fn an_earlier_hooks_cgroup_is_fenced_where_it_is(site: &Site) {
     }
 }
 
-fn another_jobs_later_task_rebuilds_a_lost_entry_whole(site: &Site) {
+fn a_typo_takes_no_host_offline(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    machine.configure_gpufence("withhold = ['gpu0']");
+    in_mom(&machine, "");
+    machine.configure_gpufence("withold = ['gpu0']");
+    let vnodes = result(&in_mom(&machine, "cat /run/result"))["vnodes"].take();
+    let count = |vnode: &str| vnodes[vnode]["resources_available"]["ngpus"].clone();
+    assert_eq!(
+        [count("n1[gpu0p0]"), count("n1[gpu1p0]"), vnodes["n1"]["state"].clone()],
+        [json!(0), json!(1), Value::Null]
+    );
+    Probe::one(&in_mom(&machine, "task 1.n1 1 gpu1p0 open-probe")).assert("renderD136", "");
+
+    machine.ok("rm -r /var/lib/gpufence");
+    assert_eq!(result(&in_mom(&machine, "cat /run/result"))["vnodes"], json!({}));
+    let refused = result(&in_mom(&machine, "task 2.n1 1 gpu1p1 echo it ran"));
+    assert_contains(refused["rejected"].as_str().unwrap(), "no earlier configuration is known");
+    assert_eq!(Probe::one(&in_mom(&machine, &as_user("open-probe"))).denied.len(), 128);
+}
+
+/// The files have mode 0660, and a group that the proof's user is not in.
+fn the_denial_is_proved_where_modes_alone_would_close_the_files(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    let lift = match site.platform.cgroups {
+        Cgroups::V2 => "filter-tool detach $denied $(filter-tool list $denied)",
+        _ => "echo a >$denied/devices.allow",
+    };
+    let script = format!(
+        "denied=$(find /sys/fs/cgroup -name 'gpufence-denied-*'); {lift}; event exechost_periodic; {}; cat /run/result",
+        as_user("open-probe")
+    );
+    let output = in_mom(&machine, &script);
+    assert_eq!(Probe::one(output.lines().next().unwrap()).denied.len(), 128);
+    assert_contains(&result(&output)["log"].to_string(), "/dev/dri/card0 opens but is not granted");
+}
+
+fn another_jobs_grant_rebuilds_a_lost_entry_whole(site: &Site) {
     let machine = site.machine(&nodes::partitioned());
     in_mom(
         &machine,
-        "for job in 1 2; do task $job.n1 1 gpu${job}p0 sh -c 'sleep 1000 &'; done; rm /run/gpufence/jobs/pbs-1*; task 2.n1 1 gpu2p0 true",
+        "for job in 1 2; do task $job.n1 1 gpu${job}p0 sh -c 'sleep 1000 &'; done; rm /run/gpufence/jobs/pbs-1*; task 3.n1 1 gpu3p0 true",
     );
     assert_contains(
         &machine.run("gpufence run --units gpu1p0 true").stderr,

@@ -100,6 +100,8 @@ fn a_lost_gpu_is_withdrawn_and_returns_but_an_offline_mark_stays(site: &Site) {
     Probe::one(&pbs.run_job("", "open-probe")).assert("", "CUDA= ROCR=");
 
     pbs.ok("cp /run/healthy /run/nvml/answers");
+    pbs.wait_for_round();
+    pbs.ok("gpufence resume gpu1 gpu2");
     pbs.wait_for_vnode("n1[gpu2]", "available.ngpus = 1");
     pbs.wait_for_round();
     let vnodes = pbs.vnodes();

@@ -3,15 +3,14 @@
 use testbed::cluster::{Cluster, Configuration};
 use testbed::hardware::Hardware;
 use testbed::nodes;
-use testbed::probe::{Probe, names};
+use testbed::probe::Probe;
 
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const AT_START: &[Named<fn(&Site)>] = named![
     a_missing_nvml_library_drains_the_node,
     an_unreadable_sysfs_file_drains_the_node,
-    a_malformed_configuration_drains_the_node,
-    a_missing_device_file_drains_the_node,
+    a_missing_device_file_drains_the_node_until_it_is_there,
     an_unhealthy_gpu_drains_the_node_and_running_jobs_go_on,
     a_hung_nvml_drains_the_node_with_the_reason,
     half_an_installation_is_named,
@@ -61,18 +60,17 @@ fn an_unreadable_sysfs_file_drains_the_node(site: &Site) {
     );
 }
 
-fn a_malformed_configuration_drains_the_node(site: &Site) {
-    let sabotage = r"mkdir /etc/gpufence; printf '# ours\nwithold = []\n' >/etc/gpufence/config.toml";
-    start_broken(
-        site,
-        &nodes::partitioned(),
-        sabotage,
-        "/etc/gpufence/config.toml, line 2: unknown field `withold`",
-    );
-}
-
-fn a_missing_device_file_drains_the_node(site: &Site) {
-    start_broken(site, &nodes::four_k80(), "rm /dev/nvidia1", "/dev/nvidia1 is missing");
+fn a_missing_device_file_drains_the_node_until_it_is_there(site: &Site) {
+    let machine = site.machine(&nodes::four_k80());
+    machine.configure_gpufence("health.resume_after_seconds = 0");
+    machine.ok("mv /dev/nvidia1 /dev/aside");
+    let cluster = Cluster::start_with(machine, Configuration::check_health_by_hand);
+    cluster.wait_until_drained();
+    assert_contains(&cluster.slurmd_log(), "is not ready for GPU jobs: /dev/nvidia1 is missing");
+    cluster.ok("mv /dev/aside /dev/nvidia1");
+    cluster.check_health();
+    let open = "nvidia0 card0 renderD128 nvidia1 card1 renderD129 nvidia2 card2 renderD130";
+    cluster.srun("--gpus=3").assert(open, "CUDA=0,1,2");
 }
 
 fn check_health_often(files: &mut Configuration) {
@@ -109,7 +107,7 @@ fn a_hung_nvml_drains_the_node_with_the_reason(site: &Site) {
     cluster.wait_until("scontrol show node n1 | grep -q 'Reason=gpufence: gpu1, gpu3: NVML did not answer'");
 
     cluster.restart_slurmd();
-    assert_contains(&cluster.slurmd_log(), "but gpu1, gpu3: NVML did not answer");
+    assert_contains(&cluster.slurmd_log(), "gpufence: gpu1, gpu3: NVML did not answer");
 }
 
 /// Returns what srun printed.
@@ -120,12 +118,8 @@ fn expect_refusal(cluster: &Cluster, options: &str) -> String {
     output.stderr
 }
 
-fn without_extern_step(files: &mut Configuration) {
-    files.replace_line("PrologFlags=", "");
-}
-
 fn a_repartition_under_slurmd_refuses_and_requeues_the_job(site: &Site) {
-    for edit in [without_extern_step, |_: &mut Configuration| {}] {
+    for edit in [Configuration::without_extern_step, |_: &mut Configuration| {}] {
         let cluster = Cluster::start_with(site.machine(&nodes::partitioned()), edit);
         cluster.plug(&nodes::mi355x("CPX", "NPS1", 8));
         cluster.user("sbatch --gpus=1 --output=/tmp/job.out --wrap='touch /tmp/it-ran'");
@@ -138,7 +132,8 @@ fn a_repartition_under_slurmd_refuses_and_requeues_the_job(site: &Site) {
 }
 
 fn a_fence_that_does_not_hold_refuses_the_task(site: &Site) {
-    let cluster = Cluster::start_with(site.machine(&nodes::mig_and_whole()), without_extern_step);
+    let cluster =
+        Cluster::start_with(site.machine(&nodes::mig_and_whole()), Configuration::without_extern_step);
     cluster.ok("rm /dev/nvidia2");
     let message = "the fence does not hold: /dev/nvidia2 is granted but does not exist";
     assert_contains(&expect_refusal(&cluster, "--gres=gpu:a100_40gb:1"), message);
@@ -157,16 +152,10 @@ fn a_fence_that_does_not_hold_refuses_the_task(site: &Site) {
 fn half_an_installation_is_named(site: &Site) {
     let start = |edit: fn(&mut Configuration)| {
         Cluster::start_with(site.machine(&nodes::four_k80()), |files| {
-            without_extern_step(files);
+            files.without_extern_step();
             edit(files);
         })
     };
-    let cluster = start(|files| files.plugstack_conf.clear());
-    assert!(cluster.srun("--gpus=1").denied.is_superset(&names("nvidia1 nvidia2 nvidia3")));
-    assert_contains(&cluster.slurmd_log(), "error: gpufence: plugstack.conf does not load the guard");
-    assert_contains(&cluster.drain_reason(), "gpufence: plugstack.conf does not load the guard");
-    drop(cluster);
-
     let cluster = start(|files| {
         files.replace_line("PluginDir=", "");
         files.replace_line("NodeName=n1", "NodeName=n1");

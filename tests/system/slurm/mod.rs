@@ -3,10 +3,13 @@
 mod beside_stock;
 mod boot;
 mod faults;
+mod fence_first;
 mod jobs;
 mod other_gres;
+mod outages;
 mod queue;
 mod registration;
+mod running_jobs;
 mod site_config;
 mod switching;
 mod vendor_features;
@@ -30,15 +33,24 @@ pub fn register(suite: &mut Suite) {
         for cgroups in [Cgroups::V1, Cgroups::V2] {
             let platform = Platform::for_slurm(root.clone(), cgroups);
             let is_brief = platform.in_guest && root == Root::Debian12 && !crate::suite::is_long();
-            for tests in [jobs::TESTS, other_gres::TESTS, faults::AT_LAUNCH] {
+            for tests in [jobs::TESTS, other_gres::TESTS, faults::AT_LAUNCH, fence_first::TESTS] {
                 suite.in_sandbox("slurm", &platform, if is_brief { &tests[..1] } else { tests });
             }
             suite.in_sandbox_unless(without_detectors, "slurm", &platform, vendor_features::CLOCKS);
+            if cgroups == Cgroups::V1 {
+                suite.in_sandbox("slurm", &platform, running_jobs::ON_V1);
+            }
             // What slurmd tells the controller does not depend on the cgroup version, and a guest is slow.
             if !platform.in_guest {
-                for tests in
-                    [registration::TESTS, faults::AT_START, switching::ONE_NODE, queue::TESTS, boot::TESTS]
-                {
+                for tests in [
+                    registration::TESTS,
+                    faults::AT_START,
+                    switching::ONE_NODE,
+                    queue::TESTS,
+                    boot::TESTS,
+                    running_jobs::TESTS,
+                    outages::TESTS,
+                ] {
                     suite.in_sandbox("slurm", &platform, tests);
                 }
                 suite.in_sandbox_unless(without_detectors, "slurm", &platform, beside_stock::TESTS);

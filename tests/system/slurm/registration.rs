@@ -85,7 +85,7 @@ fn a_repartitioned_node_drains_until_slurm_conf_follows(site: &Site) {
         cluster.wait_until_drained();
         assert_contains(
             &cluster.slurmd_log(),
-            &format!("slurm.conf has Gres={before}, but the hardware needs Gres=gpu:mi355x_qpx:32\n"),
+            &format!("slurm.conf has Gres={before}, but the hardware needs Gres=gpu:mi355x_qpx:32;"),
         );
 
         cluster.restart_with(&format!("s/Gres={before}/Gres=gpu:mi355x_qpx:32/"));

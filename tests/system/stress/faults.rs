@@ -6,7 +6,7 @@ use testbed::machine::Cgroups;
 use testbed::probe::names;
 
 use super::schedulers::Scheduler;
-use super::trial::{BUSES, Trial, halves, quarters};
+use super::trial::{BUSES, RETURN_AT_ONCE, Trial, halves, quarters};
 use crate::suite::{Named, Site, assert_contains, is_long, named};
 
 /// Ended jobs are cleaned up first, since that would make room.
@@ -16,11 +16,13 @@ const STEPS_IN_THE_SHORT_FORM: usize = 3;
 /// OpenPBS and volclava make no v2 cgroup for a job.
 pub const UNDER_SLURM_ON_V2: &[Named<fn(&Site)>] = named![a_filter_on_the_steps_own_cgroup];
 
-pub fn tests<S: Scheduler>() -> [Named<fn(&Site)>; 4] {
+pub fn tests<S: Scheduler>() -> [Named<fn(&Site)>; 6] {
     [
         ("files_that_are_lost_or_cannot_be_written", files::<S>),
         ("restarts_and_other_filters", kernel::<S>),
         ("a_repartition_and_a_lost_gpu", hardware::<S>),
+        ("heat_a_hung_sensor_and_a_typo", passing::<S>),
+        ("a_probe_that_hangs", hung_probe::<S>),
         ("a_kill_at_each_step", kills::<S>),
     ]
 }
@@ -38,6 +40,7 @@ fn files<S: Scheduler>(site: &Site) {
         ("mount --bind -o ro . .", "umount --lazy /run/gpufence", !is_arbitrated),
     ] {
         trial.scheduler.ok(&format!("cd /run/gpufence; {fault}"));
+        trial.holder_goes_on(fault);
         if runs {
             trial.must_run(fault);
             trial.scheduler.ok(repair);
@@ -128,8 +131,59 @@ fn hardware<S: Scheduler>(site: &Site) {
             .write(&format!("/{}/config", pci_folder(&format!("0000:{bus:02x}:00.0"))), [0xff; 64]);
     }
     assert!(!trial.runs("a lost GPU", "false"));
+    trial.holder_goes_on("a lost GPU");
     trial.scheduler.plug(&halves());
+    trial.scheduler.resume();
     trial.recovers("a lost GPU");
+    trial.end();
+}
+
+/// Each of these is seen by two health checks, so that it is believed, and then passes.
+fn passing<S: Scheduler>(site: &Site) {
+    let trial = Trial::<S>::begin(site);
+    let scheduler = &trial.scheduler;
+    let sensor = format!("/{}/hwmon/hwmon0/temp2", pci_folder(&trial.other_gpu()));
+    let believe = |fault: &str| {
+        let line = scheduler.run("gpufence check --health; gpufence check --health").stdout;
+        assert_contains(line.lines().last().unwrap(), fault);
+        scheduler.make_round();
+        scheduler.restart("TERM", "");
+        trial.holder_goes_on(fault);
+    };
+
+    scheduler.ok(&format!("echo 100000 >{sensor}_crit; echo 101000 >{sensor}_input"));
+    believe("over its temperature limit");
+    scheduler.ok(&format!("echo 50000 >{sensor}_input"));
+    trial.recovers("heat");
+
+    scheduler.hang_reads(&format!("{sensor}_input"));
+    believe("temp2_input does not return");
+    scheduler.end_hangs();
+    trial.recovers("a hung sensor");
+
+    scheduler.configure_gpufence("withold = []");
+    believe("the last good configuration stays in use");
+    trial.must_run("a typo");
+    scheduler.configure_gpufence(RETURN_AT_ONCE);
+    trial.end();
+}
+
+/// The job whose probe hangs may be refused. It holds up neither the ledger nor the running job.
+fn hung_probe<S: Scheduler>(site: &Site) {
+    let trial = Trial::<S>::begin(site);
+    let scheduler = &trial.scheduler;
+    scheduler.stop_rounds();
+    scheduler.hold_next_probe(S::DAEMON);
+    scheduler.write("/tmp/nothing", "#!/bin/sh\n");
+    scheduler.ok("chmod +x /tmp/nothing");
+    let job = scheduler.submit_for(3, "/tmp/nothing");
+    scheduler.wait_until("grep -q holding /var/log/kill-at.out");
+    scheduler.ok("flock --nonblock /run/gpufence/jobs.lock true");
+    trial.holder_goes_on("a probe that hangs");
+    scheduler.wait_until(&format!("{} || {}", S::is_past(&job), S::WAS_SENT_BACK));
+    scheduler.release_probe();
+    scheduler.cancel(&job);
+    trial.recovers("a probe that hangs");
     trial.end();
 }
 

@@ -17,6 +17,11 @@ pub trait Scheduler: Deref<Target = Machine> + Sized {
     /// Whether it watches and signals whichever process has the id of a job's first.
     const TAKES_A_STRANGER_FOR_THE_JOB: bool = false;
 
+    /// What starts a new step or task of a job on this node, if the scheduler has such a command.
+    const LAUNCHER: &str = "";
+    /// A condition: a job has been requeued, and must wait although the node is in service.
+    const WAS_SENT_BACK: &str = "false";
+
     fn begin(machine: Machine) -> Self;
     fn submit_for(&self, units: u32, script: &str) -> String;
     /// A condition: the job has ended, has been sent back, or finds no room.
@@ -24,8 +29,16 @@ pub trait Scheduler: Deref<Target = Machine> + Sized {
     fn cancel(&self, job: &str);
     /// Running jobs go on. The daemon may fail to start under `wrapper`.
     fn restart(&self, signal: &str, wrapper: &str);
-    /// What an administrator does once a fault is gone.
-    fn resume(&self);
+    /// Lets what runs by itself run: the health check, the hook's round, or the service manager.
+    fn make_round(&self);
+    /// What an administrator does once a damaged GPU has been repaired.
+    fn resume(&self) {
+        self.ok("gpufence resume gpu0 gpu1");
+    }
+    /// What the manual says to do after the new files have been installed.
+    fn finish_upgrade(&self) {
+        self.restart("TERM", "");
+    }
     fn require_daemons(&self);
     /// So that only jobs take steps.
     fn stop_rounds(&self) {}
@@ -38,11 +51,14 @@ fn stop(signal: &str, pid: &str) -> String {
 impl Scheduler for Cluster {
     const DAEMON: &str = "$(</run/started-slurmd)";
     const NEEDS_THE_LEDGER: bool = false;
+    const LAUNCHER: &str = "srun";
+    const WAS_SENT_BACK: &str = "squeue --noheader --format=%r | grep -q BeginTime";
 
     fn begin(machine: Machine) -> Self {
         Self::start_with(machine, |files| {
-            files.replace_line("PrologFlags=", "");
-            files.replace_line("HealthCheckInterval=", "HealthCheckInterval=3600\nKillWait=1");
+            files.without_extern_step();
+            files.check_health_by_hand();
+            files.slurm_conf += "KillWait=1\n";
         })
     }
 
@@ -67,8 +83,13 @@ impl Scheduler for Cluster {
         self.wait_until("grep -q 'slurmd started on' /var/log/slurmd.log && scontrol show slurmd");
     }
 
+    fn make_round(&self) {
+        self.check_health();
+    }
+
     fn resume(&self) {
-        self.ok("scontrol update nodename=n1 state=resume || true");
+        self.check_health();
+        self.ok("scontrol update nodename=n1 state=resume");
     }
 
     fn require_daemons(&self) {
@@ -80,13 +101,16 @@ impl Scheduler for Complex {
     const DAEMON: &str = "$(</var/spool/pbs/mom_priv/mom.lock)";
     /// The process that has loaded the library, and then `pbs_python`, whose death PBS takes for consent.
     const VICTIMS: &[&str] = &["child", "parent"];
+    const LAUNCHER: &str = "pbsdsh -n 0 --";
 
     fn begin(machine: Machine) -> Self {
         Self::start(machine)
     }
 
     fn submit_for(&self, units: u32, script: &str) -> String {
-        self.submit(&format!("-l select=1:ncpus=0:mem=1mb:ngpus={units}"), &format!("exec {script}"))
+        // pbsdsh needs a CPU, which only the long job of one unit can be sure to get.
+        let cpus = u32::from(units == 1);
+        self.submit(&format!("-l select=1:ncpus={cpus}:mem=1mb:ngpus={units}"), &format!("exec {script}"))
     }
 
     fn is_past(job: &str) -> String {
@@ -103,12 +127,22 @@ impl Scheduler for Complex {
         self.wait_until("! pbsnodes -v n1 | grep -qE 'state = .*(down|unknown)'");
     }
 
-    /// The signal runs the startup event.
-    fn resume(&self) {
-        let turn = "grep -o '\"turn\":[0-9]*' /var/spool/pbs/mom_priv/gpufence.json";
-        let before = self.ok(&format!("{turn}; kill -HUP {}", Self::DAEMON));
-        self.wait_until(&format!("[[ $({turn}) != '{}' ]]", before.trim()));
-        self.ok("pbsnodes -r n1");
+    fn make_round(&self) {
+        let are_stopped = self.run("qmgr -c 'list hook gpufence' | grep -q exechost_periodic").status != 0;
+        if are_stopped {
+            self.qmgr("set hook gpufence event += exechost_periodic");
+            self.qmgr("set hook gpufence freq = 2");
+        }
+        self.wait_for_round();
+        self.wait_until("! pbsnodes -av | grep -q 'state = .*offline'");
+        if are_stopped {
+            self.stop_rounds();
+        }
+    }
+
+    fn finish_upgrade(&self) {
+        self.set_up_gpufence();
+        self.wait_for_round();
     }
 
     fn require_daemons(&self) {
@@ -152,7 +186,7 @@ impl Scheduler for Lsf {
     }
 
     /// As systemd would, if it was the service that was killed.
-    fn resume(&self) {
+    fn make_round(&self) {
         self.ok(&format!("daemon.sh check gpufence || {{ {START_SERVICE}; }}"));
     }
 
@@ -200,7 +234,7 @@ impl Scheduler for ByHand {
         self.ok(&format!("{}; {wrapper} daemon.sh start bash /run/serve", stop(signal, Self::DAEMON)));
     }
 
-    fn resume(&self) {}
+    fn make_round(&self) {}
 
     fn require_daemons(&self) {
         self.ok("daemon.sh check bash");

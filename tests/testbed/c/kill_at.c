@@ -1,8 +1,9 @@
 /*
- * Usage: kill-at STEP DAEMON any|child|parent
+ * Usage: kill-at STEP DAEMON any|child|parent|probe
  * Follows DAEMON and all that it starts, and sends SIGKILL just before the STEP-th step: to the process that
  * takes it (with `child`, DAEMON's own steps do not count), or to that process's parent.
- * It prints "ready", and later the step.
+ * It prints "ready", and later the step. With `probe` it kills nothing, but holds the STEP-th probe of a fence
+ * still inside its cgroup, for as long as this program runs.
  *
  * A step is a system call that changes /run/gpufence or a cgroup, is bpf(), or tries a GPU file. Of a
  * series of like calls, only the first two count.
@@ -32,6 +33,21 @@ static pid_t field_of(pid_t thread, const char *format)
 	if (status)
 		fclose(status);
 	return value;
+}
+
+/* A probe is a process whose end sends its parent no signal, which is field 38 of its stat file. */
+static int is_probe(pid_t thread)
+{
+	char line[1024] = "";
+
+	sprintf(line, "/proc/%d/stat", thread);
+	FILE *stat = fopen(line, "r");
+	char *field = stat && fgets(line, sizeof line, stat) ? strrchr(line, ')') : NULL;
+	if (stat)
+		fclose(stat);
+	for (int number = 2; field && number < 38; number++)
+		field = strchr(field + 1, ' ');
+	return field && atoi(field) == 0;
 }
 
 static int describe(pid_t thread, const struct __ptrace_syscall_info *call, char *step)
@@ -71,7 +87,7 @@ int main(int argc, char **argv)
 	const long options = PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE;
 	char step[1100], last[1100] = "";
 	int left = atoi(argv[1]), repeats = 0, status;
-	pid_t daemon = atoi(argv[2]), thread;
+	pid_t daemon = atoi(argv[2]), thread, last_probe = 0;
 	glob_t threads;
 
 	sprintf(step, "/proc/%d/task/*", daemon);
@@ -92,6 +108,15 @@ int main(int argc, char **argv)
 		if (is_call && ptrace(PTRACE_GET_SYSCALL_INFO, thread, sizeof call, &call) > 0 &&
 		    call.op == PTRACE_SYSCALL_INFO_ENTRY && describe(thread, &call, step) &&
 		    (argv[3][0] == 'a' || field_of(thread, "Tgid: %d") != daemon)) {
+			if (!strcmp(argv[3], "probe")) {
+				if (!strncmp(step, "try", 3) && thread != last_probe && is_probe(thread)) {
+					last_probe = thread;
+					if (--left == 0 && dprintf(1, "holding a probe\n") > 0)
+						continue;
+				}
+				ptrace(PTRACE_SYSCALL, thread, 0, 0);
+				continue;
+			}
 			repeats = strcmp(step, last) ? 0 : repeats + 1;
 			strcpy(last, step);
 			if (repeats < 2 && --left == 0) {

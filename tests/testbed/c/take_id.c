@@ -19,9 +19,7 @@ int main(int count, char **words)
 	struct clone_args wanted = { .exit_signal = SIGCHLD, .set_tid = (uintptr_t)&id, .set_tid_size = 1 };
 	long child;
 
-	/* Start times count in ticks of 10 ms, and no id comes round by itself within one. */
-	usleep(20000);
-	for (int tries = 6000; (child = syscall(SYS_clone3, &wanted, sizeof wanted)) < 0; usleep(10000))
+	for (int tries = 600000; (child = syscall(SYS_clone3, &wanted, sizeof wanted)) < 0; usleep(100))
 		if (errno != EEXIST || !tries--)
 			err(1, "cannot take the id %d", id);
 	if (child == 0) {

@@ -12,7 +12,7 @@ EXECJOB_RESIZE = "execjob_resize"
 EXECJOB_END = "execjob_end"
 EXECHOST_STARTUP = "exechost_startup"
 EXECHOST_PERIODIC = "exechost_periodic"
-EVENT_ERROR, EVENT_SYSTEM, ND_OFFLINE = "error", "info", "offline"
+EVENT_ERROR, EVENT_SYSTEM, ND_OFFLINE, ND_FREE = "error", "info", "offline", "free"
 size = pbs_bool = str
 pbs_conf = {"PBS_HOME": "/run/pbs"}
 done = {"rejected": None, "requeued": False, "log": [], "env": {"HIP_VISIBLE_DEVICES": "7"}}

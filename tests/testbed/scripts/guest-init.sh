@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: guest-init.sh v1|v2|hybrid|systemd
+# Usage: guest-init.sh v1|v2|hybrid|systemd|systemd_on_v1
 # Process 1 of a QEMU guest. Offers one sandbox after another on the second serial port.
 set -euo pipefail
 export PATH=/usr/sbin:/usr/bin
@@ -16,6 +16,7 @@ else
 	for controller in devices freezer; do
 		mount --mkdir -t cgroup -o "$controller" cgroup "/sys/fs/cgroup/$controller"
 	done
+	mount --mkdir -t cgroup -o none,name=systemd cgroup /sys/fs/cgroup/systemd
 	mount --mkdir -t cgroup2 cgroup2 /sys/fs/cgroup/unified
 fi
 

@@ -1,7 +1,7 @@
 #!/bin/bash
-# Usage: inside.sh ROOT PAYLOAD v1|v2|hybrid|systemd
+# Usage: inside.sh ROOT PAYLOAD v1|v2|hybrid|systemd|systemd_on_v1
 # Process 1 of a sandbox. Makes ROOT a read-only / with an empty /sys and /dev, then serves requests.
-# With `systemd`, that takes over as process 1 and manages cgroup v2.
+# With `systemd`, that takes over as process 1 and manages the cgroups.
 set -euo pipefail
 
 if [[ $1 == serve ]]; then
@@ -23,6 +23,8 @@ if [[ $1 == serve ]]; then
 		timeout --foreground 300 bash /run/request </dev/null >/run/output 2>/run/errors || status=$?
 		echo "$status $(base64 --wrap=0 /run/output) $(base64 --wrap=0 /run/errors)"
 	done
+	# A process that a test has frozen would keep the sandbox from ending.
+	[[ ! -d /sys/fs/cgroup/freezer/stuck ]] || echo THAWED >/sys/fs/cgroup/freezer/stuck/freezer.state
 	exit
 fi
 
@@ -38,6 +40,10 @@ for folder in "$1"/opt/*/ "$2"/*/; do
 done
 mount -t tmpfs tmpfs tmp
 mount -t tmpfs tmpfs var/tmp
+# gpufence keeps what outlasts a reboot in /var/lib, which must be writable and otherwise as it is.
+mount --mkdir --bind -o ro var/lib run/var-lib
+mount -t tmpfs -o mode=755 tmpfs var/lib
+(cd run/var-lib && printf '/run/var-lib/%s\0' *) | grep -zv '/gpufence$' | xargs -0 ln -st var/lib
 cp -a etc run/etc
 mount --bind run/etc etc
 mount -o remount,bind,ro /mnt
@@ -67,7 +73,9 @@ else
 		mount --mkdir -t cgroup -o "$controller" cgroup "sys/fs/cgroup/$controller"
 	done
 fi
-if [[ $3 == hybrid ]]; then
+if [[ $3 == systemd_on_v1 ]]; then
+	mount --mkdir -t cgroup -o none,name=systemd cgroup sys/fs/cgroup/systemd
+elif [[ $3 == hybrid ]]; then
 	mount --mkdir -t cgroup2 cgroup2 sys/fs/cgroup/unified
 fi
 
@@ -75,7 +83,7 @@ echo n1 | tee etc/hostname >proc/sys/kernel/hostname
 echo '127.0.0.1 localhost n1' >etc/hosts
 rm -rf etc/gpufence
 pivot_root . mnt
-[[ $3 == systemd ]] || exec /opt/testbed/inside.sh serve
+[[ $3 == systemd* ]] || exec /opt/testbed/inside.sh serve
 
 for unit in systemd-{sysctl,binfmt,tmpfiles-setup,sysusers,random-seed}.service ldconfig.service timers.target; do
 	ln -sf /dev/null "/etc/systemd/system/$unit"

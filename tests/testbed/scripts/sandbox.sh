@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: sandbox.sh ROOT PAYLOAD v1|v2|hybrid|systemd
+# Usage: sandbox.sh ROOT PAYLOAD v1|v2|hybrid|systemd|systemd_on_v1
 # Runs inside.sh in namespaces and cgroups of its own, and removes the cgroups when that ends.
 set -euo pipefail
 cgroups=()
@@ -26,7 +26,7 @@ trap remove_cgroups EXIT
 # On an interrupt our caller ends, which closes standard input and so ends the sandbox in order.
 trap : INT TERM HUP
 
-if [[ $3 == v1 || $3 == hybrid ]]; then
+if [[ $3 == *v1 || $3 == hybrid ]]; then
 	for controller in $V1_CONTROLLERS; do
 		make_cgroup --types cgroup --options "$controller"
 		# A cpuset takes no process until it has these.
@@ -35,7 +35,7 @@ if [[ $3 == v1 || $3 == hybrid ]]; then
 		done
 	done
 fi
-if [[ $3 != v1 ]]; then
+if [[ $3 != *v1 ]]; then
 	make_cgroup --types cgroup2
 fi
 

@@ -21,6 +21,8 @@ hold)
 	cp -a /dev/{null,zero,full,random,urandom,shm,fd} /mnt
 	mount --move /mnt /dev
 	mount -t tmpfs -o mode=755 tmpfs /proc/driver
+	mkdir -p /var/lib/gpufence
+	mount -t tmpfs -o mode=755 tmpfs /var/lib/gpufence
 	mount -t tmpfs -o mode=755 tmpfs /run
 	touch /run/devices
 	mount --bind /run/devices /proc/devices

@@ -33,6 +33,7 @@ const POST_MORTEM: &str = r#"timeout 5 squeue --format='%A %T %r priority=%Q sta
 for job in $(timeout 5 squeue --noheader --format=%A | head -n 3); do
     grep -hE "(\[|[Jj]ob |JobId=)$job\b" /var/log/slurmctld.log /var/log/slurmd.log | sort | tail -n 60
 done
+for entry in $(ls /run/gpufence/jobs | head -n 3 | cut -d- -f2); do grep -F "[$entry." /var/log/slurmd.log; done
 tail -n 25 /var/log/slurm*.out /var/log/slurmd.log"#;
 
 /// The configuration files, which a test may edit before it starts the cluster.
@@ -91,6 +92,15 @@ impl Configuration {
 
     pub fn restart_requeued_jobs_soon(&mut self) {
         self.slurm_conf += &format!("AuthInfo=cred_expire={CREDENTIAL_SECONDS}\n");
+    }
+
+    /// slurmd then checks the node's health only when it starts, and a test says when else.
+    pub fn check_health_by_hand(&mut self) {
+        self.replace_line("HealthCheckInterval=", "HealthCheckInterval=3600");
+    }
+
+    pub fn without_extern_step(&mut self) {
+        self.replace_line("PrologFlags=", "");
     }
 
     /// Leaves gpufence out of Slurm.
@@ -205,6 +215,16 @@ impl Cluster {
     /// comes back before its old one is purged.
     pub fn resume_for_requeued_jobs(&self) {
         self.ok(&format!("sleep {}; scontrol update nodename=n1 state=resume", CREDENTIAL_SECONDS + 3));
+    }
+
+    /// Runs the health check once, as slurmd would.
+    #[track_caller]
+    pub fn check_health(&self) {
+        self.ok("SLURMD_NODENAME=n1 gpufence slurm-health");
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.node("State").contains("DRAIN")
     }
 
     pub fn drain_reason(&self) -> String {

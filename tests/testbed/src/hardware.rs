@@ -401,7 +401,9 @@ impl Hardware {
                 }
                 Entry::Device(major, minor) => {
                     header.set_entry_type(EntryType::Char);
-                    header.set_mode(0o666);
+                    // As at most sites, only a group may open GPU files. The tests' ordinary user is in it.
+                    header.set_mode(0o660);
+                    header.set_gid(65534);
                     header.set_device_major(*major).and(header.set_device_minor(*minor)).unwrap();
                     archive.append_data(&mut header, path, &[][..])
                 }

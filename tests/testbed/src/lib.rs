@@ -10,4 +10,5 @@ pub mod machine;
 pub mod nodes;
 pub mod pbs;
 pub mod probe;
+pub mod steps;
 pub mod supplies;

@@ -20,6 +20,8 @@ pub enum Cgroups {
     Hybrid,
     /// V2, managed by systemd as the sandbox's process 1. Only for a guest.
     Systemd,
+    /// Likewise, but on v1.
+    SystemdOnV1,
 }
 
 impl Cgroups {
@@ -29,6 +31,7 @@ impl Cgroups {
             Self::V2 => "v2",
             Self::Hybrid => "hybrid",
             Self::Systemd => "systemd",
+            Self::SystemdOnV1 => "systemd_on_v1",
         }
     }
 
@@ -45,7 +48,7 @@ impl Cgroups {
             Self::V1 => has_v1(",devices") && has_v1(",freezer"),
             Self::V2 => mounts.contains(" cgroup2 "),
             Self::Hybrid => Self::V1.is_mounted_here() && Self::V2.is_mounted_here(),
-            Self::Systemd => false,
+            Self::Systemd | Self::SystemdOnV1 => false,
         }
     }
 }
@@ -156,10 +159,35 @@ impl Machine {
         output.stdout
     }
 
+    /// Makes each read of these files hang, until [`Self::end_hangs`].
+    pub fn hang_reads(&self, files: &str) {
+        self.ok(&format!("rm -f /var/log/hang-reads.out; daemon.sh start hang-reads {files}"));
+        self.wait_until("daemon.sh check hang-reads || exit; grep -qs ready /var/log/hang-reads.out");
+    }
+
+    pub fn end_hangs(&self) {
+        self.ok("daemon.sh stop hang-reads");
+    }
+
+    /// Holds the next probe that a descendant of the process `ancestor` makes still, until [`Self::release_probe`].
+    pub fn hold_next_probe(&self, ancestor: &str) {
+        self.ok(&format!("rm -f /var/log/kill-at.out; daemon.sh start kill-at 1 {ancestor} probe"));
+        self.wait_until("grep -qs ready /var/log/kill-at.out");
+    }
+
+    pub fn release_probe(&self) {
+        self.ok("grep -q holding /var/log/kill-at.out; daemon.sh stop kill-at");
+    }
+
+    pub fn configure_gpufence(&self, settings: &str) {
+        self.write("/etc/gpufence/config.toml", settings);
+    }
+
     /// Repeats a condition until it holds. The deadline is for hangs: a guest on a busy host is very slow.
     #[track_caller]
     pub fn wait_until(&self, condition: &str) {
-        self.ok(&format!("until {condition}; do ((SECONDS < 240)); sleep 0.1; done"));
+        let seconds = std::env::var("GPUFENCE_TEST_WAIT_SECONDS").unwrap_or("240".to_owned());
+        self.ok(&format!("until {condition}; do ((SECONDS < {seconds})); sleep 0.1; done"));
     }
 }
 

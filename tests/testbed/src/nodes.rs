@@ -16,16 +16,30 @@ pub fn mi355x(compute: &'static str, memory: &'static str, partitions: u32) -> H
 pub fn mi355x_at(buses: &[u32], compute: &'static str, memory: &'static str, partitions: u32) -> Hardware {
     let mut node = Hardware::new(2);
     for (index, &bus) in buses.iter().enumerate() {
-        node.add_amd(&AmdGpu {
-            bus,
-            device_id: 0x75a3,
-            numa_node: (2 * index / buses.len()) as u32,
-            memory_bytes: 309_220_868_096,
-            junction_c: JUNCTION_C[index % 8],
-            modes: Some(AmdModes { compute, memory, partitions, dies: 8 }),
-        });
+        let numa_node = (2 * index / buses.len()) as u32;
+        add_mi355x(&mut node, bus, numa_node, JUNCTION_C[index % 8], (compute, memory, partitions));
     }
     node
+}
+
+/// The modes are the compute mode, the memory mode and the number of partitions.
+pub fn add_mi355x(
+    node: &mut Hardware,
+    bus: u32,
+    numa_node: u32,
+    junction_c: u32,
+    modes: (&'static str, &'static str, u32),
+) {
+    let (compute, memory, partitions) = modes;
+    let modes = Some(AmdModes { compute, memory, partitions, dies: 8 });
+    node.add_amd(&AmdGpu {
+        bus,
+        device_id: 0x75a3,
+        numa_node,
+        memory_bytes: 309_220_868_096,
+        junction_c,
+        modes,
+    });
 }
 
 /// Its UUID is `GPU-at-` and its bus.

@@ -83,7 +83,7 @@ pub fn payload() -> TempDir {
     let tools = stage.path().join("opt/testbed");
     run(Command::new("cp").arg("-r").arg(sources().join("scripts")).arg(&tools));
     compile("open_probe.c", &tools.join("open-probe"), &["-static"]);
-    for tool in ["filter-tool", "kill-at", "hold-units", "take-id"] {
+    for tool in ["filter-tool", "kill-at", "hold-units", "take-id", "hang-reads"] {
         compile(&format!("{}.c", tool.replace('-', "_")), &tools.join(tool), &["-static"]);
     }
     compile_nvml_stand_in(&tools, &[]);
@@ -98,6 +98,22 @@ pub fn payload() -> TempDir {
         std::os::unix::fs::symlink(programs, stage.path().join("opt/kubernetes")).unwrap();
     }
     stage
+}
+
+/// The commit of release 0.2.0, from which the tests of an upgrade start.
+const FIRST_RELEASE: &str = "7f45f9624dbb4b78d3fccd31a6d24fac4bfc57aa";
+
+/// Whether the repository has the history from which [`add_first_release`] builds.
+pub fn has_first_release() -> bool {
+    let found = Command::new("git").args(["cat-file", "-e", FIRST_RELEASE]).current_dir(project()).output();
+    found.is_ok_and(|output| output.status.success())
+}
+
+/// Builds release 0.2.0 once, and adds it to the payload as `/opt/testbed/0.2.0`, laid out for `/opt/gpufence`.
+pub fn add_first_release(payload: &Path) {
+    let project = project().to_str().unwrap();
+    let built = cached("first-release", "make-release.sh", &[project, FIRST_RELEASE], "");
+    run(Command::new("cp").arg("-aT").arg(built.join("opt/gpufence")).arg(payload.join("opt/testbed/0.2.0")));
 }
 
 pub fn make(arguments: &[&str]) {

@@ -3,23 +3,30 @@
 //! The snapshot is the hardware as root last found it, before the site's configuration is applied.
 //! It serves processes that are inside a fence or must not wait.
 
+pub mod damage;
+pub mod outage;
+mod second_look;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::io::Errno;
 
 use crate::capture::Capture;
-use crate::config::{self, Config, ConfigError};
+use crate::config::Config;
 use crate::discover::{self, Sources, nvml::NvmlSource};
 use crate::fence::verify::{DeviceFiles, try_unit_here};
 use crate::ffi;
-use crate::grant::Grant;
-use crate::inventory::Inventory;
 use crate::inventory::layout::LayoutChanged;
+use crate::inventory::{DRM_MAJOR, Gpu, GuardedMajor, Inventory, NVIDIA_MAJOR, Outlook};
 use crate::os::stored;
 use crate::os::tree::{ReadError, Tree};
+use crate::os::watchdog::{self, WatchdogError};
 
 pub const SNAPSHOT: &str = "/run/gpufence/inventory.json";
+const SNAPSHOT_FORMAT: u32 = 1;
+/// What a discovery may take beyond NVML's own timeout. Each file that hangs uses up some of it.
+const TIME_FOR_FILES: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Caller {
@@ -41,20 +48,16 @@ impl Node {
         Self { config, caller }
     }
 
-    pub fn for_scheduler() -> Result<Self, ConfigError> {
-        Self::with_site_config(Caller::Scheduler)
+    pub fn for_scheduler() -> Self {
+        Self::new(Config::of_site(), Caller::Scheduler)
     }
 
-    pub fn for_daemon() -> Result<Self, ConfigError> {
-        Self::with_site_config(Caller::Daemon)
-    }
-
-    fn with_site_config(caller: Caller) -> Result<Self, ConfigError> {
-        Ok(Self::new(Config::load(Path::new(config::DEFAULT_PATH))?, caller))
+    pub fn for_daemon() -> Self {
+        Self::new(Config::of_site(), Caller::Daemon)
     }
 
     pub fn discover(&self) -> Inventory {
-        self.configured(self.as_found())
+        self.configured(self.found_by(discover::discover, snapshot().ok().flatten().as_ref()))
     }
 
     /// No fence can be made from the result. Inside a job it is the snapshot, since the drivers would show only
@@ -63,7 +66,7 @@ impl Node {
         let (found, is_inside) = match snapshot().ok().flatten() {
             Some(saved) if is_fenced(&saved) => (saved, true),
             saved => {
-                let found = self.found_by(discover::for_display, saved);
+                let found = self.found_by(discover::for_display, saved.as_ref());
                 let is_inside = !found.all_faults().is_empty() && is_any_file_denied();
                 (found, is_inside)
             }
@@ -71,30 +74,53 @@ impl Node {
         (self.configured(found), is_inside)
     }
 
-    pub fn capture(&self) -> Capture {
-        Capture::take(
-            Path::new("/"),
-            &self.nvml(),
-            snapshot().ok().flatten().map(|saved| saved.gpus).unwrap_or_default(),
-        )
+    pub fn capture(&self) -> Result<Capture, WatchdogError> {
+        let earlier = snapshot().ok().flatten().map(|saved| saved.gpus).unwrap_or_default();
+        let nvml = self.nvml();
+        watchdog::run(self.discovery_timeout(), || Capture::take(Path::new("/"), &nvml, earlier.clone()))
     }
 
     /// Discovers, and replaces the snapshot unless a fence hides part of the node.
+    ///
+    /// Schedulers act on the result, so it shows heat or a missed answer only once two looks in a row have.
     pub fn renew_snapshot(&self) -> Inventory {
-        let found = self.as_found();
+        let saved = snapshot().ok().flatten();
+        let mut found = self.found_by(discover::discover, saved.as_ref());
+        if let Some(saved) =
+            saved.filter(|saved| second_look::is_needed(&found) && saved.layout.check_live().is_ok())
+        {
+            second_look::doubt_first_sightings(&mut found, &saved);
+        }
         let is_worth_saving = (!found.is_empty() || has_snapshot()) && !is_any_file_denied();
         // Jobs can be fenced without it.
-        if let Some(Err(error)) = is_worth_saving.then(|| stored::save(SNAPSHOT.as_ref(), &found)) {
+        if let Some(Err(error)) =
+            is_worth_saving.then(|| stored::save(SNAPSHOT.as_ref(), SNAPSHOT_FORMAT, &found))
+        {
             log::error!("{error}");
         }
         self.configured(found)
+    }
+
+    /// As [`Self::renew_snapshot`], for a scheduler that would offer a damaged GPU again as soon as a reboot
+    /// hides the fault. Such a GPU is kept out until a person resumes it.
+    pub fn renew_snapshot_and_record_damage(&self) -> Inventory {
+        let inventory = self.renew_snapshot();
+        damage::record(&inventory).unwrap_or_else(|error| log::error!("{error}"));
+        inventory
+    }
+
+    /// The node for a later task of a running job, which needs the guarded majors and no word from a driver.
+    pub fn for_running_job(&self) -> Result<Inventory, LayoutChanged> {
+        let Ok(Some(mut saved)) = snapshot() else { return self.for_launch() };
+        saved.guard_against_changes(&Tree::live());
+        Ok(self.configured(saved))
     }
 
     /// The snapshot while it is true, or else a new one.
     pub fn for_launch(&self) -> Result<Inventory, LayoutChanged> {
         let Ok(Some(saved)) = snapshot() else { return Ok(self.renew_snapshot()) };
         let may_have_recovered = self.caller == Caller::Person && !saved.all_faults().is_empty();
-        match saved.layout.check(&Tree::live()) {
+        match saved.layout.check_live() {
             Ok(()) if !may_have_recovered => Ok(self.configured(saved)),
             checked if is_fenced(&saved) => checked.map(|()| self.configured(saved)),
             _ => Ok(self.renew_snapshot()),
@@ -106,10 +132,8 @@ impl Node {
         let written = std::fs::metadata(SNAPSHOT).and_then(|file| file.modified());
         let is_young = written.is_ok_and(|time| time.elapsed().is_ok_and(|elapsed| elapsed < age));
         self.configured(match snapshot().ok().flatten() {
-            Some(saved) if (is_young && saved.layout.check(&Tree::live()).is_ok()) || is_fenced(&saved) => {
-                saved
-            }
-            saved => self.found_by(discover::discover, saved),
+            Some(saved) if (is_young && saved.layout.check_live().is_ok()) || is_fenced(&saved) => saved,
+            saved => self.found_by(discover::discover, saved.as_ref()),
         })
     }
 
@@ -123,13 +147,20 @@ impl Node {
         inventory
     }
 
-    fn as_found(&self) -> Inventory {
-        self.found_by(discover::discover, snapshot().ok().flatten())
+    /// Discovers in a process of its own, since a driver can block any of the reads.
+    fn found_by(&self, discover: fn(&Sources) -> Inventory, saved: Option<&Inventory>) -> Inventory {
+        let (earlier, nvml) = (saved.map_or(&[][..], |saved| &saved.gpus), self.nvml());
+        let found = watchdog::run(self.discovery_timeout(), || {
+            let tree = Tree::live();
+            discover(&Sources { tree: &tree, nvml: &|only| nvml.report(&tree, only), earlier })
+        });
+        let mut found = found.unwrap_or_else(|error| unanswered(saved, &error));
+        damage::apply_to(&mut found);
+        found
     }
 
-    fn found_by(&self, discover: fn(&Sources) -> Inventory, saved: Option<Inventory>) -> Inventory {
-        let (tree, earlier) = (Tree::live(), saved.map(|saved| saved.gpus).unwrap_or_default());
-        discover(&Sources { tree: &tree, nvml: &|only| self.nvml().report(&tree, only), earlier: &earlier })
+    fn discovery_timeout(&self) -> Duration {
+        self.config.nvidia.timeout() + TIME_FOR_FILES
     }
 
     fn nvml(&self) -> NvmlSource<'_> {
@@ -155,19 +186,22 @@ pub fn has_snapshot() -> bool {
 }
 
 pub fn snapshot() -> Result<Option<Inventory>, ReadError> {
-    stored::load(SNAPSHOT.as_ref())
+    stored::load(SNAPSHOT.as_ref(), SNAPSHOT_FORMAT)
 }
 
-/// What is wrong with a granted GPU: by the last health check, or because it has left the bus since.
-/// Jobs fail at once on a lost GPU, so many could be given it before the next check.
-pub fn trouble_with(grant: &Grant) -> Option<String> {
-    let latest = (!grant.units().is_empty()).then(snapshot)?.ok().flatten().unwrap_or_default();
-    grant.gpus().find_map(|gpu| {
-        let known = latest.gpus.iter().find(|seen| seen.pci == gpu.pci).and_then(|seen| seen.trouble());
-        let trouble =
-            known.or_else(|| discover::is_lost(&Tree::live(), gpu).then_some(discover::OFF_THE_BUS))?;
-        Some(format!("{}: {trouble}", gpu.name))
-    })
+/// Stands in for a discovery that gave no answer at all. It keeps the GPUs that were known, and offers none.
+fn unanswered(saved: Option<&Inventory>, error: &WatchdogError) -> Inventory {
+    let Some(saved) = saved.filter(|saved| !saved.gpus.is_empty()) else {
+        let guarded = [DRM_MAJOR, NVIDIA_MAJOR].map(GuardedMajor::closed).into();
+        return Inventory { guarded, faults: vec![error.to_string()], ..Inventory::default() };
+    };
+    let silent = |gpu: &Gpu| match gpu.is_damaged() {
+        true => gpu.clone(),
+        false => {
+            Gpu { fault: Some(error.to_string()), outlook: Outlook::MayPass, suspicion: None, ..gpu.clone() }
+        }
+    };
+    Inventory { gpus: saved.gpus.iter().map(silent).collect(), ..saved.clone() }
 }
 
 /// Whether this process is inside a fence, by `/dev` alone.

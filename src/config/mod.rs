@@ -1,5 +1,7 @@
 //! The site's optional settings.
 
+mod last_good;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::inventory::{Gpu, Inventory, PciAddress};
 use crate::os::tree::{self, ReadError};
 use crate::text::hostlist::{self, HostList};
+
+pub use last_good::Mistake;
 
 pub const DEFAULT_PATH: &str = "/etc/gpufence/config.toml";
 
@@ -27,9 +31,43 @@ pub struct Config {
     withhold: Vec<GpuSelector>,
     types: BTreeMap<TypeName, TypeName>,
     pub nvidia: NvidiaConfig,
+    pub health: HealthConfig,
     pub slurm: SlurmConfig,
     pub pbs: PbsConfig,
     pub lsf: LsfConfig,
+    /// What is wrong with the site's file, if these settings are not from it.
+    #[serde(skip)]
+    pub mistake: Option<Mistake>,
+}
+
+/// When a node that gpufence has taken out of service for a passing fault is put back.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HealthConfig {
+    pub auto_resume: bool,
+    resume_after_seconds: Bounded<0, 86_400, 300>,
+    resumes_per_day: Bounded<1, 1000, 3>,
+}
+
+impl Default for HealthConfig {
+    fn default() -> Self {
+        Self {
+            auto_resume: true,
+            resume_after_seconds: Bounded::default(),
+            resumes_per_day: Bounded::default(),
+        }
+    }
+}
+
+impl HealthConfig {
+    /// How many seconds a fault must have stayed away.
+    pub fn resume_after_seconds(&self) -> u64 {
+        self.resume_after_seconds.0
+    }
+
+    pub fn resumes_per_day(&self) -> usize {
+        self.resumes_per_day.0 as usize
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -130,9 +168,19 @@ impl Config {
         renamed.map_or(ours, |(_, theirs)| &theirs.0)
     }
 
+    /// Whether the site's settings are unknown, so that these are only placeholders and no GPU job may start.
+    pub fn is_unknown(&self) -> bool {
+        self.mistake.as_ref().is_some_and(|mistake| !mistake.has_last_good)
+    }
+
     /// Renames types and withholds GPUs.
     pub fn apply_to(&self, inventory: &mut Inventory) {
+        inventory.warnings.extend(self.mistake.as_ref().map(Mistake::to_string));
         for gpu in &mut inventory.gpus {
+            if self.is_unknown() {
+                gpu.set_aside =
+                    Some(format!("{DEFAULT_PATH} has a mistake, and no earlier configuration is known"));
+            }
             gpu.withheld = self.withhold.iter().any(|selector| selector.matches(gpu));
             for unit in &mut gpu.units {
                 unit.type_name = self.site_type(&unit.type_name).to_owned();
@@ -215,18 +263,27 @@ impl TryFrom<Text> for TypeName {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
-enum GpuSelector {
+pub enum GpuSelector {
     Name(String),
     Address(PciAddress),
     Uuid(String),
 }
 
 impl GpuSelector {
-    fn matches(&self, gpu: &Gpu) -> bool {
+    pub fn matches(&self, gpu: &Gpu) -> bool {
         match self {
             Self::Name(name) => gpu.name == *name,
             Self::Address(address) => gpu.pci == *address,
             Self::Uuid(uuid) => gpu.uuid.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(uuid)),
+        }
+    }
+}
+
+impl std::fmt::Display for GpuSelector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Name(text) | Self::Uuid(text) => f.write_str(text),
+            Self::Address(address) => address.fmt(f),
         }
     }
 }

@@ -1,0 +1,43 @@
+//! Puts back the vnodes that the hook has taken offline for a fault of the host, once that has passed.
+
+use super::Host;
+use super::orders::Orders;
+use super::vnodes::{Attributes, Server};
+use crate::config::HealthConfig;
+use crate::node::outage::{self, History, Verdict};
+
+/// Returns the cause of the outage, if the vnode's comment says that the hook took it offline.
+pub fn passing_cause(vnode: &Attributes) -> Option<&str> {
+    outage::passing_cause(vnode.get("comment")?)
+}
+
+fn is_offline(vnode: &Attributes) -> bool {
+    vnode.get("state").is_some_and(|state| state.contains("offline"))
+}
+
+/// Call this in a round that has found no fault of the host. `listed` has MoM's vnodes.
+pub fn put_back(host: &Host, listed: &[String], server: Server, config: &HealthConfig, orders: &mut Orders) {
+    let Some(natural) = server(&host.name) else { return };
+    let Some(cause) = passing_cause(&natural) else { return };
+    let (comment, is_resumed) = if is_offline(&natural) {
+        match History::update(|history| history.note_no_fault(cause, config)) {
+            Verdict::Wait => return,
+            Verdict::Resume => (String::new(), true),
+            Verdict::LeaveToAPerson(reason) => (reason, false),
+        }
+    } else {
+        // A person has put the host back. Our comment goes, or the next outage would pass for ours.
+        (String::new(), false)
+    };
+    if is_resumed {
+        log::info!("the host is back in service, since this fault has stayed away: {cause}");
+    }
+    let others = listed.iter().filter(|name| **name != host.name);
+    let ours = others.filter(|name| server(name).is_some_and(|vnode| passing_cause(&vnode).is_some()));
+    for name in ours.chain([&host.name]) {
+        if is_resumed {
+            orders.push(&["online", name]);
+        }
+        orders.push(&["comment", name, &comment]);
+    }
+}

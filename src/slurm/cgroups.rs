@@ -1,0 +1,92 @@
+//! Slurm's own cgroups on cgroup v1, where a step has `slurm/uid_N/job_N/step_N` in each hierarchy.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::fence::{self, Cgroup, Hierarchy, Version};
+use crate::os::lock::FileLock;
+use crate::os::process::Process;
+
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
+/// A process that forks while it is being moved leaves a child behind, so the move is repeated.
+const MAX_PASSES: usize = 20;
+
+/// Reads the title that slurmstepd gives itself, such as `slurmstepd: [12.batch]`. gres/gpu has no other way to
+/// learn which step it serves.
+pub fn job_and_step_in(title: &str) -> Option<(&str, &str)> {
+    title.split_once('[')?.1.split([']', ' ']).next()?.split_once('.')
+}
+
+/// Returns the device cgroup of a step, if Slurm has made it.
+pub fn of_step(hierarchy: &Hierarchy, job: &str, step: &str) -> Option<Cgroup> {
+    let named = |cgroup: &Cgroup, prefix: &'static str| {
+        cgroup.children().into_iter().filter(move |child| child.name().starts_with(prefix))
+    };
+    let users = named(&hierarchy.top(), "slurm").flat_map(|slurm| named(&slurm, "uid_"));
+    users.map(|user| user.child(&format!("job_{job}/step_{step}"))).find(|cgroup| cgroup.inode().is_some())
+}
+
+/// Keeps Slurm from removing a step's cgroup while the result is kept, by the lock that Slurm itself takes.
+///
+/// Slurm tries the removal only once, so a probe of ours inside the cgroup would make it fail for good.
+pub fn hold_still(hierarchy: &Hierarchy) -> io::Result<FileLock> {
+    FileLock::on_existing(&hierarchy.top().path, LOCK_TIMEOUT)
+}
+
+/// Moves the processes that have been taken out of their step's device cgroup back into it.
+///
+/// systemd does that to a slurmd whose unit is not delegated. It leaves the freezer hierarchy alone, in which
+/// `proctrack/cgroup` has each process under the same path.
+pub fn restore_lifted(hierarchy: &Hierarchy) {
+    if hierarchy.top().version == Version::V2 {
+        return;
+    }
+    for _ in 0..MAX_PASSES {
+        let lifted: Vec<_> =
+            Process::all().filter_map(|process| Some((lifted_from(hierarchy, &process)?, process))).collect();
+        if lifted.is_empty() {
+            return;
+        }
+        for (step, process) in lifted {
+            match step.take_in_all([&process]) {
+                Ok(()) => {
+                    log::warn!("process {} had left {}, and is back in it", process.pid, step.path.display())
+                }
+                Err(error) => return log::error!("{error}"),
+            }
+        }
+    }
+}
+
+/// Returns the device cgroup of the step that `process` belongs to, if it is a user's and is outside that.
+fn lifted_from(hierarchy: &Hierarchy, process: &Process) -> Option<Cgroup> {
+    let step = hierarchy.top().child(step_path(&fence::membership(process.pid, "freezer")?)?.to_str()?);
+    let is_outside = !hierarchy.cgroup_of(process.pid).ok()?.path.starts_with(&step.path);
+    // A task is root's until Slurm has put it into all of its cgroups.
+    (is_outside && step.inode().is_some() && !process.is_ending && !process.is_roots()).then_some(step)
+}
+
+/// Cuts a path that is a step's cgroup, or lies below one, down to that cgroup, without the leading slash.
+fn step_path(path: &Path) -> Option<&Path> {
+    let path = path.strip_prefix("/").ok()?;
+    let starts = |name: &std::ffi::OsStr, prefix| name.to_string_lossy().starts_with(prefix);
+    let depth = path
+        .iter()
+        .zip(["slurm", "uid_", "job_", "step_"])
+        .take_while(|&(name, prefix)| starts(name, prefix))
+        .count();
+    path.ancestors().find(|ancestor| ancestor.iter().count() == 4).filter(|_| depth == 4)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_slurms_own_tree_names_a_step() {
+        let step = |path: &'static str| step_path(path.as_ref()).and_then(Path::to_str);
+        assert_eq!(step("/slurm_n1/uid_7/job_2/step_batch/x"), Some("slurm_n1/uid_7/job_2/step_batch"));
+        assert_eq!(["/slurm/uid_7/job_2", "/user/uid_7/job_2/step_0", "/"].map(step), [None; 3]);
+    }
+}
