@@ -12,6 +12,7 @@ pub fn register(suite: &mut Suite) {
     suite.plain(
         "hardware",
         named![
+            a_real_h200_is_listed_as_nvidia_smi_lists_it,
             intel_cards_and_functions_are_units_and_tiles_are_not,
             amd_models_are_named_by_table_database_or_driver,
             an_integrated_gpu_is_offered_only_if_it_is_alone,
@@ -25,6 +26,34 @@ pub fn register(suite: &mut Suite) {
 
 fn amd(bus: u32, device_id: u32) -> AmdGpu {
     AmdGpu { bus, device_id, numa_node: 0, memory_bytes: 24 << 30, junction_c: 50, modes: None }
+}
+
+/// `gpufence capture` made the file on a virtual machine with one H200, driver 580.178.04 and Linux 6.18. The
+/// expected values are what `nvidia-smi` printed there.
+fn a_real_h200_is_listed_as_nvidia_smi_lists_it() {
+    let capture = testbed::supplies::project().join("tests/captures/h200.json");
+    let listed = gpufence(&["list", "--json", "--root", capture.to_str().unwrap()]);
+    let report: Value = serde_json::from_str(&listed.stdout).unwrap();
+    let [(gpu, unit)] = units(&report)[..] else { panic!("{report}") };
+    assert_eq!(
+        json!([
+            gpu["pci"],
+            gpu["health"],
+            gpu["temperature_c"],
+            unit["type"],
+            unit["uuid"],
+            unit["device_files"]
+        ]),
+        json!([
+            "0000:00:06.0",
+            "ok",
+            42.0,
+            "h200",
+            "GPU-10ea8669-fb42-f7f8-ee47-84a936a25d2d",
+            ["/dev/nvidia0"]
+        ])
+    );
+    assert_eq!((listed.status, &unit["memory_bytes"]), (0, &json!(143_771_u64 << 20)));
 }
 
 fn reasons(report: &Value) -> Value {

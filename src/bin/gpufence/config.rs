@@ -15,6 +15,7 @@ use crate::source::Source;
 
 /// Of `make install`, and of the packages.
 const USUAL_PREFIXES: [&str; 2] = ["/usr/local", "/usr"];
+const LEFT_OUT: &str = "what could not be used is left out";
 
 #[derive(clap::Subcommand)]
 pub enum Scheduler {
@@ -58,7 +59,7 @@ fn report_problems(inventory: &Inventory) -> ExitCode {
     inventory.problems().iter().for_each(|problem| output::complain(problem));
     let is_whole = inventory.all_faults().is_empty();
     if !is_whole {
-        output::complain("what could not be used is left out");
+        output::complain(LEFT_OUT);
     }
     output::status(is_whole)
 }

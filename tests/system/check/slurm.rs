@@ -200,7 +200,12 @@ fn the_advice_for_a_failed_gpu_costs_no_running_job(site: &Site) {
 
     let advice = expect(&cluster, "", "gpu-unhealthy", "gpu7")["cure"].to_string();
     assert_contains(&advice, r#"add \"GPU-5e000000000000f5\" to `withhold`"#);
+    let printed = cluster.run("gpufence config slurm");
+    assert_eq!(printed.status, 1);
+    assert_contains(&printed.stdout, "Gres=gpu:mi355x_qpx:32");
+    assert!(!printed.stderr.contains("Slurm kills"), "{}", printed.stderr);
     cluster.configure_gpufence("withhold = ['GPU-5e000000000000f5']");
+    assert_contains(&cluster.run("gpufence config slurm").stderr, "wait for slurm:1 first");
     cluster.restart_slurmd();
     job.step(&cluster, "the withholding").assert("renderD128", "ROCR=0");
 

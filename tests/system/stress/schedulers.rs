@@ -130,8 +130,8 @@ impl Scheduler for Complex {
     fn make_round(&self) {
         let are_stopped = self.run("qmgr -c 'list hook gpufence' | grep -q exechost_periodic").status != 0;
         if are_stopped {
-            self.qmgr("set hook gpufence event += exechost_periodic");
-            self.qmgr("set hook gpufence freq = 2");
+            // Both go in one command, since MoM would otherwise wait for the default period first.
+            self.qmgr("set hook gpufence event += exechost_periodic, freq = 2");
         }
         self.wait_for_round();
         self.wait_until("! pbsnodes -av | grep -q 'state = .*offline'");

@@ -4,10 +4,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use gpufence::check::jobs_first;
+use gpufence::inventory::Gpu;
+use gpufence::ledger::Scheduler;
 use gpufence::node::{Caller, Node};
 use gpufence::os::tree::Tree;
 use gpufence::slurm::site::existing::{self, Existing};
-use gpufence::slurm::site::lines::{Paths, SiteConfig, find_stock_plugins};
+use gpufence::slurm::site::lines::{Paths, SiteConfig, find_stock_plugins, gres_value};
 use gpufence::slurm::site::{names, stock};
 use gpufence::text::hostlist::{self, HostList};
 
@@ -44,8 +47,11 @@ pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     let existing = path.map(|path| Existing::read(&path, &names[0])).transpose()?.unwrap_or_default();
     let name = existing.name.clone().filter(|_| arguments.node.is_none()).unwrap_or(name);
 
-    let unrenamed =
+    let mut unrenamed =
         arguments.source.whole_machine(&Node::new(node.config.without_renames(), Caller::Person))?;
+    let (problems, is_sound) = (unrenamed.problems(), unrenamed.all_faults().is_empty());
+    // slurmd counts an unhealthy GPU too, and Slurm would kill the node's GPU jobs for a lower Gres=.
+    unrenamed.gpus.iter_mut().for_each(Gpu::overlook_trouble);
     let (inventory, kept) = names::keep(unrenamed, &node.config, &existing);
 
     if arguments.stock {
@@ -57,7 +63,22 @@ pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
         if arguments.json { output::print_json(&lines) } else { output::print(&lines.to_string()) }?;
     }
     names::losses(&inventory, &existing).iter().for_each(|loss| output::complain(loss));
-    Ok(super::report_problems(&inventory))
+    problems.iter().for_each(|problem| output::complain(problem));
+    if !inventory.all_faults().is_empty() {
+        output::complain(super::LEFT_OUT);
+    }
+    if arguments.source.is_this_machine() && gres_value(&inventory, &existing) != existing.gres_text() {
+        warn_of_running_jobs();
+    }
+    Ok(output::status(is_sound))
+}
+
+fn warn_of_running_jobs() {
+    if let Some(jobs) = jobs_first::names(|entry| entry.job.scheduler == Scheduler::Slurm) {
+        output::complain(&format!(
+            "Slurm kills a node's GPU jobs when its Gres= changes, so drain the node and wait for {jobs} first"
+        ));
+    }
 }
 
 fn stock_plugins(arguments: &Arguments, existing: &Existing) -> Option<PathBuf> {
