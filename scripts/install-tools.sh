@@ -40,6 +40,7 @@ for purpose in "$@"; do
 		need 'cargo fmt --version' "$rustfmt"
 		need 'shellcheck --version' shellcheck
 		need 'valgrind --version' valgrind
+		need 'strace --version' strace
 		need 'pkg-config --version' pkgconf
 		need 'command -v mke2fs' e2fsprogs
 		need 'qemu-system-x86_64 --version' qemu-system-x86

@@ -18,7 +18,7 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     bmod_gains_no_device_and_gives_none_away,
     a_failed_name_lookup_kills_no_job,
     a_hung_sensor_hides_no_other_fault_and_damage_waits_for_a_person,
-    sbatchd_opens_no_gpu_for_a_jobs_input,
+    sbatchd_opens_no_gpu_for_a_job,
 ];
 
 fn reserving(count: &str) -> String {
@@ -161,13 +161,15 @@ fn a_hung_sensor_hides_no_other_fault_and_damage_waits_for_a_person(site: &Site)
     lsf.wait_for_index("gres_mi355x_qpx", "32.0");
 }
 
-/// For a job with a terminal, sbatchd opens the files with only its effective user changed.
-fn sbatchd_opens_no_gpu_for_a_jobs_input(site: &Site) {
+fn sbatchd_opens_no_gpu_for_a_job(site: &Site) {
     let lsf = cluster(site);
-    lsf.ok("daemon.sh stop gpufence; mount --mkdir -t devpts -o ptmxmode=666 devpts /dev/pts; ln -s pts/ptmx /dev/ptmx");
-    let submit = "cd /tmp/home; HOME=$PWD bsub -q bare -Ip -i /dev/dri/renderD128 -o /tmp/home/out true";
-    let output =
-        lsf.run(&as_user(&format!("timeout 60 script -qec '{submit}' /dev/null; cat /tmp/home/out*")));
-    // No driver stands behind the file, so one that is allowed gives another error.
-    assert_contains(&(output.stdout + &output.stderr), "Operation not permitted");
+    lsf.ok("mount --mkdir -t devpts -o ptmxmode=666 devpts /dev/pts; ln -s pts/ptmx /dev/ptmx");
+    lsf.watch_opens("$(pgrep -ox sbatchd)");
+    lsf.submit("-i /dev/dri/renderD128", "true");
+    assert_contains(&lsf.wait_for_open("/dev/dri/renderD128"), "EPERM");
+
+    // For a job with a terminal, sbatchd opens the files with only its effective user changed.
+    let submit = "cd /tmp/home; HOME=$PWD bsub -Ip -o /dev/dri/renderD129 true";
+    lsf.run(&as_user(&format!("timeout 60 script -qec '{submit}' /dev/null")));
+    assert_contains(&lsf.wait_for_open("/dev/dri/renderD129"), "EPERM");
 }

@@ -48,17 +48,12 @@ fn a_job_on_the_partitioned_node_opens_its_partitions_alone(site: &Site) {
     pbs.wait_until("[[ -z $(ls /run/gpufence/jobs; find /sys/fs/cgroup -name 'gpufence-pbs*') ]]");
 }
 
-/// MoM opens the output before the launch hook, as root with only its effective user changed.
 fn mom_opens_no_gpu_for_a_jobs_output(site: &Site) {
     let pbs = complex(site, &nodes::four_k80());
     pbs.ok(&as_user("ln -s /dev/nvidia3 /tmp/home/link.o0"));
+    pbs.watch_opens("$(</var/spool/pbs/mom_priv/mom.lock)");
     pbs.submit("-N link", "true");
-    // No driver stands behind the file, so one that is allowed gives another error.
-    pbs.wait_until("grep -q 'open_std_file.*link.o0' /var/spool/pbs/mom_logs/*");
-    assert_contains(
-        &pbs.ok("grep 'open_std_file.*link.o0' /var/spool/pbs/mom_logs/*"),
-        "Operation not permitted",
-    );
+    assert_contains(&pbs.wait_for_open("/tmp/home/link.o0"), "EPERM");
 }
 
 fn tasks_on_two_hosts_and_subjobs_are_fenced(site: &Site) {

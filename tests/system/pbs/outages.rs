@@ -102,6 +102,7 @@ fn jobs_from_before_the_installation_keep_their_gpus_or_lose_all(site: &Site) {
     let pbs = Complex::stock(site.machine(&nodes::four_k80()));
     pbs.qmgr("create resource ngpus type=long, flag=hn");
     pbs.qmgr("set node n1 resources_available.ngpus=4");
+    pbs.ok(r#"cd /var/spool/pbs/sched_priv; sed -i 's/^resources: "/&ngpus, /' sched_config; kill -HUP $(<sched.lock)"#);
     let [(with_gpu, job), (without, _)] =
         [("with", "-l select=1:ngpus=1"), ("without", "")].map(|(name, options)| {
             let steps = ManySteps::new(&pbs, name, "pbsdsh -n 0 --");

@@ -18,7 +18,7 @@ cd $top/etc
 
 printf '%s\n' LSF_{ENV,CONF}DIR=$top/etc LSB_CONFDIR=$top/etc LSF_SERVERDIR=$top/sbin "LSF_BINDIR=$prefix/bin" \
 	LSB_SHAREDIR=$top/work LSF_LOGDIR=$top/log LSF_LIM_PORT=6322 LSF_RES_PORT=6323 LSB_MBD_PORT=6324 \
-	LSB_SBD_PORT=6325 LSF_AUTH=eauth LSB_MAILPROG=/bin/true LSB_MOD_ALL_JOBS=Y >lsf.conf
+	LSB_SBD_PORT=6325 LSF_AUTH=eauth LSB_MAILPROG=/bin/true LSB_MOD_ALL_JOBS=Y LSB_STDOUT_DIRECT=Y >lsf.conf
 cat >lsf.shared <<END
 Begin Cluster
 ClusterName

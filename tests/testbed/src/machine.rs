@@ -179,6 +179,19 @@ impl Machine {
         self.ok("grep -q holding /var/log/kill-at.out; daemon.sh stop kill-at");
     }
 
+    /// Records which files a daemon and its later children try to open, for `wait_for_open`.
+    pub fn watch_opens(&self, daemon: &str) {
+        self.ok(&format!("daemon.sh start strace -f -Z -o /tmp/opens -e trace=open,openat -p {daemon}"));
+        self.wait_until("grep -q attached /var/log/strace.out");
+    }
+
+    /// Returns the first try at `file` with its error. That is `ENXIO` if the file is allowed, as it has no driver.
+    pub fn wait_for_open(&self, file: &str) -> String {
+        let find = format!("grep -m1 '\"{file}\"' /tmp/opens");
+        self.wait_until(&find);
+        self.ok(&find)
+    }
+
     pub fn configure_gpufence(&self, settings: &str) {
         self.write("/etc/gpufence/config.toml", settings);
     }
