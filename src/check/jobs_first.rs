@@ -10,7 +10,7 @@ use crate::text::words::all_of;
 pub fn names(is_wanted: impl Fn(&Entry) -> bool) -> Option<String> {
     let running = ledger::entries()
         .flatten()
-        .filter(|entry| !entry.gpus.is_empty() && is_wanted(entry) && entry.is_live());
+        .filter(|entry| entry.holds_units() && is_wanted(entry) && entry.is_live());
     let names: BTreeSet<_> = running.map(|entry| entry.job.to_string()).collect();
     (!names.is_empty()).then(|| all_of(names))
 }

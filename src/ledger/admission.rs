@@ -46,8 +46,9 @@ impl Request<'_> {
         };
         let known = super::find(self.job);
         // A running job has its units and its fence already. So its next task does not depend on the lock, on
-        // other jobs' entries, or on room in /run.
-        if matches!(&known, Ok(Some(entry)) if self.is_fenced_in(entry)) && try_and_enter().is_ok() {
+        // other jobs' entries, or on room in /run. A unit that was taken back may be another job's by now.
+        let is_settled = |entry: &Entry| self.is_fenced_in(entry) && entry.taken_back.is_empty();
+        if matches!(&known, Ok(Some(entry)) if is_settled(entry)) && try_and_enter().is_ok() {
             self.record_later_leader();
             return Ok(());
         }

@@ -170,9 +170,19 @@ impl Entry {
         self.gpus.iter().flat_map(Gpu::unit_refs)
     }
 
+    /// Whether the job keeps any unit from other jobs.
+    pub fn holds_units(&self) -> bool {
+        !self.gpus.is_empty() || self.may_use_any_unit()
+    }
+
+    /// Only Slurm says which GPUs a job without our fence has. Any other holds even units that are found later.
+    fn may_use_any_unit(&self) -> bool {
+        self.is_unfenced && self.job.scheduler != Scheduler::Slurm
+    }
+
     /// The job's unit that has silicon or a file in common with `unit`.
-    pub fn overlap(&self, unit: UnitRef) -> Option<UnitRef<'_>> {
-        self.units().find(|held| held.overlaps(unit))
+    pub fn overlap<'a>(&'a self, unit: UnitRef<'a>) -> Option<UnitRef<'a>> {
+        self.units().find(|held| held.overlaps(unit)).or(self.may_use_any_unit().then_some(unit))
     }
 
     pub fn unit_names(&self) -> impl Iterator<Item = String> {
@@ -250,6 +260,17 @@ mod tests {
         assert_eq!(entry.job.file_name(), "pbs-7[2].server-3");
         assert_eq!(entry.units().map(|held| held.unit.name.as_str()).collect::<Vec<_>>(), ["gpu0p1"]);
         assert_eq!((entry.seats[0].inode, entry.taken_back.len()), (Some(41), 1));
+    }
+
+    #[test]
+    fn a_job_without_a_fence_holds_units_that_are_found_after_it_except_under_slurm() {
+        let node = crate::inventory::examples::mixed_node();
+        let holds = |scheduler| {
+            let job = Job { scheduler, id: "1".to_owned(), run: 0, witness: None };
+            let entry = Entry { is_unfenced: true, ..Entry::new(job, &Grant::new(&node, []), Vec::new()) };
+            entry.holds_units() && node.units().all(|unit| entry.overlap(unit).is_some())
+        };
+        assert_eq!([Scheduler::Pbs, Scheduler::Lsf, Scheduler::Slurm].map(holds), [true, true, false]);
     }
 
     #[test]

@@ -26,17 +26,19 @@ struct Run {
 
 /// Kills what a job has left running if LSF says that it is over, and follows changes of its reservation.
 pub fn audit(holder: &Entry, bjobs: &Bjobs) {
-    let is_ours = holder.job.scheduler == Scheduler::Lsf && !holder.gpus.is_empty();
+    let is_ours = holder.job.scheduler == Scheduler::Lsf && holder.holds_units();
     let Some(id) = holder.job.id.parse().ok().filter(|_| is_ours) else { return };
     let audited = || -> Outcome<()> {
         let record = bjobs.job(id)?;
         // Nothing of an unfenced job is killed, and any process can claim to be its first.
         let has_lost_its_first_process = holder.is_unfenced || holder.job.has_lost_its_witness();
         let run = Run { age: process::age(holder.job.run), has_lost_its_first_process };
-        match (
-            standing(record.as_ref().map(|record| (record.stat.as_str(), record.location())), &run),
-            record,
-        ) {
+        // A job from before the installation can span hosts, and this one need not be its first.
+        let locate = |record: &Record| match holder.is_unfenced && record.may_include_this_host() {
+            true => Location::Here,
+            false => record.location(),
+        };
+        match (standing(record.as_ref().map(|record| (record.stat.as_str(), locate(record))), &run), record) {
             (Standing::Running, Some(record)) if holder.is_unfenced && may_use_gpus(&record) => Ok(()),
             (Standing::Running | Standing::Ended, _) if holder.is_unfenced => deny(holder),
             (Standing::Running, Some(record)) => follow_reservation(holder, &record),

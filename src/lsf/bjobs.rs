@@ -56,24 +56,35 @@ impl Record {
         self.hosts().any(|host| Some(host) != self.hosts().next())
     }
 
-    /// Compares its first host with the kernel's name for this one, and with this one's addresses.
+    /// Says where its first host is, on which LSF starts the job.
     pub fn location(&self) -> Location {
+        self.hosts().next().map_or(Location::Unknown, Location::of)
+    }
+
+    pub fn may_include_this_host(&self) -> bool {
+        self.hosts().any(|host| Location::of(host) != Location::Elsewhere)
+    }
+}
+
+impl Location {
+    /// Compares `host` with the kernel's name for this host, and with this host's addresses.
+    fn of(host: &str) -> Self {
         let short = |name: &str| name.split('.').next().unwrap_or_default().to_ascii_lowercase();
-        let Some(host) = self.hosts().next().filter(|host| !host.is_empty()) else {
-            return Location::Unknown;
-        };
+        if host.is_empty() {
+            return Self::Unknown;
+        }
         if short(host) == short(&rustix::system::uname().nodename().to_string_lossy()) {
-            return Location::Here;
+            return Self::Here;
         }
         let addresses = (host, 0).to_socket_addrs().into_iter().flatten();
         let failures: Vec<_> =
             addresses.map(|address| UdpSocket::bind(address).err().map(|error| error.kind())).collect();
         if failures.contains(&None) {
-            Location::Here
+            Self::Here
         } else if failures.contains(&Some(ErrorKind::AddrNotAvailable)) {
-            Location::Elsewhere
+            Self::Elsewhere
         } else {
-            Location::Unknown
+            Self::Unknown
         }
     }
 }
@@ -179,5 +190,19 @@ impl Bjobs {
             String::from_utf8_lossy(&output.stdout).into_owned(),
             String::from_utf8_lossy(&output.stderr).into_owned(),
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_that_starts_elsewhere_may_still_include_this_host() {
+        // 192.0.2.1 is set aside for documentation, so no host has it.
+        let on = |hosts: &str| Record { exec_host: hosts.to_owned(), ..Record::default() };
+        assert_eq!(on("4*192.0.2.1:127.0.0.1").location(), Location::Elsewhere);
+        assert!(on("4*192.0.2.1:127.0.0.1").may_include_this_host());
+        assert!(!on("4*192.0.2.1").may_include_this_host());
     }
 }

@@ -135,7 +135,7 @@ impl Service {
         daemons::deny_all(&inventory)?;
         release::sweep()?;
         // To spare mbatchd: the jobs without a fence, those that seem to be over, and one other in turn.
-        let holders: Vec<_> = ledger::entries().flatten().filter(|entry| !entry.gpus.is_empty()).collect();
+        let holders: Vec<_> = ledger::entries().flatten().filter(ledger::Entry::holds_units).collect();
         if let Some(sbatchd) = daemons::sbatchd() {
             let bjobs = self.bjobs(&sbatchd, &node)?;
             for (index, holder) in holders.iter().enumerate() {

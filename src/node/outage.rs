@@ -34,6 +34,12 @@ pub enum Verdict {
 pub struct History {
     /// Whether the scheduler is known to have no outage of ours, so that it need not be asked.
     pub is_in_service: bool,
+    /// The cause of a Slurm drain that must wait for a person, if another reason has stood in its way so far.
+    pub untold: Option<String>,
+    /// Whether such a cause has been the reason during this outage, so that a person has had it before them.
+    pub has_told: bool,
+    /// Whether Slurm had been asked for a reboot before we drained the node, and so not as `reboot ASAP`.
+    pub had_reboot_request: bool,
     /// The reason of the outage, and since when no fault has been found.
     quiet: Option<(String, u64)>,
     resumed_at: Vec<u64>,

@@ -51,33 +51,55 @@ impl FromStr for Drain {
 
 /// Drains this node. Running jobs go on, and an administrator's reason for a drain is never replaced.
 pub fn drain(cause: &str, drain: Drain, config: &HealthConfig) -> Result<(), String> {
+    let is_lasting = drain == Drain::UntilResumed;
     History::update(|history| {
         history.note_fault();
         history.is_in_service = false;
+        if is_lasting && !history.has_told {
+            history.untold = Some(cause.to_owned());
+        }
     });
     let cause = cause.replace(|c: char| c.is_control() || c == '"', " ");
-    let ending = if drain == Drain::UntilItPasses && config.auto_resume { RETURNS_BY_ITSELF } else { "" };
+    let ending = if !is_lasting && config.auto_resume { RETURNS_BY_ITSELF } else { "" };
     let reason = format!("{PREFIX}{cause:.MAX_REASON_CHARACTERS$}{ending}");
     let node = node_name()?;
-    if outage_reason(&run("scontrol", &["show", "node", &node])?)
-        .is_none_or(|current| may_replace(current, &reason))
-    {
+    let shown = run("scontrol", &["show", "node", &node])?;
+    let current = outage_reason(&shown);
+    if current.is_none_or(|current| may_replace(current, &reason)) {
         update(&node, &["state=drain", &format!("reason={reason}")])?;
+    } else if current != Some(&reason) {
+        return Ok(());
     }
+    History::update(|history| {
+        history.untold.take_if(|_| is_lasting);
+        history.has_told = is_lasting;
+        if current.is_none() {
+            history.had_reboot_request = awaits_reboot(&shown);
+        }
+    });
     Ok(())
 }
 
 /// Call this when the health check has found no fault. It undrains the node if the drain is ours to end.
 pub fn undrain_if_due(config: &HealthConfig) -> Result<(), String> {
-    if History::load().is_in_service {
+    let history = History::load();
+    // Slurm ends some outages by itself, such as that of a reboot, which also clears the count of memory errors.
+    if let Some(cause) = &history.untold {
+        return drain(cause, Drain::UntilResumed, config);
+    }
+    if history.is_in_service {
         return Ok(());
     }
     let node = node_name()?;
     let shown = run("scontrol", &["show", "node", &node])?;
     let Some(cause) = outage_reason(&shown).and_then(outage::passing_cause) else {
-        History::update(|history| history.is_in_service = true);
+        History::update(|history| (history.is_in_service, history.has_told) = (true, false));
         return Ok(());
     };
+    // `reboot ASAP` on a drained node relies on our drain, and looks just like a plain `reboot`.
+    if awaits_reboot(&shown) && !history.had_reboot_request {
+        return Ok(());
+    }
     match History::update(|history| history.note_no_fault(cause, config)) {
         Verdict::Wait => Ok(()),
         // RESUME would also cancel a reboot that has been requested.
@@ -86,11 +108,23 @@ pub fn undrain_if_due(config: &HealthConfig) -> Result<(), String> {
     }
 }
 
-/// Returns the reason in what `scontrol show node` prints, if the node is drained or down.
+/// Returns the rest of the line that starts with `key` in what `scontrol show node` prints.
+fn field<'a>(shown: &'a str, key: &str) -> Option<&'a str> {
+    shown.lines().find_map(|line| line.trim().strip_prefix(key))
+}
+
+fn state(shown: &str) -> &str {
+    field(shown, "State=").and_then(|rest| rest.split_whitespace().next()).unwrap_or_default()
+}
+
+fn awaits_reboot(shown: &str) -> bool {
+    state(shown).contains("REBOOT")
+}
+
+/// Returns the node's reason, if it is drained or down.
 fn outage_reason(shown: &str) -> Option<&str> {
-    let field = |key| shown.lines().find_map(|line| line.trim().strip_prefix(key));
-    let state = field("State=")?.split_whitespace().next()?;
-    let reason = field("Reason=").filter(|_| state.contains("DRAIN") || state.contains("DOWN"))?;
+    let is_out = ["DRAIN", "DOWN"].iter().any(|flag| state(shown).contains(flag));
+    let reason = field(shown, "Reason=").filter(|_| is_out)?;
     // Slurm adds who gave the reason and when, in brackets.
     Some(reason.rsplit_once(" [").map_or(reason, |(reason, _)| reason))
 }

@@ -43,23 +43,23 @@ impl Plan {
     /// `found` is the node as this slurmd has found it, which need not be what it has reported.
     pub fn new(found: &Inventory, registration: &Registration, config: &Config, has_shares: bool) -> Self {
         let inventory = registration.reported.as_ref().map_or(found, |reported| &reported.inventory).clone();
-        let why_barred = |pci| match &config.mistake {
-            Some(mistake) if config.is_unknown() => Some(mistake.to_string()),
-            _ => found
-                .gpus
-                .iter()
-                .any(|gpu| gpu.pci == pci && gpu.withheld)
-                .then(|| "the configuration withholds it".to_owned()),
-        };
         let offered = inventory.gpus.iter().filter(|gpu| gpu.is_offered());
         Self {
-            barred: offered.filter_map(|gpu| Some((gpu.pci, why_barred(gpu.pci)?))).collect(),
+            barred: offered.filter_map(|gpu| Some((gpu.pci, why_barred(gpu.pci, found, config)?))).collect(),
             inventory,
             naming: config.nvidia.visible_devices,
             withdrawn: registration.withdrawn.clone(),
             is_audit: registration.is_audit,
             has_no_shares: !has_shares,
         }
+    }
+
+    /// Says why a new job may not have `gpu`. A bar ends with its cause, without a restart of slurmd.
+    pub fn bar_on(&self, gpu: PciAddress) -> Option<String> {
+        self.barred.iter().find(|(barred, _)| *barred == gpu)?;
+        let (config, mut node) = (Config::of_site(), self.inventory.clone());
+        config.apply_to(&mut node);
+        why_barred(gpu, &node, &config)
     }
 
     /// This process's plan, or why it has none.
@@ -81,6 +81,12 @@ impl Plan {
         variables.retain(|(name, _)| !name.starts_with("GPUFENCE_"));
         Some(variables)
     }
+}
+
+fn why_barred(pci: PciAddress, node: &Inventory, config: &Config) -> Option<String> {
+    let is_withheld = node.gpus.iter().any(|gpu| gpu.pci == pci && gpu.withheld);
+    let mistake = config.mistake.as_ref().filter(|_| config.is_unknown());
+    mistake.map(ToString::to_string).or(is_withheld.then(|| "the configuration withholds it".to_owned()))
 }
 
 #[cfg(test)]

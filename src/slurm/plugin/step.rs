@@ -173,7 +173,7 @@ pub fn require_grantable(context: &Context, plan: &Plan, grant: &Grant) -> Resul
     if context.is_later_step() {
         return Ok(());
     }
-    if let Some((_, reason)) = plan.barred.iter().find(|(pci, _)| grant.gpus().any(|gpu| gpu.pci == *pci)) {
+    if let Some(reason) = grant.gpus().find_map(|gpu| plan.bar_on(gpu.pci)) {
         return Err(Refusal::Barred(format!("its GPU is kept from new jobs: {reason}")));
     }
     plan.withdrawn.clone().map_or(Ok(()), |reason| Err(Refusal::Node(reason)))

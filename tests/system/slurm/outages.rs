@@ -8,6 +8,7 @@ use crate::suite::{Named, Site, assert_contains, named};
 pub const TESTS: &[Named<fn(&Site)>] = named![
     a_passing_fault_is_seen_twice_and_its_drain_ends_by_itself,
     damage_and_an_administrators_drain_wait_for_a_person,
+    a_reboot_is_not_put_off_and_hides_no_damage,
     a_typo_drains_nothing_and_never_brings_the_defaults,
     a_refusal_that_a_job_can_cause_drains_nothing,
 ];
@@ -43,12 +44,12 @@ fn a_passing_fault_is_seen_twice_and_its_drain_ends_by_itself(site: &Site) {
 
     // A job keeps the requested reboot waiting.
     cluster.user("salloc --no-shell --immediate=200");
+    cluster.ok("scontrol reboot n1");
     assert_eq!(drained_after(&cluster, [HOT, HOT]), [false, true]);
     assert_eq!(
         cluster.drain_reason(),
         "gpufence: gpu1: it is over its temperature limit of 90 C (returns by itself)\n"
     );
-    cluster.ok("scontrol reboot n1");
     // The fault shows again during the wait, which then starts anew.
     let hot_again = &format!("sleep 1; {HOT}");
     assert_eq!(drained_after(&cluster, [HEALTHY, hot_again, HEALTHY, "sleep 1"]), [true, true, true, false]);
@@ -68,11 +69,12 @@ fn damage_and_an_administrators_drain_wait_for_a_person(site: &Site) {
     assert_eq!(drained_after(&cluster, [MEMORY_ERROR, reboot, HOT, HEALTHY, HEALTHY]), [true; 5]);
     assert_contains(&cluster.drain_reason(), "uncorrectable memory errors");
 
+    // An administrator who has seen the damage and given a reason of their own is not told of it again.
+    let note = &format!("{MEMORY_ERROR}; scontrol update nodename=n1 state=drain reason='new GPU'");
+    assert_eq!(drained_after(&cluster, [MEMORY_ERROR, note, resume]), [true, true, false]);
+
     let take_over = &format!("{HEALTHY}; scontrol update nodename=n1 state=drain reason='new fan'");
-    assert_eq!(
-        drained_after(&cluster, [resume, HOT, HOT, take_over, HEALTHY]),
-        [false, false, true, true, true]
-    );
+    assert_eq!(drained_after(&cluster, [HOT, HOT, take_over, HEALTHY]), [false, true, true, true]);
     assert_eq!(cluster.drain_reason(), "new fan\n");
 
     cluster.configure_gpufence("[health]\nauto_resume = false\nresume_after_seconds = 0");
@@ -80,6 +82,27 @@ fn damage_and_an_administrators_drain_wait_for_a_person(site: &Site) {
         drained_after(&cluster, [resume, HOT, HOT, HEALTHY, HEALTHY]),
         [false, false, true, true, true]
     );
+}
+
+fn a_reboot_is_not_put_off_and_hides_no_damage(site: &Site) {
+    let cluster = cluster(site, "resume_after_seconds = 0");
+    // A job keeps the requested reboot waiting.
+    cluster.user("salloc --no-shell --immediate=200");
+    let reboot = &format!("{HEALTHY}; scontrol reboot ASAP n1");
+    let cancel = "scontrol cancel_reboot n1";
+    assert_eq!(
+        drained_after(&cluster, [HOT, HOT, reboot, HEALTHY, cancel]),
+        [false, true, true, true, false]
+    );
+
+    // Slurm ends its own drain when the reboot is cancelled, as it does when the reboot is over.
+    assert_eq!(drained_after(&cluster, [reboot, MEMORY_ERROR, HEALTHY]), [true; 3]);
+    assert_contains(&cluster.drain_reason(), "Reboot ASAP");
+    cluster.ok(cancel);
+    assert!(!cluster.is_drained());
+    cluster.check_health();
+    assert_contains(&cluster.drain_reason(), "uncorrectable memory errors");
+    assert_eq!(drained_after(&cluster, ["scontrol update nodename=n1 state=resume"]), [false]);
 }
 
 fn a_typo_drains_nothing_and_never_brings_the_defaults(site: &Site) {
@@ -109,6 +132,9 @@ fn a_typo_drains_nothing_and_never_brings_the_defaults(site: &Site) {
     cluster.check_health();
     assert!(refused.status != 0 && !cluster.is_drained());
     cluster.ok("[[ ! -e /tmp/it-ran ]]");
+
+    cluster.configure_gpufence("");
+    assert!(cluster.srun("--gpus=4").open.contains("nvidia0"));
 }
 
 fn wait_until_requeued(cluster: &Cluster, job: u32) {

@@ -129,14 +129,18 @@ impl Scheduler for Complex {
 
     fn make_round(&self) {
         let are_stopped = self.run("qmgr -c 'list hook gpufence' | grep -q exechost_periodic").status != 0;
+        // MoM would wait two minutes before it ran the stopped rounds again, so a second hook runs them.
         if are_stopped {
-            // Both go in one command, since MoM would otherwise wait for the default period first.
-            self.qmgr("set hook gpufence event += exechost_periodic, freq = 2");
+            self.qmgr("create hook rounds event=exechost_periodic, freq=2");
+            self.qmgr(
+                "import hook rounds application/x-python default /opt/gpufence/share/gpufence/pbs_hook.py",
+            );
         }
         self.wait_for_round();
         self.wait_until("! pbsnodes -av | grep -q 'state = .*offline'");
         if are_stopped {
-            self.stop_rounds();
+            self.qmgr("delete hook rounds");
+            self.wait_until("[[ ! -e /var/spool/pbs/mom_priv/hooks/rounds.HK ]]");
         }
     }
 
