@@ -236,8 +236,11 @@ fn a_job_across_two_kinds_of_node_gets_the_right_units_on_each(site: &Site) {
     cluster.start_second_slurmd();
     cluster.user("salloc --no-shell --nodelist=n1 --gres=gpu:h100:2,gpu:a100_40gb:1,gpu:a100_1g.5gb:2");
     cluster.user("salloc --no-shell --nodelist=n2 --gpus=31");
-    let mut tasks = Probe::all(&cluster.ok("second-host.sh srun -N2 --gpus-per-node=1 open-probe"));
-    tasks.sort_by_key(|task| task.variable("SLURM_PROCID").map(str::to_owned));
+    // srun can mix long lines of two tasks, so each task's output is asked for by itself.
+    let tasks = [0, 1].map(|task| {
+        let output_of_one = format!("sh -c '[ $SLURM_PROCID != {task} ] || open-probe'");
+        Probe::one(&cluster.ok(&format!("second-host.sh srun -N2 --gpus-per-node=1 {output_of_one}")))
+    });
     tasks[0].assert("card0 nvidia1 nvidia-cap156 nvidia-cap157", "CUDA=MIG-gi2");
     tasks[1].assert("renderD187", "ROCR=0");
     assert_contains(
