@@ -1,6 +1,7 @@
 //! Runs a function in a copy of this process, which can be abandoned if it never returns.
 
 use std::io::{self, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::panic::{self, AssertUnwindSafe};
@@ -19,7 +20,9 @@ pub fn spawn(body: impl FnOnce() -> Vec<u8>) -> io::Result<(Pid, UnixStream)> {
             let _ = panic::catch_unwind(AssertUnwindSafe(|| {
                 let _ = set_parent_process_death_signal(Some(Signal::KILL));
                 close_all_but(theirs.as_raw_fd());
-                theirs.write_all(&body())
+                theirs.write_all(&body())?;
+                // The parent can then use the answer while the kernel takes this process down.
+                theirs.shutdown(Shutdown::Write)
             }));
             // SAFETY: unlike `exit`, this runs none of the host's exit handlers.
             unsafe { libc::_exit(0) }

@@ -77,9 +77,10 @@ pub fn run<T: Serialize + DeserializeOwned>(
         let looks = if hung.is_empty() { LOOKS_AT_THE_FIRST_HANG } else { LOOKS_AT_A_LATER_HANG };
         let hung_path = match wait_for_answer(&mut socket, &progress, looks, deadline) {
             Ok(answer) => {
-                // The socket has closed, so the child is all but gone.
+                let result = serde_json::from_slice(&answer).map_err(|_| WatchdogError::NoAnswer);
+                // The child has nothing left to do but exit, so this cannot block for long.
                 let _ = waitpid(Some(child), WaitOptions::empty());
-                return serde_json::from_slice(&answer).map_err(|_| WatchdogError::NoAnswer);
+                return result;
             }
             Err(hung_path) => hung_path,
         };

@@ -10,8 +10,8 @@ use crate::timing::{alternate, middle_mean, times};
 
 const ROCM_SMI: &str = "rocm-smi --showbus --showuniqueid";
 /// What `list` opens, as the input of `read-files`.
-const TRACE: &str = r#"strace -qq -e open,openat,readlink,readlinkat gpufence list 2>&1 >/dev/null |
-    sed -nE 's/^readlink[^"]*"([^"]*)".*/l\1/p; s/^open[^"]*"([^"]*)".*O_DIRECTORY.*/d\1/p; s/^open[^"]*"([^"]*)".*/f\1/p' |
+const TRACE: &str = r#"strace -fqq -e open,openat,readlink,readlinkat gpufence list 2>&1 >/dev/null |
+    sed -nE 's/^.pid +[0-9]+. //; s/^readlink[^"]*"([^"]*)".*/l\1/p; s/^open[^"]*"([^"]*)".*O_DIRECTORY.*/d\1/p; s/^open[^"]*"([^"]*)".*/f\1/p' |
     grep -E '^./(sys|proc/d|run|etc/gpufence)' >/run/files"#;
 
 /// MI355X, whole or cut.
