@@ -182,8 +182,11 @@ def carry_out(event, verb, fields):
 def list_vnodes_to_mark(names):
     # type: (list[str]) -> bytes
     """Gives a line for each vnode that is in service or that we took offline, and then an empty line."""
-    found = [(name, pbs.server().vnode(name)) for name in names]
-    ours = [name for name, old in found if old and (not is_offline(old) or str(old.comment).endswith(RETURNS_BY_ITSELF))]
+    ours = []
+    for name in names:
+        found = pbs.server().vnode(name)
+        if found is not None and (not is_offline(found) or str(found.comment).endswith(RETURNS_BY_ITSELF)):
+            ours.append(name)
     return encoded("".join(name + "\n" for name in ours) + "\n")
 
 
