@@ -10,7 +10,9 @@ pub const TESTS: &[Named<fn(&Site)>] =
     named![slurmstepd_opens_no_other_device_for_a_job, a_step_without_the_guard_is_fenced_all_the_same];
 
 fn slurmstepd_opens_no_other_device_for_a_job(site: &Site) {
-    let cluster = Cluster::start_with(site.machine(&nodes::partitioned()), |files| {
+    // With many more files, the filter with which Slurm 22.05 closes other GRES would not load on cgroup v2.
+    let node = nodes::mi355x_at(&[5], "QPX", "NPS1", 4);
+    let cluster = Cluster::start_with(site.machine(&node), |files| {
         files.without_extern_step();
         files.replace_line("GresTypes=", "GresTypes=gpu,nic");
         files.add_gres("nic:1");
