@@ -267,18 +267,30 @@ fn a_grant_overrides_the_trees_denial_and_leaves_the_job_in_place(site: &Site) {
     assert_eq!(start(&machine, 3, &enter(3), command).status, 75);
 }
 
+/// This systemd moves a unit's processes when the unit loses its own device cgroup. All units of a slice have
+/// one while any of them has a rule about devices.
 fn a_unit_that_is_not_delegated_keeps_its_fences_through_a_reload(site: &Site) {
     let machine = site.machine(&nodes::partitioned());
     machine.write("/run/stand-in", STAND_IN);
-    let unit = "[Unit]\nDefaultDependencies=no\n[Service]\nType=oneshot\nRemainAfterExit=yes\nEnvironment=PATH=/opt/gpufence/bin:/opt/testbed:/usr/bin\nExecStart=/bin/bash -e /run/stand-in\n";
-    machine.write("/etc/systemd/system/lsfd-sbd.service", unit);
-    machine.ok("systemctl daemon-reload; systemctl start lsfd-sbd");
+    for (name, settings) in [
+        ("sibling", "DevicePolicy=closed\nExecStart=/bin/sleep 1000"),
+        ("later", "Type=oneshot\nExecStart=/bin/true"),
+        (
+            "lsfd-sbd",
+            "Type=forking\nGuessMainPID=no\nEnvironment=PATH=/opt/gpufence/bin:/opt/testbed:/usr/bin\nExecStart=/bin/bash -e /run/stand-in",
+        ),
+    ] {
+        let unit = format!("[Unit]\nDefaultDependencies=no\n[Service]\nSlice=lsf.slice\n{settings}\n");
+        machine.write(&format!("/etc/systemd/system/{name}.service"), unit);
+    }
+    machine.ok("systemctl daemon-reload; systemctl start sibling; systemctl start lsfd-sbd");
     machine.ok(START_SERVICE);
     let steps = ManySteps::new(&machine, "job", "");
     reserve(&machine, 1, 1);
     start(&machine, 1, "", &format!("echo running; exec {}", steps.script()));
-    // This systemd moves a unit's processes when the set of its controllers changes.
-    machine.write("/etc/systemd/system/lsfd-sbd.service.d/site.conf", "[Service]\nDeviceAllow=char-* rwm\n");
-    machine.ok("daemon.sh stop gpufence; systemctl daemon-reload; systemctl daemon-reload");
+    // The service would put a lifted fence back.
+    machine.ok("daemon.sh stop gpufence; sed -i /DevicePolicy/d /etc/systemd/system/sibling.service");
+    // The move takes place when the next unit of the slice starts.
+    machine.ok("systemctl daemon-reload; systemctl start later");
     steps.look(&machine).assert("renderD128", "ROCR=0");
 }

@@ -168,8 +168,9 @@ fn sbatchd_opens_no_gpu_for_a_job(site: &Site) {
     lsf.submit("-i /dev/dri/renderD128", "true");
     assert_contains(&lsf.wait_for_open("/dev/dri/renderD128"), "EPERM");
 
-    // For a job with a terminal, sbatchd opens the files with only its effective user changed.
-    let submit = "cd /tmp/home; HOME=$PWD bsub -Ip -o /dev/dri/renderD129 true";
+    // Without the service only sbatchd's denial is left. For a job with a terminal, its real user stays root.
+    lsf.ok("daemon.sh stop gpufence");
+    let submit = "cd /tmp/home; HOME=$PWD bsub -q bare -Ip -o /dev/dri/renderD129 true";
     lsf.run(&as_user(&format!("timeout 60 script -qec '{submit}' /dev/null")));
     assert_contains(&lsf.wait_for_open("/dev/dri/renderD129"), "EPERM");
 }

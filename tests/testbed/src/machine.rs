@@ -119,7 +119,12 @@ impl Machine {
     /// `payload` is from [`supplies::payload`].
     pub fn start(platform: &Platform, payload: &Path, hardware: &Hardware) -> Self {
         let idle = IDLE_GUEST.take().filter(|guest| guest.platform == *platform);
-        let mut server = idle.unwrap_or_else(|| Server::start(platform, &payload.join("opt")));
+        let boot = || Server::start(platform, &payload.join("opt"));
+        let mut server = idle.unwrap_or_else(boot);
+        // An emulated kernel crashes now and then as it boots, before anything of gpufence has run.
+        if platform.in_guest && server.answers.fill_buf().unwrap().is_empty() {
+            server = boot();
+        }
         assert_eq!(server.read_line(), "ready");
         let machine = Self { server: RefCell::new(Some(server)), platform: platform.clone() };
         machine.plug(hardware);
