@@ -107,9 +107,9 @@ fn the_health_check_keeps_no_cgroup_from_being_removed(site: &Site) {
     let job = ManySteps::new(&cluster, "job", "");
     cluster.user(&format!("sbatch --gpus=1 --output=/dev/null {}", job.script()));
     job.wait_until_started(&cluster);
-    cluster.ok("mkfifo /run/go; daemon.sh start sh -c 'read </run/go; gpufence check --health'");
+    cluster.ok("daemon.sh start sh -c 'until [ -e /run/go ]; do :; done; gpufence check --health'");
     cluster.hold_next_probe("$(</run/started-sh)");
-    cluster.ok("echo >/run/go");
+    cluster.ok("touch /run/go");
     cluster.wait_until("grep -q holding /var/log/kill-at.out");
     job.finish(&cluster);
     // slurmstepd has given up and ended, or waits for the lock that the check holds.
