@@ -5,6 +5,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 BUILT := $(TARGET)/release
 TRIPLE := $(shell uname -m)-unknown-linux-gnu
 PORTABLE := $(TARGET)/$(TRIPLE)/release
+QUICK := $(TARGET)/$(TRIPLE)/quick
 TOP := $(DESTDIR)$(PREFIX)
 LIB := $(TOP)/lib
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
@@ -12,16 +13,19 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 place = sed 's|/usr/local/|$(PREFIX)/|' $(2) >"$(3)/.new" && chmod $(1) "$(3)/.new" && mv "$(3)/.new" "$(3)/$(notdir $(2))"
 LINTERS := target/linters/bin
 
-.PHONY: all portable packages install install-portable uninstall demo test test-pbs test-lsf soak lint bench clean
+.PHONY: all portable quick packages install install-portable install-quick uninstall demo test test-pbs test-lsf soak lint bench clean
 
 all:
 	@scripts/install-tools.sh build
 	cargo build --release --locked
 
-# Linked by Zig against glibc 2.28, which is RHEL 8's. The packages, the tests and the benchmark use this build.
-portable: target/linker/installed
+# Zig links both of these builds against glibc 2.28, which is RHEL 8's. The packages, `make test` and the benchmark
+# use `portable`. A plain `cargo test` uses `quick`, which is barely optimised and is rebuilt in seconds.
+portable: PROFILE := release
+quick: PROFILE := quick
+portable quick: target/linker/installed
 	@scripts/install-tools.sh build
-	PATH="$(CURDIR)/target/linker/bin:$$PATH" cargo-zigbuild zigbuild --release --locked --target $(TRIPLE).2.28
+	PATH="$(CURDIR)/target/linker/bin:$$PATH" cargo-zigbuild zigbuild --profile $(PROFILE) --locked --target $(TRIPLE).2.28
 
 target/%/installed: scripts/%.txt
 	@scripts/install-tools.sh python
@@ -39,6 +43,9 @@ $(BUILT)/gpufence $(BUILT)/libgpufence.so:
 
 install-portable:
 	$(MAKE) install BUILT=$(PORTABLE)
+
+install-quick:
+	$(MAKE) install BUILT=$(QUICK)
 
 # Files are renamed into place: a job that starts meanwhile loads the old library or the new, never half of one.
 install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
@@ -72,10 +79,12 @@ uninstall:
 	cd "$(TOP)/share" && rm -rf doc/gpufence man/man1/gpufence.1 man/man1/gpufence-*.1
 	cd "$(TOP)/share" && rm -f bash-completion/completions/gpufence zsh/site-functions/_gpufence fish/vendor_completions.d/gpufence.fish
 
+test test-pbs test-lsf soak: export GPUFENCE_TEST_PORTABLE := 1
+
 demo bench: portable
 	@scripts/install-tools.sh sandbox
 	cargo build --quiet --locked --package testbed --example $@
-	@$(SUDO) $(TARGET)/debug/examples/$@ $(PARTS)
+	@$(SUDO) env GPUFENCE_TEST_PORTABLE=1 $(TARGET)/debug/examples/$@ $(PARTS)
 
 test: portable
 	@scripts/install-tools.sh sandbox test packages

@@ -19,17 +19,12 @@ mod suite;
 use std::process::ExitCode;
 
 use libtest_mimic::Arguments;
-use testbed::supplies;
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     // The tests spend much of their time waiting for a scheduler, so one more than there are cores can run.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     arguments.test_threads.get_or_insert(cores + 1);
-    if !arguments.list {
-        // What is tested is what the packages hold.
-        supplies::make(&["portable"]);
-    }
     let mut suite = suite::Suite::new();
     list::register(&mut suite);
     hardware::register(&mut suite);

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Once;
 
 use rustix::fs::{FlockOperation, flock};
 use tempfile::TempDir;
@@ -75,11 +76,27 @@ fn cached(name: &str, script: &str, arguments: &[&str], age: &str) -> PathBuf {
     folder
 }
 
-/// What a sandbox has in `/opt`: the portable build as `make install` lays it out, and the testbed's tools.
+/// Whether the tests run on the optimised build that the packages hold, as they do under `make test`.
+pub fn tests_portable_build() -> bool {
+    std::env::var_os("GPUFENCE_TEST_PORTABLE").is_some()
+}
+
+/// Builds the product for a sandbox at the first call, and returns the target of `make` that installs it.
+fn install_target() -> &'static str {
+    static BUILD: Once = Once::new();
+    if tests_portable_build() {
+        // `make` has built it already, and as the user who owns the repository.
+        return "install-portable";
+    }
+    BUILD.call_once(|| make(&["quick"]));
+    "install-quick"
+}
+
+/// Returns what a sandbox has in `/opt`: the product as `make install` lays it out, and the testbed's tools.
 pub fn payload() -> TempDir {
     let stage = tempfile::tempdir().unwrap();
     let destination = format!("DESTDIR={}", stage.path().display());
-    make(&["install-portable", "PREFIX=/opt/gpufence", &destination]);
+    make(&[install_target(), "PREFIX=/opt/gpufence", &destination]);
     let tools = stage.path().join("opt/testbed");
     run(Command::new("cp").arg("-r").arg(sources().join("scripts")).arg(&tools));
     compile("open_probe.c", &tools.join("open-probe"), &["-static"]);
