@@ -1,6 +1,8 @@
-//! A file with all that discovery read, from which the same code finds the same inventory anywhere.
+//! A capture is a file that records everything discovery read on a node. Replaying it on any machine gives
+//! the same inventory.
 //!
-//! It is one JSON document and is never unpacked. Discovery reads no serial number or host name, so it has none.
+//! It is a single JSON document and is never unpacked. It contains no serial number or host name, since
+//! discovery reads none.
 
 use std::io;
 use std::path::Path;
@@ -13,42 +15,49 @@ use crate::inventory::{Gpu, Inventory};
 use crate::os::stored;
 use crate::os::tree::{self, ReadError, Transcript, Tree};
 
+/// The version of the capture file's format.
 const FORMAT: u32 = 1;
 const MAX_BYTES: u64 = 16 << 20;
 
+/// All the inputs of one discovery.
 #[derive(Serialize, Deserialize)]
 pub struct Capture {
+    /// The files, folders and links that discovery read.
     tree: Transcript,
+    /// What NVML reported.
     nvml: Report,
-    /// The GPUs in the node's snapshot, by which a lost one is known.
+    /// The GPUs in the node's snapshot. Discovery needs them to notice that a GPU has been lost.
     earlier: Vec<Gpu>,
 }
 
 impl Capture {
-    /// `root` stands for `/`.
+    /// Runs discovery with `root` in place of `/`, and records everything that it reads.
     pub fn take(root: &Path, nvml: &NvmlSource, earlier: Vec<Gpu>) -> Self {
         let tree = Tree::recording(root);
         let report = std::cell::RefCell::new(Report::default());
-        let ask = |awake: Option<&[_]>| {
+        let ask_and_record = |awake: Option<&[_]>| {
             report.replace(nvml.report(&Tree::at(root), awake));
             report.borrow().clone()
         };
-        discover::discover(&Sources { tree: &tree, nvml: &ask, earlier: &earlier });
+        discover::discover(&Sources { tree: &tree, nvml: &ask_and_record, earlier: &earlier });
         Self { tree: tree.into_transcript(), nvml: report.take(), earlier }
     }
 
+    /// Reads a capture from the file at `path`. A leading byte order mark is ignored.
     pub fn load(path: &Path) -> Result<Self, ReadError> {
-        let failure = |cause| ReadError { path: path.to_owned(), cause };
-        let text = tree::read_limited(path, MAX_BYTES).map_err(failure)?;
+        let read_error = |cause| ReadError { path: path.to_owned(), cause };
+        let text = tree::read_limited(path, MAX_BYTES).map_err(read_error)?;
         stored::decode(FORMAT, text.trim_start_matches('\u{feff}').as_bytes())
-            .map_err(|cause| failure(io::Error::other(cause)))
+            .map_err(|cause| read_error(io::Error::other(cause)))
     }
 
+    /// Writes this capture to the file at `path`.
     pub fn save(&self, path: &Path) -> io::Result<()> {
         std::fs::write(path, stored::encode(FORMAT, self)?)
     }
 
-    /// Messages name a file as if it lay below `path`.
+    /// Runs discovery on the recorded inputs and returns the inventory. `path` is used only in messages,
+    /// which name each recorded file as if it were below `path`.
     pub fn replay(&self, path: &Path) -> Inventory {
         let tree = Tree::replaying(path, self.tree.clone());
         discover::discover(&Sources { tree: &tree, nvml: &|_| self.nvml.clone(), earlier: &self.earlier })
@@ -65,7 +74,7 @@ mod tests {
     use crate::grant::Grant;
     use crate::os::tree::Answer;
 
-    /// Of a synthetic node with GPUs of all three vendors.
+    /// Returns a capture in format 1 of a synthetic node with GPUs of all three vendors.
     fn format_1() -> Capture {
         stored::decode(FORMAT, include_bytes!("../tests/formats/capture-1.json")).unwrap()
     }
@@ -102,9 +111,9 @@ mod tests {
                 }
             }
             let inventory = capture.replay(Path::new("/"));
-            for held in inventory.offered() {
-                let rules = Grant::new(&inventory, [held]).rules();
-                for other in inventory.offered().into_iter().filter(|other| *other != held) {
+            for granted in inventory.offered() {
+                let rules = Grant::new(&inventory, [granted]).rules();
+                for other in inventory.offered().into_iter().filter(|other| *other != granted) {
                     prop_assert!(!rules.allow(other.unit.own_file().unwrap().number()), "{}", other.unit.name);
                 }
             }

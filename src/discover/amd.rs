@@ -1,4 +1,4 @@
-//! AMD GPUs and their compute partitions.
+//! Describes AMD GPUs and their compute partitions, from sysfs and the topology of KFD, AMD's compute driver.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,20 +11,23 @@ use crate::inventory::{DeviceFile, Gpu, Inventory, PciAddress, Unit, UnitKind, V
 use crate::os::tree::Tree;
 use crate::os::watchdog::HUNG;
 
+/// What AMD's driver says about the node's GPUs.
 pub struct Driver<'a> {
     tree: &'a Tree,
     topology: Topology,
-    /// Grouped by PCI address, because only some kernels give a GPU's partitions one `unique_id`.
+    /// The KFD nodes of each GPU: one, or one per partition. They are grouped by PCI address, because only
+    /// some kernels give all partitions of a GPU the same `unique_id`.
     nodes_by_gpu: BTreeMap<PciAddress, Vec<Node>>,
 }
 
 impl<'a> Driver<'a> {
+    /// Reads the KFD topology and groups its nodes by GPU. Faults and warnings are added to `inventory`.
     pub fn read(tree: &'a Tree, on_bus: &Bus, inventory: &mut Inventory) -> Self {
         let mut topology = Topology::read(tree, inventory);
         let mut nodes_by_gpu = BTreeMap::<_, Vec<_>>::new();
         let (mut locations, mut minors) = (BTreeSet::new(), BTreeSet::new());
         for node in topology.gpu_nodes.drain(..) {
-            // Two units behind one file could not be kept apart.
+            // A duplicate is ignored, since no fence could separate two units that have the same device file.
             if !locations.insert(node.location)
                 || node.render_minor.is_some_and(|minor| !minors.insert(minor))
             {
@@ -34,23 +37,27 @@ impl<'a> Driver<'a> {
                 ));
                 continue;
             }
-            // An SR-IOV function has real function bits.
-            let is_real = on_bus.contains_key(&node.location);
-            let address = if is_real { node.location } else { node.location.with_function_zero() };
+            // The function in a location is a partition's number, unless the bus has it, as with SR-IOV.
+            let is_pci_function = on_bus.contains_key(&node.location);
+            let address = if is_pci_function { node.location } else { node.location.with_function_zero() };
             nodes_by_gpu.entry(address).or_default().push(node);
         }
         Self { tree, topology, nodes_by_gpu }
     }
 
+    /// Returns the PCI address of each GPU that KFD lists.
     pub fn addresses(&self) -> impl Iterator<Item = PciAddress> {
         self.nodes_by_gpu.keys().copied()
     }
 
+    /// Whether KFD lists the GPU at `address` as a processor's integrated graphics.
     pub fn is_integrated(&self, address: PciAddress) -> bool {
         let first = self.nodes_by_gpu.get(&address).map(|nodes| &nodes[0]);
         first.is_some_and(|node| node.is_integrated)
     }
 
+    /// Fills in the health, modes, links and units of `gpu`, or returns why it cannot be offered. `before` is
+    /// the same GPU as the last discovery found it.
     pub fn describe(
         &self,
         device: &Device,
@@ -60,7 +67,7 @@ impl<'a> Driver<'a> {
     ) -> Result<(), Fault> {
         health::from_sysfs(self.tree, device, gpu);
         let Some(nodes) = self.nodes_by_gpu.get(&gpu.pci) else {
-            // One that was seen before gets its earlier units instead.
+            // A GPU that was seen before needs no placeholder: the caller restores its earlier units.
             gpu.units.extend(before.is_none().then(|| self.unit_without_kfd(device, gpu)).flatten());
             return Err("the amdgpu driver lists no compute (KFD) node for it".into());
         };
@@ -70,12 +77,12 @@ impl<'a> Driver<'a> {
         gpu.numa_node = gpu.numa_node.or_else(|| self.topology.near_cpu_node(self.tree, first));
         gpu.links = self.hive_peers(gpu.pci, first);
         let mut mode = |file, earlier: fn(&Gpu) -> &Option<String>| {
-            self.mode(device, file, before.map(earlier), inventory)
+            self.read_mode(device, file, before.map(earlier), inventory)
         };
         gpu.memory_mode = mode("current_memory_partition", |gpu| &gpu.memory_mode)?;
         gpu.compute_mode = mode("current_compute_partition", |gpu| &gpu.compute_mode)?
             .or_else(|| mode_from_dies(&model, nodes));
-        inventory.warnings.extend(shortage(gpu, &model, nodes));
+        inventory.warnings.extend(missing_partitions_warning(gpu, &model, nodes));
 
         let is_whole = matches!(gpu.compute_mode.as_deref(), None | Some("SPX"));
         if is_whole && (nodes.len() > 1 || first.location != gpu.pci) {
@@ -89,11 +96,11 @@ impl<'a> Driver<'a> {
                 type_name: type_name.clone(),
                 kind: UnitKind::Partition,
                 memory_bytes: node.memory_bytes,
-                // Partitions may share an id, and ROCr rejects one that matches twice.
+                // Partitions may share a UUID, and ROCr rejects one that matches two devices.
                 uuid: None,
                 kfd_node: Some(node.number),
                 files: node.render_minor.map(DeviceFile::Render).into_iter().collect(),
-                // Work sent through a card node goes to any partition, so no partition gets one.
+                // Work sent through a card node can reach any partition, so no partition gets one.
                 display_files: Vec::new(),
             };
             if is_whole {
@@ -117,12 +124,17 @@ impl<'a> Driver<'a> {
         }
     }
 
+    /// Returns the model with PCI device id `id`. An unknown id is named after the PCI id database or,
+    /// failing that, the board's product name.
     fn model(&self, device: &Device, id: u16, memory_bytes: Option<u64>) -> Model {
-        let of_board = || self.tree.value(&format!("{}/product_name", device.folder));
-        types::amd_model(id, memory_bytes, || self.tree.pci_name(Vendor::Amd.pci_id(), id).or_else(of_board))
+        let product_name = || self.tree.value(&format!("{}/product_name", device.folder));
+        types::amd_model(id, memory_bytes, || {
+            self.tree.pci_name(Vendor::Amd.pci_id(), id).or_else(product_name)
+        })
     }
 
-    /// Only so that its type is shown.
+    /// Returns a placeholder unit for a GPU that KFD does not list. It has no device files, and exists only
+    /// so that the GPU's type can be shown.
     fn unit_without_kfd(&self, device: &Device, gpu: &Gpu) -> Option<Unit> {
         let memory_bytes = self.tree.value(&format!("{}/mem_info_vram_total", device.folder));
         let type_name = self.model(device, device.device_id(self.tree).ok()?, memory_bytes).name;
@@ -139,8 +151,12 @@ impl<'a> Driver<'a> {
         })
     }
 
-    /// A mode is part of the type, so one that cannot be read is a fault, not an unknown.
-    fn mode(
+    /// Reads a GPU's compute or memory partition mode from its sysfs `file`, and makes that file an indicator
+    /// of the layout. Returns `None` if the GPU has no such mode.
+    ///
+    /// While the driver cannot answer, the `earlier` mode is used, if the GPU was seen before. Any other
+    /// failure is a fault, because the mode is part of the type name.
+    fn read_mode(
         &self,
         device: &Device,
         file: &str,
@@ -149,7 +165,8 @@ impl<'a> Driver<'a> {
     ) -> Result<Option<String>, Fault> {
         let path = format!("{}/{file}", device.folder);
         let read = self.tree.text(&path);
-        // It is asleep, in a reset that an application may have caused, or silent. None of those changes the mode.
+        // These answers mean that the GPU is suspended, is being reset (which an application can cause), or
+        // does not respond. None of that changes the mode.
         let is_unavailable = match &read {
             Ok(mode) => mode.as_deref() == Some(UNKNOWN_MODE),
             Err(error) => {
@@ -173,6 +190,7 @@ impl<'a> Driver<'a> {
         }
     }
 
+    /// Returns the addresses of the other GPUs in the XGMI hive of `node`, whose own GPU is at `address`.
     fn hive_peers(&self, address: PciAddress, node: &Node) -> Vec<PciAddress> {
         let in_hive = |other: &Node| node.hive_id.is_some() && other.hive_id == node.hive_id;
         let peers = self.nodes_by_gpu.iter().filter(|&(&peer, nodes)| peer != address && in_hive(&nodes[0]));
@@ -180,8 +198,9 @@ impl<'a> Driver<'a> {
     }
 }
 
-/// For trees without the PCI side. The dies per partition name the mode; the number of partitions
-/// does not, since four are QPX on one model and CPX on another, and some may be missing.
+/// Infers the compute mode from the number of dies per partition, for a tree that lacks the PCI device's
+/// files. The number of partitions would not do: four are QPX on one model and CPX on another, and some may
+/// be missing.
 fn mode_from_dies(model: &Model, nodes: &[Node]) -> Option<String> {
     let dies = nodes[0].dies?;
     let mode = match model.dies.map(|total| total / dies) {
@@ -196,8 +215,9 @@ fn mode_from_dies(model: &Model, nodes: &[Node]) -> Option<String> {
     Some(mode.to_owned())
 }
 
-/// The driver skips a partition when DRM minors run out.
-fn shortage(gpu: &Gpu, model: &Model, nodes: &[Node]) -> Option<String> {
+/// Returns a warning if KFD lists fewer partitions than the GPU's compute mode has. The driver skips a
+/// partition when it runs out of DRM minors.
+fn missing_partitions_warning(gpu: &Gpu, model: &Model, nodes: &[Node]) -> Option<String> {
     let mode = gpu.compute_mode.as_deref()?;
     let expected = match mode {
         "DPX" => 2,
@@ -206,9 +226,11 @@ fn shortage(gpu: &Gpu, model: &Model, nodes: &[Node]) -> Option<String> {
         "CPX" => model.dies?,
         _ => return None,
     };
-    let has = |number: &u32| nodes.iter().any(|node| u32::from(node.location.function()) == *number);
-    let missing: Vec<_> =
-        (0..expected).filter(|number| !has(number)).map(|number| format!("{}p{number}", gpu.name)).collect();
+    let is_listed = |number: &u32| nodes.iter().any(|node| u32::from(node.location.function()) == *number);
+    let missing: Vec<_> = (0..expected)
+        .filter(|number| !is_listed(number))
+        .map(|number| format!("{}p{number}", gpu.name))
+        .collect();
     (!missing.is_empty()).then(|| {
         format!(
             "{} is short of a partition: {mode} has {expected}, and KFD does not list {}",

@@ -1,23 +1,26 @@
-//! What takes a GPU out of service, in an administrator's words.
+//! Decides whether a GPU is unhealthy, and words the reason for an administrator.
 //!
-//! Only what holds now counts: not corrected errors, lifetime totals or what an application did. A
-//! reading that is absent or absurd is unknown, and unknown is not unhealthy.
+//! Only the GPU's present state counts. Corrected errors, lifetime totals and an application's own faults do
+//! not. A reading that is missing or implausible is unknown, and never makes a GPU unhealthy.
 
 use super::nvml::HealthReport;
 use super::pci::Device;
 use crate::inventory::{Gpu, Outlook};
 use crate::os::tree::Tree;
 
+/// The reason given for a GPU that no longer answers on the PCI bus.
 pub const OFF_THE_BUS: &str = "it has fallen off the bus";
+/// The reason given for a GPU that its driver wants to have reset.
 pub const NEEDS_RESET: &str = "its driver asks for a GPU reset";
 
-/// Sensors for the chip itself, the best first. MI300 and later have no edge sensor.
+/// The labels of the sensors that measure the chip itself, the best first. MI300 and later have no `edge`.
 const CHIP_SENSORS: [&str; 3] = ["junction", "pkg", "edge"];
-/// No GPU has a lower limit, so a cooler one's need not be read.
+/// No GPU has a temperature limit below this, so the limit of a cooler GPU need not be read.
 const LOWEST_LIMIT_C: f64 = 70.0;
 
-/// Records why `gpu` is unhealthy, if it is. Damage counts before heat.
-fn judge(gpu: &mut Gpu, damage: Option<String>, heat: impl FnOnce(&Gpu) -> Option<String>) {
+/// Records in `gpu` why it is unhealthy, if it is: the lasting `damage`, or else the overheating that `heat`
+/// reports, which may pass.
+fn record_health(gpu: &mut Gpu, damage: Option<String>, heat: impl FnOnce(&Gpu) -> Option<String>) {
     let found =
         damage.map(|reason| (reason, Outlook::Damaged)).or_else(|| Some((heat(gpu)?, Outlook::MayPass)));
     if let Some((reason, outlook)) = found {
@@ -25,7 +28,8 @@ fn judge(gpu: &mut Gpu, damage: Option<String>, heat: impl FnOnce(&Gpu) -> Optio
     }
 }
 
-/// What can be expected of a GPU that NVML does not describe, given NVML's errors.
+/// Judges from NVML's errors whether a GPU that NVML did not describe is damaged, may recover, or is not set
+/// up yet.
 pub fn outlook_of(errors: &[String]) -> Outlook {
     match errors {
         [] => Outlook::NeedsSetUp,
@@ -36,35 +40,41 @@ pub fn outlook_of(errors: &[String]) -> Outlook {
     }
 }
 
+/// Returns the temperature if a real sensor could have measured it, and `None` otherwise.
 pub fn plausible(celsius: f64) -> Option<f64> {
     (-50.0..200.0).contains(&celsius).then_some(celsius)
 }
 
+/// Returns why a GPU is unhealthy if `celsius` has reached its temperature limit. `limit` is called only for
+/// a hot GPU, and an implausibly low limit is ignored.
 fn overheating(celsius: f64, limit: impl FnOnce() -> Option<f64>) -> Option<String> {
     let limit = (celsius >= LOWEST_LIMIT_C)
         .then(limit)?
         .filter(|limit| (LOWEST_LIMIT_C..=celsius).contains(limit))?;
-    // Without the reading, so that the reason stays the same from one look to the next.
+    // The temperature is left out, so that the reason stays the same from one health check to the next.
     Some(format!("it is over its temperature limit of {limit:.0} C"))
 }
 
+/// Returns why a GPU is unhealthy if its `count` of uncorrectable memory errors is above zero.
 fn memory_errors(count: u64) -> Option<String> {
     (count > 0).then(|| format!("it has had uncorrectable memory errors since its last reset ({count})"))
 }
 
-/// Quick enough for each launch, and true inside a fence too.
+/// Whether `gpu` has vanished from sysfs or no longer answers on the PCI bus. This is quick enough for each
+/// launch, and also works from inside a fence.
 pub fn is_lost(tree: &Tree, gpu: &Gpu) -> bool {
     let device = Device { vendor: gpu.vendor, folder: gpu.pci.sysfs(), parent: None };
     matches!(tree.text(&format!("{}/vendor", device.folder)), Ok(None)) || device.is_lost(tree)
 }
 
-/// Sets the health and the temperature of an AMD or Intel GPU.
+/// Sets the health and temperature of an AMD or Intel GPU from sysfs. A suspended GPU is skipped, since
+/// reading its sensors could wake it.
 pub fn from_sysfs(tree: &Tree, device: &Device, gpu: &mut Gpu) {
     if device.is_asleep(tree) {
         return;
     }
     if device.is_off_the_bus(tree) {
-        return judge(gpu, Some(OFF_THE_BUS.to_owned()), |_| None);
+        return record_health(gpu, Some(OFF_THE_BUS.to_owned()), |_| None);
     }
     let celsius = |sensor: &str, file: &str| {
         plausible(f64::from(tree.value::<i32>(&format!("{sensor}_{file}"))?) / 1000.0)
@@ -72,10 +82,11 @@ pub fn from_sysfs(tree: &Tree, device: &Device, gpu: &mut Gpu) {
     let sensor = chip_sensor(tree, device);
     gpu.temperature_c = sensor.as_ref().and_then(|sensor| celsius(sensor, "input"));
     let heat = |gpu: &Gpu| overheating(gpu.temperature_c?, || celsius(sensor.as_ref()?, "crit"));
-    judge(gpu, amd_memory(tree, device), heat);
+    record_health(gpu, amd_memory_damage(tree, device), heat);
 }
 
-/// The path of its files, up to the underscore.
+/// Finds the best sensor for the chip's temperature, and returns the common prefix of its files' paths, such
+/// as `.../hwmon3/temp2`.
 fn chip_sensor(tree: &Tree, device: &Device) -> Option<String> {
     let folder = format!("{}/hwmon", device.folder);
     let hwmon = format!("{folder}/{}", tree.names(&folder).ok()?.first()?);
@@ -86,7 +97,9 @@ fn chip_sensor(tree: &Tree, device: &Device) -> Option<String> {
     Some(format!("{hwmon}/temp{number}"))
 }
 
-fn amd_memory(tree: &Tree, device: &Device) -> Option<String> {
+/// Returns why an AMD GPU's memory is damaged, if it has uncorrectable errors or a page that could not be
+/// retired.
+fn amd_memory_damage(tree: &Tree, device: &Device) -> Option<String> {
     let counts = tree.text(&format!("{}/ras/umc_err_count", device.folder)).ok()??;
     let uncorrectable = counts.lines().find_map(|line| line.strip_prefix("ue:")?.trim().parse().ok());
     uncorrectable.and_then(memory_errors).or_else(|| {
@@ -99,18 +112,19 @@ fn amd_memory(tree: &Tree, device: &Device) -> Option<String> {
     })
 }
 
-/// Sets the health of an NVIDIA GPU, whose temperature is set already.
+/// Sets the health of an NVIDIA GPU from NVML's `report`. The GPU's temperature must be set already.
 pub fn from_nvml(tree: &Tree, device: &Device, report: &HealthReport, gpu: &mut Gpu) {
     let damage = device.is_lost(tree).then(|| OFF_THE_BUS.to_owned()).or_else(|| nvidia_damage(report));
-    judge(gpu, damage, |gpu| overheating(gpu.temperature_c?, || report.slowdown_c.map(f64::from)));
+    record_health(gpu, damage, |gpu| overheating(gpu.temperature_c?, || report.slowdown_c.map(f64::from)));
 }
 
+/// Returns the most serious damage that NVML's `report` shows, if it shows any.
 fn nvidia_damage(report: &HealthReport) -> Option<String> {
     let reason = match *report {
         HealthReport { remap_failed: true, .. } => {
             "a bad memory row could not be remapped; the GPU needs replacing"
         }
-        // The values of nvmlDeviceGpuRecoveryAction_t.
+        // These numbers are values of NVML's `nvmlDeviceGpuRecoveryAction_t`.
         HealthReport { recovery_action: Some(2), .. } => "its driver asks for a reboot of the node",
         HealthReport { recovery_action: Some(1 | 4), .. } => NEEDS_RESET,
         HealthReport { repair_pending: true, .. } => "it needs a GPU reset to take bad memory out of use",

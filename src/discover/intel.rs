@@ -1,4 +1,4 @@
-//! Intel GPUs under i915 or xe, and their SR-IOV functions.
+//! Describes Intel GPUs, under the i915 or xe driver, and their SR-IOV functions.
 
 use super::pci::{Bus, Device};
 use super::{Fault, drm, health};
@@ -6,13 +6,16 @@ use crate::inventory::layout::Witness;
 use crate::inventory::{DeviceFile, Gpu, Inventory, PciAddress, Unit, UnitKind, Vendor, types};
 use crate::os::tree::Tree;
 
-/// Device 2 of bus 0.
-const INTEGRATED: u16 = 2 << 3;
+/// The PCI location of Intel's integrated graphics, which is always device 2 of bus 0.
+const INTEGRATED_LOCATION: u16 = 2 << 3;
 
+/// Whether the Intel GPU at `address` is a processor's integrated graphics.
 pub fn is_integrated(address: PciAddress) -> bool {
-    address == PciAddress::new(0, INTEGRATED)
+    address == PciAddress::new(0, INTEGRATED_LOCATION)
 }
 
+/// Fills in the tiles, health and units of `gpu`, or returns why it cannot be offered. Its units are the
+/// whole GPU or, if it has any, its SR-IOV functions.
 pub fn describe(
     tree: &Tree,
     bus: &Bus,
@@ -22,17 +25,18 @@ pub fn describe(
 ) -> Result<(), Fault> {
     let id = device.device_id(tree)?;
     let model = types::intel_model(id, || tree.pci_name(Vendor::Intel.pci_id(), id));
-    // Only xe shows tiles. Under i915 a media unit would pass for one.
+    // Only xe lists tiles in sysfs. Under i915 a media unit would look like one, so the model's count is
+    // used.
     let is_tile =
         |name: &&String| name.strip_prefix("tile").is_some_and(|number| number.parse::<u8>().is_ok());
-    let shown = tree.names(&device.folder)?.iter().filter(is_tile).count() as u32;
-    gpu.tiles = Some(shown).filter(|&count| count > 0).or(model.dies);
+    let tiles_in_sysfs = tree.names(&device.folder)?.iter().filter(is_tile).count() as u32;
+    gpu.tiles = Some(tiles_in_sysfs).filter(|&count| count > 0).or(model.dies);
     health::from_sysfs(tree, device, gpu);
 
     inventory.layout.watch(tree, Witness::Text(format!("{}/sriov_numvfs", device.folder)))?;
     let functions: Vec<_> = bus.values().filter(|function| function.parent == Some(gpu.pci)).collect();
     if functions.is_empty() {
-        let unit = unit(tree, device, gpu.name.clone(), model.name, UnitKind::Whole, inventory)?;
+        let unit = read_unit(tree, device, gpu.name.clone(), model.name, UnitKind::Whole, inventory)?;
         let has_render_node = !unit.files.is_empty();
         gpu.units.push(unit);
         return if has_render_node {
@@ -41,11 +45,11 @@ pub fn describe(
             Err(Fault::from("it has no render node, so it cannot be fenced"))
         };
     }
-    // The parent can reach all that its functions have, so it is no unit.
+    // The parent GPU can reach everything that its functions have, so it is not offered as a unit.
     gpu.compute_mode = Some(format!("VF{}", functions.len()));
     let type_name = format!("{}_vf{}", model.name, functions.len());
     for (number, function) in functions.into_iter().enumerate() {
-        let unit = unit(
+        let unit = read_unit(
             tree,
             function,
             format!("{}p{number}", gpu.name),
@@ -53,7 +57,7 @@ pub fn describe(
             UnitKind::Partition,
             inventory,
         )?;
-        // One without a render node is a virtual machine's.
+        // A function without a render node belongs to a virtual machine.
         gpu.units.extend(Some(unit).filter(|unit| !unit.files.is_empty()));
     }
     if gpu.units.is_empty() {
@@ -63,7 +67,9 @@ pub fn describe(
     Ok(())
 }
 
-fn unit(
+/// Returns the unit for `device`, a GPU or an SR-IOV function, with the DRM nodes that sysfs lists for it.
+/// That list becomes an indicator of the layout.
+fn read_unit(
     tree: &Tree,
     device: &Device,
     name: String,

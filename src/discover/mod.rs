@@ -1,4 +1,4 @@
-//! Finds a node's GPUs. Discovery only reads, and a GPU that fails does not hide the others.
+//! Finds a node's GPUs and their units. Discovery only reads, and a GPU that fails does not hide the others.
 
 mod amd;
 mod drm;
@@ -17,50 +17,55 @@ use crate::os::tree::Tree;
 pub use health::{NEEDS_RESET, OFF_THE_BUS};
 pub use recheck::{Mishap, recheck};
 
+/// The inputs of discovery, which can come from this machine or from a capture.
 pub struct Sources<'a> {
     pub tree: &'a Tree,
-    /// Asks about all GPUs, or only about those given, so that the others sleep on.
+    /// Queries NVML about all GPUs, or only about those given, so that suspended GPUs are not woken.
     pub nvml: &'a dyn Fn(Option<&[PciAddress]>) -> nvml::Report,
-    /// As found last time since boot. A GPU that is lost keeps its number and its units by this.
+    /// The GPUs that the last discovery since boot found. A lost GPU keeps its number and units from here.
     pub earlier: &'a [Gpu],
 }
 
+/// Returns the node's complete inventory: its GPUs, and the device majors that a fence must guard.
 pub fn discover(sources: &Sources) -> Inventory {
-    let (mut inventory, of_nvidia) = find(sources);
+    let (mut inventory, nvidia_majors) = find_gpus(sources);
     if !inventory.is_empty() {
         let drm = drm::guarded_major(sources.tree, &mut inventory);
         inventory.guarded.push(drm);
-        inventory.guarded.extend(of_nvidia);
+        inventory.guarded.extend(nvidia_majors);
     }
     inventory
 }
 
-/// Quicker, but no fence can be made from the result.
+/// Returns the inventory without its guarded majors. This is quicker than [`discover`], but the result must
+/// not be used to make a fence.
 pub fn for_display(sources: &Sources) -> Inventory {
-    find(sources).0
+    find_gpus(sources).0
 }
 
-fn find(sources: &Sources) -> (Inventory, Vec<GuardedMajor>) {
+/// Finds, numbers and describes all GPUs. Returns an inventory that has no guarded majors yet, and separately
+/// the majors of NVIDIA's driver.
+fn find_gpus(sources: &Sources) -> (Inventory, Vec<GuardedMajor>) {
     let Sources { tree, earlier, .. } = *sources;
     let mut inventory = Inventory::default();
     let bus = pci::gpus(tree, &mut inventory.faults);
     let amd = amd::Driver::read(tree, &bus, &mut inventory);
     let nvidia = nvidia::Driver::read(sources, &bus, &mut inventory);
 
-    // The bus also counts, so that a GPU which its driver has lost keeps its number. Only AMD's driver
-    // takes a virtual function for a GPU of its own.
+    // GPUs are taken from the PCI bus as well as from the drivers, so that one which its driver has lost
+    // keeps its number. Only AMD's driver treats a virtual function as a GPU of its own.
     let on_bus = bus.iter().filter(|(_, device)| device.parent.is_none() || device.vendor == Vendor::Amd);
     let mut present: BTreeMap<_, _> = on_bus.map(|(&address, device)| (address, device.vendor)).collect();
     present.extend(amd.addresses().map(|address| (address, Vendor::Amd)));
     present.extend(nvidia.addresses().map(|address| (address, Vendor::Nvidia)));
-    let mut all: BTreeMap<_, _> = earlier.iter().map(|gpu| (gpu.pci, gpu.vendor)).collect();
-    all.extend(&present);
+    let mut present_or_lost: BTreeMap<_, _> = earlier.iter().map(|gpu| (gpu.pci, gpu.vendor)).collect();
+    present_or_lost.extend(&present);
 
     let mut integrated = Vec::new();
-    for (number, (&address, &vendor)) in all.iter().enumerate() {
+    for (number, (&address, &vendor)) in present_or_lost.iter().enumerate() {
         let before = earlier.iter().find(|gpu| gpu.pci == address);
-        let unlisted = || pci::Device { vendor, folder: address.sysfs(), parent: None };
-        let device = bus.get(&address).cloned().unwrap_or_else(unlisted);
+        let default_device = || pci::Device { vendor, folder: address.sysfs(), parent: None };
+        let device = bus.get(&address).cloned().unwrap_or_else(default_device);
         let mut gpu = Gpu::new(format!("gpu{number}"), vendor, address);
         gpu.numa_node = tree.value(&format!("{}/numa_node", device.folder));
         let described = match vendor {
@@ -70,11 +75,11 @@ fn find(sources: &Sources) -> (Inventory, Vec<GuardedMajor>) {
             Vendor::Nvidia => nvidia.describe(&device, &mut gpu, &mut inventory),
             Vendor::Intel => intel::describe(tree, &bus, &device, &mut gpu, &mut inventory),
         };
-        let described = require_answers(tree, &mut gpu).and(described);
+        let described = fail_if_read_hung(tree, &mut gpu).and(described);
         if let Err(Fault(fault)) = described {
-            // What a driver lists has that driver, whatever a partial tree says of the bus.
+            // A GPU that a driver lists is bound to that driver, even if an incomplete tree does not show it.
             let is_listed = amd.addresses().any(|listed| listed == address) || nvidia.lists(address);
-            explain(tree, bus.get(&address), is_listed, fault, before, &mut gpu);
+            record_fault(tree, bus.get(&address), is_listed, fault, before, &mut gpu);
         }
         if vendor == Vendor::Amd && bus.values().any(|function| function.parent == Some(address)) {
             gpu.set_aside = Some("its SR-IOV functions are offered instead".to_owned());
@@ -96,8 +101,9 @@ fn find(sources: &Sources) -> (Inventory, Vec<GuardedMajor>) {
     (inventory, nvidia.guarded_majors().collect())
 }
 
-/// Fails if a read of one of the GPU's files has hung, and nothing worse is known of it.
-fn require_answers(tree: &Tree, gpu: &mut Gpu) -> Result<(), Fault> {
+/// Fails, and marks the fault as one that may pass, if a read of one of the GPU's files has hung. A GPU that
+/// is already known to be damaged is left as it is.
+fn fail_if_read_hung(tree: &Tree, gpu: &mut Gpu) -> Result<(), Fault> {
     let Some(path) = tree.hung_file(&gpu.pci.to_string()).filter(|_| gpu.outlook != Outlook::Damaged) else {
         return Ok(());
     };
@@ -105,8 +111,12 @@ fn require_answers(tree: &Tree, gpu: &mut Gpu) -> Result<(), Fault> {
     Err(format!("its driver does not answer: a read of {} does not return", path.display()).into())
 }
 
-/// For a GPU that its driver does not describe, the bus may know better why.
-fn explain(
+/// Records in `gpu` why its driver could not describe it.
+///
+/// The reason is `fault`, unless the PCI bus shows a better one: the GPU has fallen off the bus, or has the
+/// wrong driver or none. A GPU that is reserved for virtual machines is set aside instead. `is_listed` says
+/// whether a driver lists the GPU. If no units were found, the GPU keeps its description from `before`.
+fn record_fault(
     tree: &Tree,
     device: Option<&pci::Device>,
     is_listed: bool,
@@ -114,7 +124,7 @@ fn explain(
     before: Option<&Gpu>,
     gpu: &mut Gpu,
 ) {
-    let expected: &[&str] = match gpu.vendor {
+    let expected_drivers: &[&str] = match gpu.vendor {
         Vendor::Amd => &["amdgpu"],
         Vendor::Nvidia => &["nvidia"],
         Vendor::Intel => &["i915", "xe"],
@@ -126,9 +136,9 @@ fn explain(
             return;
         }
         Some((device, _)) if device.is_lost(tree) => OFF_THE_BUS.to_owned(),
-        Some((_, Some(driver))) if !expected.contains(&driver.as_str()) => {
+        Some((_, Some(driver))) if !expected_drivers.contains(&driver.as_str()) => {
             gpu.outlook = Outlook::NeedsSetUp;
-            format!("it is bound to {driver}, not to {}", expected.join(" or "))
+            format!("it is bound to {driver}, not to {}", expected_drivers.join(" or "))
         }
         Some((_, None)) if !is_listed => {
             gpu.outlook = Outlook::NeedsSetUp;
@@ -146,32 +156,33 @@ fn explain(
     }
 }
 
-/// Two units behind one file could not be kept apart. Only MIG instances of one GPU share some of theirs.
+/// Marks a GPU as faulty and removes its units if one of their device files also belongs to another unit,
+/// since no fence could keep the two apart. Only MIG instances of one GPU may share some of their files.
 fn refuse_shared_files(inventory: &mut Inventory) {
     let mut owners = BTreeMap::new();
     for gpu in inventory.gpus.iter_mut().filter(|gpu| gpu.fault.is_none()) {
         let files = || gpu.units.iter().flat_map(|unit| unit.all_files());
-        let of_other_gpu = files().find(|file| *owners.entry(file.number()).or_insert(gpu.pci) != gpu.pci);
-        let of_other_unit = || {
+        let shared_with_gpu = files().find(|file| *owners.entry(file.number()).or_insert(gpu.pci) != gpu.pci);
+        let shared_with_sibling = || {
             gpu.units
                 .iter()
                 .flat_map(|unit| unit.unshared_files())
                 .find(|own| files().filter(|file| file.number() == own.number()).count() > 1)
         };
-        if let Some(file) = of_other_gpu.or_else(of_other_unit) {
+        if let Some(file) = shared_with_gpu.or_else(shared_with_sibling) {
             gpu.fault = Some(format!("{} is said to be another unit's too", file.path()));
             gpu.units.clear();
         }
     }
 }
 
-/// Whether the node has or may have a GPU, without asking a driver's library.
+/// Whether the PCI bus shows a GPU, or could not be read completely. No driver library is asked.
 pub fn may_have_gpus() -> bool {
     let mut faults = Vec::new();
     !pci::gpus(&Tree::live(), &mut faults).is_empty() || !faults.is_empty()
 }
 
-/// Why a GPU cannot be offered, in an administrator's words.
+/// The reason why a GPU cannot be offered, worded for an administrator.
 struct Fault(String);
 
 impl<E: std::fmt::Display> From<E> for Fault {

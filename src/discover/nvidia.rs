@@ -1,4 +1,4 @@
-//! NVIDIA GPUs and their MIG instances, from NVML's answers and the driver's files under `/proc`.
+//! Describes NVIDIA GPUs and their MIG instances, from NVML's report and the driver's files under `/proc`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,21 +12,30 @@ use crate::inventory::{
 };
 use crate::os::tree::Tree;
 
+/// The folder in which the driver lists its GPUs by PCI address.
 pub const GPUS: &str = "proc/driver/nvidia/gpus";
+/// The driver's table of the minor of each capability file, which gives access to a MIG instance.
 const MIG_MINORS: &str = "proc/driver/nvidia-caps/mig-minors";
+// The minors of `/dev/nvidia-modeset` and `/dev/nvidiactl`, which all GPUs share.
 const MODESET_MINOR: u32 = 254;
 const CONTROL_MINOR: u32 = 255;
 
+/// What NVIDIA's driver says about the node's GPUs.
 pub struct Driver<'a> {
     tree: &'a Tree,
+    /// Every NVIDIA GPU that the PCI bus, NVML or `/proc` lists.
     addresses: BTreeSet<PciAddress>,
     report: Report,
+    /// The device major of the capability files, which the driver gets when it is loaded.
     capability_major: Option<u32>,
-    /// By name, such as `gpu0/gi1/access`, where 0 is the GPU's minor. Read only if MIG is in use.
+    /// The minor of each capability, by a name such as `gpu0/gi1/access`, where 0 is the GPU's minor. It is
+    /// read only if MIG is in use.
     capability_minors: BTreeMap<String, u32>,
 }
 
 impl<'a> Driver<'a> {
+    /// Collects what the driver knows about each GPU: from NVML, or from `/proc` for a suspended GPU, which
+    /// NVML would wake. Faults that concern no single GPU are added to `inventory`.
     pub fn read(sources: &Sources<'a>, bus: &Bus, inventory: &mut Inventory) -> Self {
         let tree = sources.tree;
         let on_bus =
@@ -40,21 +49,20 @@ impl<'a> Driver<'a> {
         };
         let asleep = on_bus().filter(|(_, device)| device.is_asleep(tree));
         let mut asleep: Vec<_> = asleep
-            .filter_map(|(&address, device)| from_proc(tree, address, device.device_id(tree).ok()?))
+            .filter_map(|(&address, device)| report_from_proc(tree, address, device.device_id(tree).ok()?))
             .collect();
         let is_awake = |address: &PciAddress| asleep.iter().all(|device| device.pci != *address);
         let awake: Vec<_> = driver.addresses.iter().copied().filter(is_awake).collect();
-        // Asked before /proc is read, because NVML loads the driver if need be.
-        if !awake.is_empty()
-            || (asleep.is_empty() && tree.names("proc/driver/nvidia").is_ok_and(|names| !names.is_empty()))
-        {
+        // NVML is asked before the rest of `/proc` is read, because it loads the driver if necessary.
+        let is_driver_loaded = || tree.names("proc/driver/nvidia").is_ok_and(|names| !names.is_empty());
+        if !awake.is_empty() || (asleep.is_empty() && is_driver_loaded()) {
             driver.report = (sources.nvml)(Some(&awake[..]).filter(|_| !asleep.is_empty()));
             driver.addresses.extend(driver.report.devices.iter().map(|device| device.pci));
         }
         driver.report.devices.retain(|device| is_awake(&device.pci));
         driver.report.devices.append(&mut asleep);
         for device in driver.report.devices.iter_mut().filter(|device| device.minor.is_none()) {
-            device.minor = from_proc(tree, device.pci, device.device_id).and_then(|known| known.minor);
+            device.minor = report_from_proc(tree, device.pci, device.device_id).and_then(|known| known.minor);
         }
         if let Err(fault) = driver.read_proc(sources.earlier, inventory) {
             inventory.faults.push(fault.0);
@@ -65,6 +73,8 @@ impl<'a> Driver<'a> {
         driver
     }
 
+    /// Reads the driver's list of GPUs and the numbers of its capability files from `/proc`. The list and the
+    /// major become indicators of the layout.
     fn read_proc(&mut self, earlier: &[Gpu], inventory: &mut Inventory) -> Result<(), Fault> {
         let names = inventory.layout.watch_folder(self.tree, GPUS)?;
         self.addresses.extend(names.iter().filter_map(|name| name.parse::<PciAddress>().ok()));
@@ -73,7 +83,8 @@ impl<'a> Driver<'a> {
         }
         let major = inventory.layout.watch(self.tree, Witness::Major("nvidia-caps".to_owned()))?;
         self.capability_major = major.and_then(|major| major.parse().ok());
-        // A running job needs a whole fence for its next task, also while NVML does not describe its GPU.
+        // Earlier instances count too: a running job's next task needs a complete fence even while NVML does
+        // not describe its GPU.
         let had_instances = earlier.iter().flat_map(|gpu| &gpu.units).any(|unit| unit.kind == UnitKind::Mig);
         if had_instances || self.report.devices.iter().any(|device| device.mig.is_some()) {
             let table = self.tree.text(MIG_MINORS)?.unwrap_or_default();
@@ -86,15 +97,19 @@ impl<'a> Driver<'a> {
         Ok(())
     }
 
+    /// Returns the PCI address of every NVIDIA GPU, whether the bus or the driver lists it.
     pub fn addresses(&self) -> impl Iterator<Item = PciAddress> {
         self.addresses.iter().copied()
     }
 
+    /// Whether the driver itself, through NVML or `/proc`, lists the GPU at `address`.
     pub fn lists(&self, address: PciAddress) -> bool {
         self.report.devices.iter().any(|device| device.pci == address)
             || self.tree.names(GPUS).is_ok_and(|names| names.contains(&address.to_string()))
     }
 
+    /// Fills in the health, links and units of `gpu`, or returns why it cannot be offered. Its units are the
+    /// whole GPU or, if MIG is enabled, its MIG instances.
     pub fn describe(&self, on_bus: &Device, gpu: &mut Gpu, inventory: &mut Inventory) -> Result<(), Fault> {
         let Some(device) = self.report.devices.iter().find(|device| device.pci == gpu.pci) else {
             let errors = &self.report.errors;
@@ -135,7 +150,7 @@ impl<'a> Driver<'a> {
                 .warnings
                 .push(format!("{} offers nothing: MIG is enabled and it has no instances", gpu.name));
         }
-        // NVML's own order is that of creation, which need not be the same after a reboot.
+        // Sort by id. NVML lists instances in order of creation, which may differ after a reboot.
         let instances: BTreeMap<_, _> =
             instances.iter().map(|mig| ((mig.gpu_instance, mig.compute_instance), mig)).collect();
         for (number, instance) in instances.into_values().enumerate() {
@@ -143,8 +158,8 @@ impl<'a> Driver<'a> {
         }
         let sharing: Vec<_> = gpu
             .unit_refs()
-            .filter(|held| held.sharing_memory().next().is_some())
-            .map(|held| held.unit.name.as_str())
+            .filter(|unit_ref| unit_ref.sharing_memory().next().is_some())
+            .map(|unit_ref| unit_ref.unit.name.as_str())
             .collect();
         if !sharing.is_empty() {
             inventory.warnings.push(format!(
@@ -155,6 +170,8 @@ impl<'a> Driver<'a> {
         Ok(())
     }
 
+    /// Makes the folders that list a GPU's MIG instances indicators of the layout, so that a later change of
+    /// the instances is noticed. `minor` is the GPU's.
     fn watch_instances(&self, minor: u32, inventory: &mut Inventory) -> Result<(), Fault> {
         let folder = instances_folder(minor);
         for instance in inventory.layout.watch_folder(self.tree, &folder)? {
@@ -163,6 +180,8 @@ impl<'a> Driver<'a> {
         Ok(())
     }
 
+    /// Returns the unit for a MIG instance of the GPU that has this `minor`. It needs three device files: the
+    /// GPU's, and the capabilities of its GPU instance and its compute instance.
     fn mig_unit(
         &self,
         name: String,
@@ -195,6 +214,8 @@ impl<'a> Driver<'a> {
         })
     }
 
+    /// Returns the majors that a fence must guard: that of the GPUs and, if the driver has one, that of the
+    /// capability files. The shared control files stay open on a node that has an NVIDIA GPU.
     pub fn guarded_majors(&self) -> impl Iterator<Item = GuardedMajor> {
         let shared =
             if self.addresses.is_empty() { BTreeSet::new() } else { [MODESET_MINOR, CONTROL_MINOR].into() };
@@ -202,33 +223,35 @@ impl<'a> Driver<'a> {
         let capabilities = self.capability_major.map(|major| GuardedMajor {
             major,
             spared: BTreeSet::new(),
-            reach: self.last_capability(),
+            reach: self.highest_capability_minor(),
         });
         [gpus].into_iter().chain(capabilities)
     }
 
-    /// The table lists every instance that 32 GPUs could have; only this node's GPUs matter.
-    fn last_capability(&self) -> u32 {
-        let answered = self.report.devices.iter().filter_map(|device| Some(device.minor? as usize));
-        let last_gpu = answered.chain(self.addresses.len().checked_sub(1)).max();
-        let gpu_of = |name: &str| name.strip_prefix("gpu")?.split('/').next()?.parse::<usize>().ok();
-        let of_this_node = self.capability_minors.iter().filter(|(name, _)| gpu_of(name) <= last_gpu);
-        of_this_node.map(|(_, &minor)| minor).max().unwrap_or_default()
+    /// Returns the highest minor that a capability file of this node's GPUs can have. The driver's table goes
+    /// further: it lists every instance that 32 GPUs could have.
+    fn highest_capability_minor(&self) -> u32 {
+        let known_minors = self.report.devices.iter().filter_map(|device| Some(device.minor? as usize));
+        let last_gpu = known_minors.chain(self.addresses.len().checked_sub(1)).max();
+        let gpu_minor_in = |name: &str| name.strip_prefix("gpu")?.split('/').next()?.parse::<usize>().ok();
+        let local_entries = self.capability_minors.iter().filter(|(name, _)| gpu_minor_in(name) <= last_gpu);
+        local_entries.map(|(_, &minor)| minor).max().unwrap_or_default()
     }
 }
 
-/// Where the driver lists the MIG instances of the GPU with this minor.
+/// Returns the folder in which the driver lists the MIG instances of the GPU that has this minor.
 pub fn instances_folder(minor: u32) -> String {
     format!("proc/driver/nvidia/capabilities/gpu{minor}/mig")
 }
 
 /// Returns the minor that the driver now gives the GPU at `pci`, without waking it.
 pub fn minor_of(tree: &Tree, pci: PciAddress) -> Option<u32> {
-    from_proc(tree, pci, 0)?.minor
+    report_from_proc(tree, pci, 0)?.minor
 }
 
-/// What the driver says about a GPU without waking it. It knows the UUID only once the GPU has been used.
-fn from_proc(tree: &Tree, pci: PciAddress, device_id: u16) -> Option<DeviceReport> {
+/// Describes a GPU from the driver's `information` file in `/proc`, which does not wake it. The file has the
+/// UUID only once the GPU has been used. Returns `None` if it lacks the model or the minor.
+fn report_from_proc(tree: &Tree, pci: PciAddress, device_id: u16) -> Option<DeviceReport> {
     let information = tree.text(&format!("{GPUS}/{pci}/information")).ok()??;
     let value = |key| information.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()));
     Some(DeviceReport {

@@ -1,4 +1,6 @@
-//! The `bpf` system calls that a device filter needs. Layouts are those of `linux/bpf.h`.
+//! Safe wrappers for the `bpf` system calls that load, attach and list cgroup device filters.
+//!
+//! The numbers and the layouts of the structures are those of `linux/bpf.h`.
 
 use std::fs::File;
 use std::io;
@@ -14,13 +16,17 @@ const PROG_QUERY: i32 = 16;
 
 const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
 const ATTACH_CGROUP_DEVICE: u32 = 6;
+/// An attach flag: a program on a descendant cgroup applies instead of this one.
 pub const ALLOW_OVERRIDE: u32 = 1;
+/// An attach flag: other programs may be attached to the cgroup and its descendants, and all of them apply.
 pub const ALLOW_MULTI: u32 = 2;
+/// A query flag: also list the programs that the cgroup inherits.
 const QUERY_EFFECTIVE: u32 = 1;
 
-/// The kernel allows 64 programs on one cgroup; this leaves room for those of its ancestors.
+/// The most programs that a query lists. The kernel allows 64 on one cgroup, and its ancestors add theirs.
 const MAX_LISTED: usize = 1024;
 
+/// The argument of `PROG_LOAD`.
 #[repr(C)]
 #[derive(Default)]
 struct LoadRequest {
@@ -34,10 +40,11 @@ struct LoadRequest {
     kernel_version: u32,
     flags: u32,
     name: [u8; 16],
-    /// Valgrind 3.19 reads these two, whatever size it is told.
+    /// Unused space. Valgrind 3.19 reads these two fields, whatever size we pass.
     later_fields: [u32; 2],
 }
 
+/// The argument of `PROG_ATTACH`.
 #[repr(C)]
 struct AttachRequest {
     cgroup: i32,
@@ -46,6 +53,7 @@ struct AttachRequest {
     flags: u32,
 }
 
+/// The argument of `PROG_QUERY`.
 #[repr(C)]
 #[derive(Default)]
 struct QueryRequest {
@@ -55,10 +63,11 @@ struct QueryRequest {
     attach_flags: u32,
     ids: u64,
     count: u32,
-    /// Newer kernels write a revision number here, whatever size they are told.
+    /// Unused space. Newer kernels write a revision number here, whatever size we pass.
     later_fields: [u32; 25],
 }
 
+/// The argument of `OBJ_GET_INFO_BY_FD`.
 #[repr(C)]
 struct InfoRequest {
     object: i32,
@@ -66,6 +75,7 @@ struct InfoRequest {
     info: u64,
 }
 
+/// The kernel's `struct bpf_prog_info`, up to the program's name.
 #[repr(C)]
 #[derive(Default)]
 struct ProgramInfo {
@@ -73,17 +83,20 @@ struct ProgramInfo {
     name: [u8; 16],
 }
 
+/// The device filters that a query found for a cgroup.
 pub struct Programs {
     pub ids: Vec<u32>,
     flags: u32,
 }
 
 impl Programs {
+    /// Whether the programs were attached with `ALLOW_MULTI`, so that another may be attached beside them.
     pub fn allows_more(&self) -> bool {
         self.flags & ALLOW_MULTI != 0
     }
 }
 
+/// Loads `program` into the kernel as a device filter called `name`. It has no effect until it is attached.
 pub fn load(program: &[Instruction], name: &str) -> io::Result<OwnedFd> {
     let mut request = LoadRequest {
         program_type: PROG_TYPE_CGROUP_DEVICE,
@@ -96,7 +109,7 @@ pub fn load(program: &[Instruction], name: &str) -> io::Result<OwnedFd> {
     loop {
         // SAFETY: the request points to the instructions and a C string, which outlive the call.
         match unsafe { call(PROG_LOAD, &mut request) } {
-            // The verifier gives up when a signal is pending.
+            // The kernel's verifier gives up when a signal is pending, so try again.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             // SAFETY: the result is a new descriptor.
             result => return result.map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor) }),
@@ -104,15 +117,18 @@ pub fn load(program: &[Instruction], name: &str) -> io::Result<OwnedFd> {
     }
 }
 
+/// Opens the loaded program that has this id. Fails with `NotFound` if it has been unloaded.
 pub fn program_by_id(id: u32) -> io::Result<OwnedFd> {
     // SAFETY: the request holds no pointer, and the result is a new descriptor.
     unsafe { call(PROG_GET_FD_BY_ID, &mut [id, 0, 0]).map(|descriptor| OwnedFd::from_raw_fd(descriptor)) }
 }
 
+/// Returns `name` as the kernel stores a program's name: padded with zeros to 16 bytes.
 pub fn padded(name: &str) -> [u8; 16] {
     std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0))
 }
 
+/// Returns the name under which `program` was loaded, padded with zeros.
 pub fn name_of(program: &OwnedFd) -> io::Result<[u8; 16]> {
     let mut info = ProgramInfo::default();
     let mut request = InfoRequest {
@@ -125,7 +141,7 @@ pub fn name_of(program: &OwnedFd) -> io::Result<[u8; 16]> {
     Ok(info.name)
 }
 
-/// The attachment lasts as long as the cgroup.
+/// Attaches `program` to `cgroup` as a device filter. It stays attached for as long as the cgroup exists.
 pub fn attach(cgroup: &File, program: &OwnedFd, flags: u32) -> io::Result<()> {
     let mut request = AttachRequest {
         cgroup: cgroup.as_raw_fd(),
@@ -137,16 +153,17 @@ pub fn attach(cgroup: &File, program: &OwnedFd, flags: u32) -> io::Result<()> {
     unsafe { call(PROG_ATTACH, &mut request) }.map(drop)
 }
 
-/// The programs on this very cgroup.
+/// Lists the device filters attached to `cgroup` itself, without those that it inherits.
 pub fn attached(cgroup: &File) -> io::Result<Programs> {
     query(cgroup, 0)
 }
 
-/// The programs that apply to this cgroup, the nearest first.
+/// Lists all device filters that apply to `cgroup`: its own first, then its ancestors', the nearest first.
 pub fn effective(cgroup: &File) -> io::Result<Programs> {
     query(cgroup, QUERY_EFFECTIVE)
 }
 
+/// Asks the kernel for the device filters of `cgroup`. `query_flags` says whether inherited ones count.
 fn query(cgroup: &File, query_flags: u32) -> io::Result<Programs> {
     let mut ids = vec![0; MAX_LISTED];
     let mut request = QueryRequest {
@@ -163,6 +180,8 @@ fn query(cgroup: &File, query_flags: u32) -> io::Result<Programs> {
     Ok(Programs { ids, flags: request.attach_flags })
 }
 
+/// Makes the `bpf` system call and returns its result, which for some commands is a new descriptor.
+///
 /// # Safety
 /// `request` must be laid out as `command` expects, and its pointers must be valid.
 unsafe fn call<T>(command: i32, request: &mut T) -> io::Result<i32> {

@@ -1,4 +1,4 @@
-//! Asks the kernel, from inside a cgroup, which files it would let a process open.
+//! Tests a fence: a child process joins the cgroup and asks the kernel which files it may open.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::fs::File;
@@ -13,64 +13,73 @@ use rustix::thread::{CapabilitiesSecureBits, set_capabilities_secure_bits, set_t
 use crate::os::fork;
 use crate::os::shared_memory::SharedBytes;
 
-/// A probe takes about a millisecond. The kernel kills one that takes this long, such as in a frozen cgroup.
+/// How long the child may take before the kernel kills it, as happens in a frozen cgroup. A probe normally
+/// takes about a millisecond.
 const TIMEOUT_SECONDS: libc::c_long = 4;
 const STACK_BYTES: usize = 64 << 10;
-/// An answer is this or an error number, so that zero means "not asked".
-const ALLOWED: u8 = u8::MAX;
+/// The byte that the child stores for success. It stores an error number for a failure, so zero means that
+/// the child did not get that far.
+const SUCCESS: u8 = u8::MAX;
 
+/// A file's path, and the kind of access to test on it.
 pub type Question<'a> = (&'a CStr, Access);
 
-/// What the probing child is to do. Each file is one to which a process writes `0` to join a cgroup.
+/// A test of which files can be opened from inside a cgroup.
 pub struct Probe<'a> {
-    /// Leads into the cgroup that is tried.
+    /// The file to which the child writes `0` to join the cgroup under test.
     pub entrance: &'a File,
-    /// Leads out again. Without it the child ends inside, and keeps the cgroup busy a moment longer.
+    /// The same file of another cgroup, by which the child leaves afterwards. Without it the child exits
+    /// inside the cgroup under test, and keeps that busy a moment longer.
     pub exit: Option<&'a File>,
-    /// Who asks, if not root.
+    /// The user as whom the child asks, or `None` for root.
     pub user: Option<u32>,
     pub questions: &'a [Question<'a>],
 }
 
+/// What the parent passes to the child.
 struct Shared<'a> {
     probe: &'a Probe<'a>,
-    /// The outcome of entering the cgroup, then one answer per question.
+    /// The child's results: one byte for entering the cgroup, then one for each question.
     answers: SharedBytes,
 }
 
-/// `access` obeys the device cgroup as `open` does, but does not touch the GPU.
+/// Tests whether the calling process may open a file. The `access` system call obeys the device cgroup as
+/// `open` does, but does not touch the GPU.
 pub fn ask_here(&(path, access): &Question) -> Result<(), Errno> {
     rustix::fs::access(path, access)
 }
 
 impl Probe<'_> {
-    /// Asks the questions from a child process. Returns `None` if it was killed, or ran out of time.
+    /// Asks the questions from a child process inside the cgroup, and returns one answer for each. Returns
+    /// `None` if the child was killed or timed out.
     pub fn run(&self) -> io::Result<Option<Vec<Result<(), Errno>>>> {
         let shared = Shared { probe: self, answers: SharedBytes::zeroed(1 + self.questions.len())? };
         run_in_child(&shared)?;
         let mut answers = shared.answers.iter().map(|answer| match answer.load(SeqCst) {
             0 => None,
-            ALLOWED => Some(Ok(())),
+            SUCCESS => Some(Ok(())),
             number => Some(Err(Errno::from_raw_os_error(number.into()))),
         });
-        let Some(entered) = answers.next().flatten() else { return Ok(None) };
-        entered?;
+        let Some(enter_result) = answers.next().flatten() else { return Ok(None) };
+        enter_result?;
         Ok(answers.collect())
     }
 
+    /// Prepares the child for the questions: starts its timeout, joins the cgroup and switches to `user`.
     fn enter(&self) -> Result<(), Errno> {
-        die_after_timeout()?;
+        arm_kill_timer()?;
         rustix::io::write(self.entrance, b"0")?;
         let Some(user) = self.user else { return Ok(()) };
-        // The kernel looks at a file's mode before it asks the cgroup. So the child keeps root's right to
-        // ignore modes, or a file with mode 0660 would seem closed whatever the cgroup says.
+        // The kernel checks a file's mode before it asks the cgroup. So the child keeps root's capability to
+        // ignore modes; otherwise a file with mode 0660 would seem fenced whatever the cgroup says.
         set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
         set_thread_uid(Uid::from_raw(user))
     }
 }
 
-/// Has the kernel send SIGKILL to this process later, which also ends one that is stopped or frozen.
-fn die_after_timeout() -> Result<(), Errno> {
+/// Starts a timer that sends SIGKILL to this process after `TIMEOUT_SECONDS`. That signal also ends a process
+/// that is stopped or frozen.
+fn arm_kill_timer() -> Result<(), Errno> {
     let mut timer: c_int = 0;
     // SAFETY: both structures are plain data, for which all zeros is valid, and they outlive the calls. The C
     // library's own `timer_create` may allocate, so the system calls are made directly.
@@ -84,13 +93,15 @@ fn die_after_timeout() -> Result<(), Errno> {
     if is_armed { Ok(()) } else { Err(Errno::AGAIN) }
 }
 
-/// The child of a threaded process may only make system calls: no allocation, no lock.
-extern "C" fn child(shared: *mut c_void) -> c_int {
+/// The child's entry point: joins the cgroup, stores an answer to each question, and leaves the cgroup.
+///
+/// It may only make system calls, and never allocate or take a lock, because the parent may have threads.
+extern "C" fn child_main(shared: *mut c_void) -> c_int {
     // SAFETY: `run_in_child` passes a `Shared`, and keeps it until this process has ended.
     let Shared { probe, answers } = unsafe { &*shared.cast::<Shared>() };
     let outcomes = [probe.enter()].into_iter().chain(probe.questions.iter().map(ask_here));
     for (answer, outcome) in answers.iter().zip(outcomes) {
-        answer.store(outcome.map_or_else(|error| error.raw_os_error() as u8, |()| ALLOWED), SeqCst);
+        answer.store(outcome.map_or_else(|error| error.raw_os_error() as u8, |()| SUCCESS), SeqCst);
     }
     if let Some(exit) = probe.exit {
         let _ = rustix::io::write(exit, b"0");
@@ -98,18 +109,21 @@ extern "C" fn child(shared: *mut c_void) -> c_int {
     0
 }
 
-/// Unlike `fork`, this runs none of the host's fork handlers, and the child's end sends no SIGCHLD
-/// and is invisible to the host's `wait`.
+/// Runs `child_main` in a new process, and waits for that process to end.
+///
+/// It uses `clone` rather than `fork` to leave the host program undisturbed: no fork handler runs, no SIGCHLD
+/// is sent, and the host's `wait` does not see the child.
 fn run_in_child(shared: &Shared) -> io::Result<()> {
     let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
     let stack_top = stack.spare_capacity_mut().as_mut_ptr_range().end;
-    // Sharing our memory spares copying it. But a change of user would mark that memory as not to be dumped.
+    // Sharing our memory saves copying it. But a child that changes its user needs a copy, since the change
+    // would mark our memory as not to be dumped.
     let flags = if shared.probe.user.is_none() { libc::CLONE_VM | libc::CLONE_VFORK } else { 0 };
     let pid = fork::with_signals_blocked(|| {
-        // SAFETY: the child has its own stack, and either a copy of all memory or ours while this thread is
-        // held still.
+        // SAFETY: the child has its own stack. It either has a copy of all our memory, or shares it while
+        // this thread is suspended.
         match unsafe {
-            libc::clone(child, stack_top.cast(), flags, std::ptr::from_ref(shared).cast_mut().cast())
+            libc::clone(child_main, stack_top.cast(), flags, std::ptr::from_ref(shared).cast_mut().cast())
         } {
             ..0 => Err(io::Error::last_os_error()),
             pid => Ok(pid),

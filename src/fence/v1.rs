@@ -1,4 +1,4 @@
-//! The fence on cgroup v1: lines written to `devices.deny`.
+//! Applies a fence on cgroup v1, by writing lines to the cgroup's `devices.deny`.
 
 use std::fs::File;
 use std::io::Write;
@@ -7,16 +7,17 @@ use std::path::Path;
 use super::FenceError;
 use crate::grant::Rules;
 
+/// Denies the cgroup at `cgroup` every device that `rules` forbid.
 pub fn apply(cgroup: &Path, rules: &Rules) -> Result<(), FenceError> {
     let path = cgroup.join("devices.deny");
     let mut file = File::options().write(true).open(&path).map_err(FenceError::at("open", &path))?;
-    // The kernel takes one rule per write, and drops a second without an error.
+    // Each line needs a write of its own: the kernel silently ignores all but the first rule in a write.
     let written = denials(rules).iter().try_for_each(|denial| file.write_all(denial.as_bytes()));
     written.map_err(FenceError::at("write to", &path))
 }
 
-/// An allowance cannot make a hole in a wildcard denial, so a major with spared minors is denied
-/// minor by minor.
+/// Returns the lines for `devices.deny` that enforce `rules`. Cgroup v1 cannot make an exception to a
+/// wildcard denial, so a major that has spared minors is denied one minor at a time.
 fn denials(rules: &Rules) -> Vec<String> {
     let mut denials = Vec::new();
     for rule in &rules.0 {

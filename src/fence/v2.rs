@@ -1,4 +1,4 @@
-//! The fence on cgroup v2: a BPF program, attached beside whatever else applies.
+//! Applies a fence on cgroup v2, by attaching a BPF device filter beside those that already apply.
 
 use std::fs::File;
 use std::io;
@@ -8,21 +8,30 @@ use std::path::Path;
 use super::program::Instruction;
 use super::{FenceError, bpf};
 
-const FENCE: &str = "gpufence";
-const DENIAL: &str = "gpufence_denial";
+/// The name in the kernel of a filter that `apply` attaches.
+const FENCE_NAME: &str = "gpufence";
+/// The name in the kernel of a filter that `deny_overridably` attaches.
+const DENIAL_NAME: &str = "gpufence_denial";
 
+/// Attaches `program` to the cgroup at `path`, and keeps in force the filters that applied to it before,
+/// except our own overridable denial. Fails if the cgroup has a filter that allows no other beside it.
 pub fn apply(path: &Path, program: &[Instruction]) -> Result<(), FenceError> {
     let cgroup = File::open(path).map_err(FenceError::at("open", path))?;
-    let listing = || FenceError::at("list the device filters of", path);
-    let own = bpf::attached(&cgroup).map_err(listing())?;
-    if !own.ids.is_empty() && !own.allows_more() {
+    let cannot_list = || FenceError::at("list the device filters of", path);
+    let existing = bpf::attached(&cgroup).map_err(cannot_list())?;
+    if !existing.ids.is_empty() && !existing.allows_more() {
         return Err(FenceError::Occupied(path.to_owned()));
     }
-    let ours = bpf::load(program, FENCE).map_err(FenceError::at("load a BPF device filter for", path))?;
+    let ours =
+        bpf::load(program, FENCE_NAME).map_err(FenceError::at("load a BPF device filter for", path))?;
 
-    // An ancestor's overridable filter stops applying once this cgroup has a program. Only the
-    // nearest can be of that kind, so it is attached here first and no moment passes without it.
-    let inherited = if own.ids.is_empty() { nearest_inherited(&cgroup).map_err(listing())? } else { None };
+    // An ancestor's overridable filter stops applying as soon as this cgroup has a filter of its own. Only
+    // the nearest inherited filter can be overridable, so we attach that one here first, and it never lapses.
+    let inherited = if existing.ids.is_empty() {
+        nearest_inherited_filter(&cgroup).map_err(cannot_list())?
+    } else {
+        None
+    };
     let inherited = inherited.filter(|program| !is_our_denial(program));
     for program in inherited.iter().chain([&ours]) {
         let action = "attach a device filter (which an ancestor's exclusive one would forbid) to";
@@ -31,7 +40,8 @@ pub fn apply(path: &Path, program: &[Instruction]) -> Result<(), FenceError> {
     Ok(())
 }
 
-/// Attaches a program that gives way to any below it, in place of our earlier one.
+/// Attaches `program` to the cgroup at `path` as a default, which a filter on a descendant overrides. It
+/// replaces our earlier one. Fails if it would disable someone else's filter.
 pub fn deny_overridably(path: &Path, program: &[Instruction]) -> Result<(), FenceError> {
     let cgroup = File::open(path).map_err(FenceError::at("open", path))?;
     for (depth, ancestor) in
@@ -40,22 +50,25 @@ pub fn deny_overridably(path: &Path, program: &[Instruction]) -> Result<(), Fenc
         let programs = File::open(ancestor).and_then(|folder| bpf::attached(&folder));
         let programs = programs.map_err(FenceError::at("list the device filters of", ancestor))?;
         let is_ours = |&id: &u32| bpf::program_by_id(id).is_ok_and(|program| is_our_denial(&program));
-        // Ours would replace another's here, and override one above that allows it.
+        // Ours would replace any other filter on this cgroup, and override an ancestor's overridable one.
         if !programs.ids.iter().all(is_ours) && (depth == 0 || !programs.allows_more()) {
             return Err(FenceError::Occupied(ancestor.to_owned()));
         }
     }
-    let ours = bpf::load(program, DENIAL).map_err(FenceError::at("load a BPF device filter for", path))?;
+    let ours =
+        bpf::load(program, DENIAL_NAME).map_err(FenceError::at("load a BPF device filter for", path))?;
     bpf::attach(&cgroup, &ours, bpf::ALLOW_OVERRIDE)
         .map_err(FenceError::at("attach a device filter to", path))
 }
 
+/// Whether `program` was loaded by `deny_overridably`, judging by its name.
 fn is_our_denial(program: &OwnedFd) -> bool {
-    bpf::name_of(program).is_ok_and(|name| name == bpf::padded(DENIAL))
+    bpf::name_of(program).is_ok_and(|name| name == bpf::padded(DENIAL_NAME))
 }
 
-fn nearest_inherited(cgroup: &File) -> io::Result<Option<OwnedFd>> {
-    // Slurm replaces a job's filter at each new step, so an id can be gone when we ask for it.
+/// Opens the filter that `cgroup` inherits from the nearest ancestor that has one, if any does.
+fn nearest_inherited_filter(cgroup: &File) -> io::Result<Option<OwnedFd>> {
+    // A scheduler may replace a job's filter at each new step, so an id can be gone by the time we open it.
     let mut tries_left = 20;
     loop {
         let Some(&nearest) = bpf::effective(cgroup)?.ids.first() else { return Ok(None) };

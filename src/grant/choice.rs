@@ -1,29 +1,26 @@
-//! Chooses units for a scheduler that only counts them.
-
-use std::cmp::Reverse;
+//! Chooses which units a job gets, for a scheduler that only counts them.
 
 use crate::inventory::UnitRef;
 
-/// Adds `count` of `free`, which is in PCI order, to `chosen`: on one GPU if they fit, or else on one
-/// NUMA node, and always from the tightest place that fits, so that whole GPUs and nodes stay free.
-/// Says whether there were enough.
+/// Adds `count` units from `free`, which must be in PCI order, to `chosen`. Returns whether there were enough.
+///
+/// The units come from one GPU if possible, or else from one NUMA node. The GPU or NUMA node with the fewest
+/// units to spare is preferred, so that whole GPUs and NUMA nodes stay free for larger jobs.
 pub fn choose<'a>(free: &[UnitRef<'a>], count: usize, chosen: &mut Vec<UnitRef<'a>>) -> bool {
+    // Each element holds the free units of one GPU.
     let mut gpus: Vec<_> = free.chunk_by(|first, second| first.gpu.pci == second.gpu.pci).collect();
     let mut missing = count;
     while missing > 0 {
-        let on_node_of = |gpu: &[UnitRef]| {
-            gpus.iter()
-                .filter(|other| other[0].gpu.numa_node == gpu[0].gpu.numa_node)
-                .map(|other| other.len())
-                .sum::<usize>()
-        };
-        // Best is what fits with the least to spare, and next what comes nearest to fitting.
-        let fit = |size: usize| (size < missing, size.abs_diff(missing));
-        let rank = |gpu: &[UnitRef]| {
-            let is_near = chosen.iter().any(|held| held.gpu.numa_node == gpu[0].gpu.numa_node);
-            let is_same = chosen.iter().any(|held| held.gpu.pci == gpu[0].gpu.pci);
-            let (on_gpu, on_node) = (fit(gpu.len()), fit(on_node_of(gpu)));
-            (on_node.0, Reverse(is_near), on_gpu.0, Reverse(is_same), on_gpu.1, on_node.1)
+        // The GPU with the lowest rank is used next.
+        let rank = |units: &[UnitRef]| {
+            let gpu = units[0].gpu;
+            let on_same_node = gpus.iter().filter(|other| other[0].gpu.numa_node == gpu.numa_node);
+            let free_on_node: usize = on_same_node.map(|other| other.len()).sum();
+            let (is_node_too_small, node_gap) = (free_on_node < missing, free_on_node.abs_diff(missing));
+            let (is_gpu_too_small, gpu_gap) = (units.len() < missing, units.len().abs_diff(missing));
+            let is_new_node = chosen.iter().all(|earlier| earlier.gpu.numa_node != gpu.numa_node);
+            let is_new_gpu = chosen.iter().all(|earlier| earlier.gpu.pci != gpu.pci);
+            (is_node_too_small, is_new_node, is_gpu_too_small, is_new_gpu, gpu_gap, node_gap)
         };
         let Some(best) = (0..gpus.len()).min_by_key(|&index| rank(gpus[index])) else { return false };
         let taken = gpus.remove(best).iter().take(missing);
@@ -38,7 +35,8 @@ mod tests {
     use super::*;
     use crate::inventory::{Gpu, PciAddress, Unit, examples};
 
-    /// `free` is the number of free units on each GPU. The first two GPUs are on NUMA node 0, and the rest on node 1.
+    /// Chooses `count` units and returns the number of each one's GPU. `free` gives the number of free units
+    /// on each GPU. The first two GPUs are on NUMA node 0, and the rest on node 1.
     fn gpus_chosen(free: &[usize], count: usize) -> Option<String> {
         let model = examples::mixed_node().gpus.remove(3);
         let gpu = |(number, &units): (usize, &usize)| Gpu {
@@ -50,7 +48,7 @@ mod tests {
         let gpus: Vec<_> = free.iter().enumerate().map(gpu).collect();
         let mut chosen = Vec::new();
         let are_enough = choose(&Vec::from_iter(gpus.iter().flat_map(Gpu::unit_refs)), count, &mut chosen);
-        are_enough.then(|| chosen.iter().map(|held| held.unit.name.as_str()).collect())
+        are_enough.then(|| chosen.iter().map(|unit_ref| unit_ref.unit.name.as_str()).collect())
     }
 
     #[test]

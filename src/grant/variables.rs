@@ -1,43 +1,49 @@
-//! The variables that tell CUDA, ROCm and Level Zero which of the devices they can open to use.
+//! The environment variables that tell CUDA, ROCm and Level Zero which GPUs a task should use.
+//!
+//! A "mask" is such a list of GPUs, for example the value of `CUDA_VISIBLE_DEVICES`.
 
 use super::Grant;
 use crate::config::NvidiaNaming;
 use crate::inventory::{UnitKind, UnitRef, Vendor};
 
-/// The units that the task can open. Only `gpufence verify` and people read it.
+/// The variable that lists the units a task can open. Only `gpufence verify` and people read it.
 pub const UNITS_VARIABLE: &str = "GPUFENCE_UNITS";
-/// Set when a task can open more units than it is bound to.
+/// The variable that lists the units a task is meant to use. It is set only if the task can open more.
 pub const BOUND_UNITS_VARIABLE: &str = "GPUFENCE_BOUND_UNITS";
 
-/// A name with its value, or with `None` if it must be unset.
+/// An environment variable's name and its value, or `None` if the variable must be unset.
 pub type Variable = (&'static str, Option<String>);
 
 impl Grant<'_> {
-    /// For a task that can open this grant's units and is meant to use those of `bound`.
+    /// Returns the environment variables for a task that can open this grant's units and is meant to use
+    /// those of `bound`.
     ///
-    /// Every mask is either set or unset, since one inherited from the submitting host could hide
-    /// a granted device.
+    /// Every mask is either set or unset, since one inherited from the submitting host could hide a granted
+    /// GPU.
     pub fn variables(&self, bound: &Grant, naming: NvidiaNaming) -> Vec<Variable> {
-        // CUDA counts a GPU that is open only as a MIG parent differently from driver to driver.
-        let by_uuid =
-            naming == NvidiaNaming::Uuid || self.units.iter().any(|held| held.unit.kind == UnitKind::Mig);
-        let nvidia = self.mask(Vendor::Nvidia, bound, |index, held| match &held.unit.uuid {
+        // MIG needs UUIDs: drivers differ on whether a GPU that is open only as a MIG parent gets an index.
+        let by_uuid = naming == NvidiaNaming::Uuid
+            || self.units.iter().any(|granted| granted.unit.kind == UnitKind::Mig);
+        let nvidia = self.mask(Vendor::Nvidia, bound, |index, granted| match &granted.unit.uuid {
             Some(uuid) if by_uuid => uuid.clone(),
             _ => index.to_string(),
         });
         let amd = self.mask(Vendor::Amd, bound, |index, _| index.to_string());
-        // HIP filters what ROCr leaves, by CUDA's mask unless it has its own.
+        // HIP filters the GPUs that ROCr leaves visible, and uses CUDA's mask for that unless it has its own.
         let hip = (!nvidia.is_empty() && !amd.is_empty())
             .then(|| (0..amd.len()).map(|index| index.to_string()).collect::<Vec<_>>().join(","));
-        // Level Zero numbers what it can open, and an empty mask hides nothing. What a number means depends
-        // on the hierarchy, so both are set, and only where a task must be pointed at some of its units.
+        // Level Zero numbers the GPUs that it can open, and an empty mask hides nothing. So the mask is set
+        // only for a task that should use part of the grant. The hierarchy is then set too, because it
+        // decides what the numbers mean.
         let intel = self.mask(Vendor::Intel, bound, |index, _| index.to_string());
         let intel = (!intel.is_empty() && bound.units != self.units).then(|| intel.join(","));
-        let if_held = |mask: &[String]| (!mask.is_empty() || bound.units.is_empty()).then(|| mask.join(","));
+        // A task without units gets empty masks. Any other task gets masks only for its units' vendors.
+        let mask_value =
+            |mask: &[String]| (!mask.is_empty() || bound.units.is_empty()).then(|| mask.join(","));
 
         let mut variables = vec![
-            ("CUDA_VISIBLE_DEVICES", if_held(&nvidia)),
-            ("ROCR_VISIBLE_DEVICES", if_held(&amd)),
+            ("CUDA_VISIBLE_DEVICES", mask_value(&nvidia)),
+            ("ROCR_VISIBLE_DEVICES", mask_value(&amd)),
             ("HIP_VISIBLE_DEVICES", hip),
             ("GPU_DEVICE_ORDINAL", None),
             ("ZE_AFFINITY_MASK", intel.clone()),
@@ -46,16 +52,19 @@ impl Grant<'_> {
         ];
         variables.extend(intel.map(|_| ("ZE_FLAT_DEVICE_HIERARCHY", Some("COMPOSITE".to_owned()))));
         if !nvidia.is_empty() && !by_uuid {
-            // CUDA's default is fastest first.
+            // Our indexes are in PCI order, but by default CUDA puts the fastest GPU first.
             variables.push(("CUDA_DEVICE_ORDER", Some("PCI_BUS_ID".to_owned())));
         }
         variables
     }
 
-    /// An index is a unit's position among those of its vendor that the task can open.
+    /// Returns the entries of `vendor`'s mask: one for each of its units in `bound`, spelled by `name`. The
+    /// index passed to `name` is the unit's position among all units of that vendor that the task can open.
     fn mask(&self, vendor: Vendor, bound: &Grant, name: impl Fn(usize, &UnitRef) -> String) -> Vec<String> {
-        let open = self.units.iter().filter(|held| held.gpu.vendor == vendor).enumerate();
-        open.filter(|(_, held)| bound.units.contains(held)).map(|(index, held)| name(index, held)).collect()
+        let open = self.units.iter().filter(|granted| granted.gpu.vendor == vendor).enumerate();
+        open.filter(|(_, granted)| bound.units.contains(granted))
+            .map(|(index, granted)| name(index, granted))
+            .collect()
     }
 }
 
@@ -64,7 +73,7 @@ mod tests {
     use super::*;
     use crate::inventory::examples::mixed_node;
 
-    /// The vendors' variables that end up set.
+    /// Returns the vendors' variables that are set for a task, with shortened names.
     fn masks(open: &str, bound: &str, naming: NvidiaNaming) -> String {
         let node = mixed_node();
         let grant = |names| Grant::from_names(&node, names).unwrap();
@@ -93,15 +102,15 @@ mod tests {
         let mut node = mixed_node();
         node.gpus[3].vendor = Vendor::Intel;
         let grant = |names| Grant::from_names(&node, names).unwrap();
-        let of_intel = |bound| {
+        let intel_values = |bound| {
             let variables = grant("gpu3p0,gpu3p1").variables(&grant(bound), NvidiaNaming::Index).into_iter();
             variables
                 .filter(|(name, _)| name.starts_with("ZE_"))
                 .filter_map(|(_, value)| value)
                 .collect::<Vec<_>>()
         };
-        assert_eq!(of_intel("gpu3p1"), ["1", "COMPOSITE"]);
-        assert_eq!(of_intel("gpu3p0,gpu3p1").len(), 0);
+        assert_eq!(intel_values("gpu3p1"), ["1", "COMPOSITE"]);
+        assert_eq!(intel_values("gpu3p0,gpu3p1").len(), 0);
     }
 
     #[test]

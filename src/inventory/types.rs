@@ -1,18 +1,24 @@
-//! Type names. A type depends on the unit alone, so that it is the same on every node.
+//! Gives each unit a type name, such as `h100` or `mi300x_cpx`, by which jobs ask for it.
+//!
+//! The name depends only on the unit itself, so equal units have the same type on every node.
 
-/// Longer names are cut, as a driver or a file can say anything.
+/// A name is cut to this many words of this length, since a driver or a file can report any text.
 const MAX_WORDS: usize = 8;
 const MAX_WORD_LENGTH: usize = 16;
 
+/// A model of AMD or Intel GPU. The type names of its units begin with its `name`.
 #[derive(Debug)]
 pub struct Model {
     pub name: String,
-    /// Compute dies, for models that have several: AMD's XCCs, Intel's tiles.
+    /// The number of compute dies (AMD's XCCs, Intel's tiles), for models that can have several.
     pub dies: Option<u32>,
 }
 
-/// Named by PCI device id, since one model goes by several product names. `other_name` is asked only
-/// for an id that the table lacks, and gives the PCI id database's or the driver's.
+/// Returns the model of the AMD GPU with this PCI device id. The id is used because one model goes by several
+/// product names.
+///
+/// `other_name` gives the name from the PCI id database or the driver. It is called only for an id that is
+/// not in the table below.
 pub fn amd_model(
     device_id: u16,
     memory_bytes: Option<u64>,
@@ -34,15 +40,17 @@ pub fn amd_model(
         0x73a1 => ("pro_v620", None),
         0x15bf => ("phoenix", None),
         0x163f => ("vangogh", None),
-        0x687f => return family("vega_10", memory_bytes),
-        0x66a1 => return family("vega_20", memory_bytes),
-        0x73bf => return family("navi_21", memory_bytes),
-        0x744c => return family("navi_31", memory_bytes),
-        _ => return unlisted("amd", device_id, memory_bytes, other_name()),
+        0x687f => return model_with_memory_size("vega_10", memory_bytes),
+        0x66a1 => return model_with_memory_size("vega_20", memory_bytes),
+        0x73bf => return model_with_memory_size("navi_21", memory_bytes),
+        0x744c => return model_with_memory_size("navi_31", memory_bytes),
+        _ => return unlisted_model("amd", device_id, memory_bytes, other_name()),
     };
     Model { name: name.to_owned(), dies }
 }
 
+/// Returns the model of the Intel GPU with this PCI device id. `other_name` gives the name from the PCI id
+/// database, and is called only for an id that is not in the table below.
 pub fn intel_model(device_id: u16, other_name: impl FnOnce() -> Option<String>) -> Model {
     let (name, tiles) = match device_id {
         0x0bd5 | 0x0bd6 => ("max_1550", 2),
@@ -56,23 +64,28 @@ pub fn intel_model(device_id: u16, other_name: impl FnOnce() -> Option<String>) 
         0x56a5 => ("arc_a380", 1),
         0x56a6 => ("arc_a310", 1),
         0xe20b => ("arc_b580", 1),
-        _ => return unlisted("intel", device_id, None, other_name()),
+        _ => return unlisted_model("intel", device_id, None, other_name()),
     };
     Model { name: name.to_owned(), dies: Some(tiles) }
 }
 
-/// For an id that several products share. A job can tell them apart by their memory.
-fn family(chip: &str, memory_bytes: Option<u64>) -> Model {
+/// Names a model after its chip and, if known, its memory rounded to GiB, such as `navi_21_16gb`. Where
+/// several products share a PCI id, the memory is how a job can tell them apart.
+fn model_with_memory_size(chip: &str, memory_bytes: Option<u64>) -> Model {
     let size = memory_bytes.map(|bytes| format!("_{}gb", bytes.saturating_add(1 << 29) >> 30));
     Model { name: format!("{chip}{}", size.unwrap_or_default()), dies: None }
 }
 
-/// The database has names such as `Navi 31 [Radeon Pro W7900]` and `Navi 21 [Radeon RX 6800/6900 XT]`.
-fn unlisted(vendor: &str, device_id: u16, memory_bytes: Option<u64>, name: Option<String>) -> Model {
+/// Derives a model from the product name of a GPU that our tables lack, or from its id if the name is
+/// useless.
+///
+/// The PCI id database has names such as `Navi 31 [Radeon Pro W7900]`, which gives `pro_w7900`. Where it
+/// lists several products, as in `Navi 21 [Radeon RX 6800/6900 XT]`, the chip and the memory size are used.
+fn unlisted_model(vendor: &str, device_id: u16, memory_bytes: Option<u64>, name: Option<String>) -> Model {
     let name = name.unwrap_or_default();
     let (chip, products) = name.split_once('[').unwrap_or((&name, &name));
-    let is_shared = products.contains('/');
-    let mut name = words(if is_shared { chip } else { products }, |_| false);
+    let is_id_shared = products.contains('/');
+    let mut name = words(if is_id_shared { chip } else { products }, |_| false);
     name.retain(|word| {
         !["amd", "intel", "radeon", "instinct", "data", "center", "gpu", "graphics", "oam"]
             .contains(&word.as_str())
@@ -81,26 +94,30 @@ fn unlisted(vendor: &str, device_id: u16, memory_bytes: Option<u64>, name: Optio
         name if !name.contains(char::is_alphabetic) => {
             Model { name: format!("{vendor}_{device_id:04x}"), dies: None }
         }
-        name => family(&name, memory_bytes.filter(|_| is_shared)),
+        name => model_with_memory_size(&name, memory_bytes.filter(|_| is_id_shared)),
     }
 }
 
-/// The modes in which a GPU is one undivided device add nothing to the name.
+/// Returns the type of an AMD unit: its model followed by its partition modes, such as `mi300x_cpx_nps4`. SPX
+/// and NPS1 are left out, because they divide nothing.
 pub fn amd_type(model: &Model, compute_mode: Option<&str>, memory_mode: Option<&str>) -> String {
     let modes =
         [compute_mode, memory_mode].into_iter().flatten().filter(|mode| !["SPX", "NPS1"].contains(mode));
     modes.fold(model.name.clone(), |name, mode| format!("{name}_{}", mode.to_ascii_lowercase()))
 }
 
+/// Returns the type of a whole NVIDIA GPU, such as `a100_40gb` for the product `NVIDIA A100-PCIE-40GB`.
 pub fn nvidia_type(product: &str, device_id: u16) -> String {
     nvidia_words(product, device_id).join("_")
 }
 
-/// `instance` is the MIG device's own name, such as `NVIDIA H200 MIG 1c.3g.71gb`. Profiles cannot
-/// be computed, so where the driver names none the memory size stands in.
+/// Returns the type of a MIG instance: the GPU's model followed by the profile, such as `h200_1c.3g.71gb`.
+///
+/// `instance` is the MIG device's own name, such as `NVIDIA H200 MIG 1c.3g.71gb`. A profile cannot be
+/// computed, so if that name has none, the memory size is used instead. Returns `None` if both are missing.
 pub fn mig_type(product: &str, device_id: u16, instance: &str, memory_bytes: Option<u64>) -> Option<String> {
     let profile = match instance.rsplit_once("MIG ") {
-        // `+me` adds the media engines and `-me` takes them away.
+        // The suffix `+me` adds the media engines and `-me` removes them, so the names must differ.
         Some((_, profile)) => words(&profile.replace('-', " no "), |c| c == '.').join("_"),
         None => format!("mig_{}mib", memory_bytes? >> 20),
     };
@@ -113,14 +130,16 @@ pub fn mig_type(product: &str, device_id: u16, instance: &str, memory_bytes: Opt
     Some(name.join("_"))
 }
 
+/// Returns the words of an NVIDIA product name that distinguish it from other models. If the name identifies
+/// no model, the words are `nvidia` and the PCI device id.
 fn nvidia_words(product: &str, device_id: u16) -> Vec<String> {
     let mut name = words(product, |_| false);
     name.retain(|word| {
         let is_filler = ["nvidia", "tesla", "geforce", "generation", "edition"].contains(&word.as_str());
         !(is_filler || word.starts_with("sxm") || word.starts_with("hbm"))
     });
-    let implied = match name.first().map(String::as_str) {
-        // Here the PCIe card has the same cores and memory as the module.
+    let redundant_word = match name.first().map(String::as_str) {
+        // For these models, the PCIe card has the same cores and memory as the SXM module.
         Some("p100" | "v100" | "v100s" | "a100" | "a800") => "pcie",
         Some("h100") => "80gb",
         // Drivers older than the card call it "Graphics Device".
@@ -131,18 +150,21 @@ fn nvidia_words(product: &str, device_id: u16) -> Vec<String> {
         }
         _ => return name,
     };
-    name.retain(|word| word != implied);
+    name.retain(|word| word != redundant_word);
     name
 }
 
-fn words(text: &str, is_kept: fn(char) -> bool) -> Vec<String> {
-    text.split(|c: char| !c.is_ascii_alphanumeric() && !is_kept(c))
+/// Splits `text` into lowercase words, limited in number and length. A word consists of ASCII letters, digits
+/// and the characters that `is_part_of_word` accepts.
+fn words(text: &str, is_part_of_word: fn(char) -> bool) -> Vec<String> {
+    text.split(|c: char| !c.is_ascii_alphanumeric() && !is_part_of_word(c))
         .filter(|word| !word.is_empty())
         .map(|word| word[..word.len().min(MAX_WORD_LENGTH)].to_ascii_lowercase())
         .take(MAX_WORDS)
         .collect()
 }
 
+/// Whether `word` is a memory size such as `80gb`.
 fn is_memory_size(word: &str) -> bool {
     word.strip_suffix("gb").is_some_and(|number| number.parse::<u32>().is_ok())
 }

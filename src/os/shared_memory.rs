@@ -1,12 +1,14 @@
-//! Bytes that a process shares with the children it forks afterwards.
+//! Memory that a process shares with the children that it forks afterwards.
 
 use std::io;
 use std::ops::Deref;
 use std::sync::atomic::AtomicU8;
 
+/// A shared memory mapping, in which a parent sees what its child writes. It is unmapped when dropped.
 pub struct SharedBytes(&'static [AtomicU8]);
 
 impl SharedBytes {
+    /// Maps `length` bytes of shared memory, all set to zero.
     pub fn zeroed(length: usize) -> io::Result<Self> {
         let (access, sharing) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
         // SAFETY: a new anonymous mapping overlaps nothing.

@@ -1,4 +1,5 @@
-//! Reads the kernel's small text files: on this machine, under a folder that stands for `/`, or from a transcript.
+//! Reads the kernel's small text files, such as those in sysfs and procfs. They can come from this machine,
+//! from a folder that stands in for `/`, or from a recorded transcript.
 
 mod pci_ids;
 mod transcript;
@@ -13,11 +14,13 @@ use std::str::FromStr;
 use super::watchdog;
 pub use transcript::{Answer, Transcript};
 
-/// The largest real file, NVIDIA's table of MIG minors, has about 110 KB.
+/// The size limit for a file. The largest real one, NVIDIA's table of MIG minors, has about 110 KB.
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// The largest real folder, the PCI bus of a host full of virtual functions, has a few thousand.
+/// The limit on a folder's entries. The largest real one, the PCI bus of a host with many virtual functions,
+/// has a few thousand.
 const MAX_ENTRIES: usize = 16384;
 
+/// A file could not be read, or its content is invalid.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot read {}: {cause}", path.display())]
 pub struct ReadError {
@@ -25,13 +28,15 @@ pub struct ReadError {
     pub cause: io::Error,
 }
 
+/// A read-only view of a filesystem. Its methods take paths relative to its root.
 pub struct Tree {
     root: PathBuf,
     mode: Mode,
-    /// The files that were asked for, and that the watchdog has given up on.
+    /// The files whose reads the watchdog gave up on, because they did not return.
     hung: RefCell<Vec<String>>,
 }
 
+/// Whether a tree reads real files, also records what it reads, or answers from a recording.
 enum Mode {
     Reading,
     Recording(RefCell<Transcript>),
@@ -39,23 +44,28 @@ enum Mode {
 }
 
 impl Tree {
+    /// Returns a tree that reads this machine's own files.
     pub fn live() -> Self {
         Self::at("/")
     }
 
+    /// Returns a tree that reads the files below `root`, as if that folder were `/`.
     pub fn at(root: impl Into<PathBuf>) -> Self {
         Self { root: root.into(), mode: Mode::Reading, hung: RefCell::default() }
     }
 
+    /// Returns a tree that reads the files below `root`, and records each result for
+    /// [`Self::into_transcript`].
     pub fn recording(root: &Path) -> Self {
         Self { mode: Mode::Recording(RefCell::default()), ..Self::at(root) }
     }
 
-    /// `root` is only for messages.
+    /// Returns a tree that answers from `transcript` and reads no file. `root` is used only in messages.
     pub fn replaying(root: &Path, transcript: Transcript) -> Self {
         Self { mode: Mode::Replaying(transcript.into()), ..Self::at(root) }
     }
 
+    /// Returns what this tree recorded or replayed. That is empty for a tree that only reads.
     pub fn into_transcript(self) -> Transcript {
         match self.mode {
             Mode::Reading => Transcript::default(),
@@ -63,38 +73,45 @@ impl Tree {
         }
     }
 
-    /// Every read goes through here. `None` means that there is no such file.
+    /// Calls `read` on a path under the watchdog, or replays its recorded result. Returns `None` if the path
+    /// does not exist.
+    ///
+    /// Every read goes through here, so that it can be recorded and a hang is noted. `section` selects the
+    /// part of the transcript that holds this kind of read.
     fn fetch<T: Clone>(
         &self,
         relative: &str,
-        part: fn(&mut Transcript) -> &mut transcript::Answers<T>,
+        section: fn(&mut Transcript) -> &mut transcript::Answers<T>,
         read: impl FnOnce(&Path) -> io::Result<T>,
     ) -> Result<Option<T>, ReadError> {
         let path = self.path(relative);
         let outcome = match &self.mode {
-            Mode::Replaying(transcript) => Answer::replay(part(&mut transcript.borrow_mut()).get(relative)),
+            Mode::Replaying(transcript) => {
+                Answer::replay(section(&mut transcript.borrow_mut()).get(relative))
+            }
             _ => watchdog::read(&path, read),
         };
         if outcome.as_ref().is_err_and(|error| error.to_string() == watchdog::HUNG) {
             self.hung.borrow_mut().push(relative.to_owned());
         }
         if let Mode::Recording(transcript) = &self.mode {
-            part(&mut transcript.borrow_mut())
+            section(&mut transcript.borrow_mut())
                 .extend(Answer::of(&outcome).map(|answer| (relative.to_owned(), answer)));
         }
-        unless_missing(outcome, &path)
+        none_if_missing(outcome, &path)
     }
 
-    /// Returns the first file with `part` in its path whose read has hung.
+    /// Returns the first file whose read has hung and whose path contains `part`.
     pub fn hung_file(&self, part: &str) -> Option<PathBuf> {
         self.hung.borrow().iter().find(|path| path.contains(part)).map(|path| self.path(path))
     }
 
+    /// Returns the full path of `relative`, which begins with this tree's root.
     pub fn path(&self, relative: &str) -> PathBuf {
         self.root.join(relative)
     }
 
-    /// A file's content without the white space around it, or `None` if there is no such file.
+    /// Returns a file's content without the white space around it, or `None` if there is no such file.
     pub fn text(&self, relative: &str) -> Result<Option<String>, ReadError> {
         // Some tools save sysfs files padded with NULs to their nominal size.
         let read =
@@ -102,29 +119,29 @@ impl Tree {
         self.fetch(relative, |transcript| &mut transcript.files, read)
     }
 
-    /// The first bytes of a binary file, in hexadecimal.
+    /// Returns the first `length` bytes of a binary file in hexadecimal, or `None` if they cannot be read.
     pub fn head(&self, relative: &str, length: usize) -> Option<String> {
         let read = |path: &Path| {
             let mut bytes = vec![0; length];
-            open(path)?.read_exact(&mut bytes)?;
+            open_nonblocking(path)?.read_exact(&mut bytes)?;
             Ok(bytes.iter().fold(String::new(), |text, byte| format!("{text}{byte:02x}")))
         };
         self.fetch(relative, |transcript| &mut transcript.files, read).ok()?
     }
 
-    /// A device's name in the PCI id database.
+    /// Looks up a device's name in the PCI id database.
     pub fn pci_name(&self, vendor: u16, device: u16) -> Option<String> {
         let read = |_: &Path| pci_ids::device_name(&self.root, vendor, device);
         self.fetch(&format!("pci.ids/{vendor:04x}:{device:04x}"), |transcript| &mut transcript.files, read)
             .ok()?
     }
 
-    /// For values that are nice to have: whatever goes wrong, the value is unknown.
+    /// Parses a file's content, or returns `None` on any failure. Use it for values that may be left unknown.
     pub fn value<T: FromStr>(&self, relative: &str) -> Option<T> {
         self.text(relative).ok()??.parse().ok()
     }
 
-    /// The sorted names in a folder. A missing folder is empty.
+    /// Returns the sorted names of a folder's entries. A missing folder counts as empty.
     pub fn names(&self, relative: &str) -> Result<Vec<String>, ReadError> {
         let read = |path: &Path| {
             let name =
@@ -142,12 +159,13 @@ impl Tree {
         }
     }
 
+    /// Returns the target of a symbolic link, or `None` if it is missing or cannot be read.
     pub fn link(&self, relative: &str) -> Option<PathBuf> {
         let read = |path: &Path| Ok(fs::read_link(path)?.to_string_lossy().into_owned());
         self.fetch(relative, |transcript| &mut transcript.links, read).ok()?.map(PathBuf::from)
     }
 
-    /// The error for a file that could be read but makes no sense.
+    /// Returns the error for a file whose content is invalid or missing. `problem` says what is wrong.
     pub fn malformed(&self, relative: &str, problem: impl Into<String>) -> ReadError {
         ReadError {
             path: self.path(relative),
@@ -156,30 +174,33 @@ impl Tree {
     }
 }
 
-/// A small file's content, or `None` if there is no such file.
+/// Returns the content of a small text file, or `None` if there is no such file.
 pub fn read_text(path: &Path) -> Result<Option<String>, ReadError> {
-    unless_missing(read_limited(path, MAX_FILE_BYTES), path)
+    none_if_missing(read_limited(path, MAX_FILE_BYTES), path)
 }
 
+/// Reads a UTF-8 text file, and fails if it is larger than `max_bytes`.
 pub fn read_limited(path: &Path, max_bytes: u64) -> io::Result<String> {
     let text = String::from_utf8(read_bytes(path, max_bytes)?);
     text.map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8 text"))
 }
 
+/// Reads a file's bytes, and fails if there are more than `max_bytes`.
 pub fn read_bytes(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(2048);
-    if open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 > max_bytes {
+    if open_nonblocking(path)?.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 > max_bytes {
         return Err(io::Error::other(format!("it is larger than the limit of {} MiB", max_bytes >> 20)));
     }
     Ok(bytes)
 }
 
-/// A FIFO in a file's place must not hang a daemon.
-fn open(path: &Path) -> io::Result<fs::File> {
+/// Opens a file for reading without blocking, so that a FIFO in its place cannot hang a daemon.
+fn open_nonblocking(path: &Path) -> io::Result<fs::File> {
     fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }
 
-fn unless_missing<T>(result: io::Result<T>, path: &Path) -> Result<Option<T>, ReadError> {
+/// Turns a "not found" error into `None`, and adds `path` to any other error.
+fn none_if_missing<T>(result: io::Result<T>, path: &Path) -> Result<Option<T>, ReadError> {
     match result {
         Ok(value) => Ok(Some(value)),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),

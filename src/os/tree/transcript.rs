@@ -1,11 +1,11 @@
-//! Everything that was read from a tree, with the outcome, so that it can be read again elsewhere.
+//! A record of everything that was read from a tree, so that the reads can be replayed on another machine.
 
 use std::collections::BTreeMap;
 use std::io;
 
 use serde::{Deserialize, Serialize};
 
-/// By path relative to `/`. What is not here did not exist.
+/// The result of each read of a file, a folder or a link. A path that is not listed did not exist.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Transcript {
     pub files: Answers<String>,
@@ -13,8 +13,10 @@ pub struct Transcript {
     pub links: Answers<String>,
 }
 
+/// The results of one kind of read, by path relative to `/`.
 pub type Answers<T> = BTreeMap<String, Answer<T>>;
 
+/// The recorded result of one read.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Answer<T> {
@@ -23,7 +25,8 @@ pub enum Answer<T> {
 }
 
 impl<T: Clone> Answer<T> {
-    /// `None` for what does not exist.
+    /// Converts the result of a read into its record. Returns `None` for a missing path, which is not
+    /// recorded.
     pub fn of(outcome: &io::Result<T>) -> Option<Self> {
         match outcome {
             Ok(content) => Some(Self::Content(content.clone())),
@@ -32,6 +35,7 @@ impl<T: Clone> Answer<T> {
         }
     }
 
+    /// Converts a record back into the result of the read. No record means that the path was not found.
     pub fn replay(answer: Option<&Self>) -> io::Result<T> {
         match answer {
             Some(Self::Content(content)) => Ok(content.clone()),
