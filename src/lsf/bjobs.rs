@@ -1,8 +1,9 @@
-//! Asks mbatchd, the one authority on what a job reserved.
+//! Runs `bjobs` to ask LSF's master daemon, mbatchd, about a job. It is the only authority on what a job
+//! reserved.
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::{ToSocketAddrs, UdpSocket};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
@@ -12,62 +13,96 @@ use std::process::Command;
 use serde::Deserialize;
 
 use super::protocol::JobId;
-use super::{PATIENCE, fork};
+use super::{PATIENCE, volclava};
 use crate::config::LsfConfig;
 use crate::ffi;
 use crate::os::deadline;
 use crate::os::process::Process;
+use crate::os::tree::ReadError;
 
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
-const LOCATIONS: [&str; 4] = ["LSF_ENVDIR", "LSF_SERVERDIR", "LSF_BINDIR", "LSF_LIBDIR"];
+/// The environment variables that say where LSF is installed. `bjobs` is given no others.
+const FOLDER_VARIABLES: [&str; 4] = ["LSF_ENVDIR", "LSF_SERVERDIR", "LSF_BINDIR", "LSF_LIBDIR"];
 
+/// Why `bjobs` could not be found or run, or gave no usable answer.
+#[derive(Debug, thiserror::Error)]
+pub enum BjobsError {
+    #[error("lsf.user names no user: {0}")]
+    NoSuchUser(String),
+    #[error(transparent)]
+    Unreadable(#[from] ReadError),
+    #[error("cannot tell where LSF's commands are")]
+    CommandsNotFound,
+    #[error("LSF_BINDIR is not set")]
+    BindirNotSet,
+    #[error("cannot ask {}: {cause}", program.display())]
+    CannotRun { program: PathBuf, cause: io::Error },
+    #[error("{0} is an array, not a job")]
+    IsArray(String),
+    /// `message` is the first line that `bjobs` wrote to standard error.
+    #[error("bjobs gave no record of job {id}: {message}")]
+    NoRecord { id: String, message: String },
+    #[error("its resource requirement is missing from bjobs -UF, or imitated there")]
+    NoRequirement,
+    #[error("internal error")]
+    Panicked,
+}
+
+/// What `bjobs` reports about one job. The fields have the names of its output columns.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "UPPERCASE")]
 pub struct Record {
     pub user: String,
+    /// The job's state, such as `RUN` or `PEND`.
     pub stat: String,
     pub exec_host: String,
+    /// The resource requirement that LSF dispatched the job with.
     pub effective_resreq: String,
+    /// The message that `bjobs` gives instead of the other fields if the query failed.
     error: String,
 }
 
+/// The output of `bjobs -json`.
 #[derive(Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 struct Listing {
     records: Vec<Record>,
 }
 
-/// Where LSF says that a job runs.
+/// Whether a host on which LSF runs a job is this host.
 #[derive(Debug, PartialEq)]
 pub enum Location {
     Here,
     Elsewhere,
-    /// The name cannot be looked up. It may be ours, or that of a group of hosts.
+    /// The name cannot be resolved. It may be this host's, or that of a group of hosts.
     Unknown,
 }
 
 impl Record {
-    /// From `4*a.example:b`.
+    /// Returns the host names in `exec_host`, which is a list such as `4*a.example:b`.
     fn hosts(&self) -> impl Iterator<Item = &str> {
         self.exec_host.split([':', ' ']).filter_map(|entry| entry.rsplit('*').next())
     }
 
+    /// Whether the job runs on more than one host.
     pub fn spans_hosts(&self) -> bool {
         self.hosts().any(|host| Some(host) != self.hosts().next())
     }
 
-    /// Says where its first host is, on which LSF starts the job.
+    /// Returns whether the job's first host, on which LSF starts it, is this host.
     pub fn location(&self) -> Location {
         self.hosts().next().map_or(Location::Unknown, Location::of)
     }
 
+    /// Whether any of the job's hosts is this host, or has a name that cannot be resolved.
     pub fn may_include_this_host(&self) -> bool {
         self.hosts().any(|host| Location::of(host) != Location::Elsewhere)
     }
 }
 
 impl Location {
-    /// Compares `host` with the kernel's name for this host, and with this host's addresses.
+    /// Decides whether `host` names this host. It does if it matches the kernel's host name, ignoring the
+    /// domain, or if it resolves to an address that a socket here can be bound to.
     fn of(host: &str) -> Self {
         let short = |name: &str| name.split('.').next().unwrap_or_default().to_ascii_lowercase();
         if host.is_empty() {
@@ -77,11 +112,11 @@ impl Location {
             return Self::Here;
         }
         let addresses = (host, 0).to_socket_addrs().into_iter().flatten();
-        let failures: Vec<_> =
+        let bind_errors: Vec<_> =
             addresses.map(|address| UdpSocket::bind(address).err().map(|error| error.kind())).collect();
-        if failures.contains(&None) {
+        if bind_errors.contains(&None) {
             Self::Here
-        } else if failures.contains(&Some(ErrorKind::AddrNotAvailable)) {
+        } else if bind_errors.contains(&Some(ErrorKind::AddrNotAvailable)) {
             Self::Elsewhere
         } else {
             Self::Unknown
@@ -89,103 +124,113 @@ impl Location {
     }
 }
 
+/// The `bjobs` command of one LSF installation, and how to run it.
 #[derive(Clone)]
 pub struct Bjobs {
     program: PathBuf,
-    locations: BTreeMap<&'static str, PathBuf>,
+    /// The values of `FOLDER_VARIABLES`.
+    folders: BTreeMap<&'static str, PathBuf>,
+    /// The user and group ids to run it with, or `None` for those of this process.
     user: Option<(u32, u32)>,
-    is_fork: bool,
+    is_volclava: bool,
 }
 
 impl Bjobs {
-    /// For the service: the installation that `sbatchd` runs from, asked as its administrator. IBM bars
-    /// root, and the job's owner could tamper with a process of theirs.
-    pub fn beside(sbatchd: &Process, config: &LsfConfig) -> Result<Self, String> {
-        let mut locations: BTreeMap<_, PathBuf> =
-            LOCATIONS.into_iter().filter_map(|name| Some((name, sbatchd.variable(name)?.into()))).collect();
-        locations.extend(sbatchd.argument_after("-d").map(|folder| ("LSF_ENVDIR", folder.into())));
+    /// Finds the `bjobs` of the installation that `sbatchd` runs from, for use by the service.
+    ///
+    /// It will run as `lsf.user`, or else as the owner of lsf.conf, who is LSF's administrator. IBM's LSF
+    /// refuses root, and the job's owner could tamper with a process that ran as them.
+    pub fn beside(sbatchd: &Process, config: &LsfConfig) -> Result<Self, BjobsError> {
+        let mut folders: BTreeMap<_, PathBuf> = FOLDER_VARIABLES
+            .into_iter()
+            .filter_map(|name| Some((name, sbatchd.variable(name)?.into())))
+            .collect();
+        folders.extend(sbatchd.argument_after("-d").map(|folder| ("LSF_ENVDIR", folder.into())));
 
-        let settings =
-            locations.get("LSF_ENVDIR").map_or(Path::new("/etc"), PathBuf::as_path).join("lsf.conf");
+        let lsf_conf = folders.get("LSF_ENVDIR").map_or(Path::new("/etc"), PathBuf::as_path).join("lsf.conf");
         let user = match &config.user {
-            Some(name) => {
-                ffi::user_and_group(name).ok_or_else(|| format!("lsf.user names no user: {name}"))?
-            }
-            None => fs::metadata(&settings)
+            Some(name) => ffi::user_and_group(name).ok_or_else(|| BjobsError::NoSuchUser(name.clone()))?,
+            None => fs::metadata(&lsf_conf)
                 .map(|file| (file.uid(), file.gid()))
-                .map_err(|error| format!("cannot read {}: {error}", settings.display()))?,
+                .map_err(|cause| ReadError { path: lsf_conf, cause })?,
         };
-        let beside = || Some(sbatchd.program()?.parent()?.with_file_name("bin"));
-        let folder = locations
-            .get("LSF_BINDIR")
-            .cloned()
-            .or_else(beside)
-            .ok_or("cannot tell where LSF's commands are")?;
-        Self { program: folder.join("bjobs"), locations, user: Some(user), is_fork: false }.identified()
+        let beside_sbatchd = || Some(sbatchd.program()?.parent()?.with_file_name("bin"));
+        let folder =
+            folders.get("LSF_BINDIR").cloned().or_else(beside_sbatchd).ok_or(BjobsError::CommandsNotFound)?;
+        Self { program: folder.join("bjobs"), folders, user: Some(user), is_volclava: false }
+            .detect_volclava()
     }
 
-    /// For a job's own hook, which can fool only itself.
-    pub fn from_environment() -> Result<Self, String> {
-        let found =
-            LOCATIONS.into_iter().filter_map(|name| Some((name, PathBuf::from(std::env::var_os(name)?))));
-        let locations: BTreeMap<_, _> = found.collect();
-        let program = locations.get("LSF_BINDIR").ok_or("LSF_BINDIR is not set")?.join("bjobs");
-        Self { program, locations, user: None, is_fork: false }.identified()
+    /// Finds `bjobs` through this process's environment, for use by a job's own hook. The job controls that
+    /// environment, but can only mislead itself by changing it.
+    pub fn from_environment() -> Result<Self, BjobsError> {
+        let found = FOLDER_VARIABLES
+            .into_iter()
+            .filter_map(|name| Some((name, PathBuf::from(std::env::var_os(name)?))));
+        let folders: BTreeMap<_, _> = found.collect();
+        let program = folders.get("LSF_BINDIR").ok_or(BjobsError::BindirNotSet)?.join("bjobs");
+        Self { program, folders, user: None, is_volclava: false }.detect_volclava()
     }
 
-    fn identified(self) -> Result<Self, String> {
+    /// Runs `bjobs -V`, and notes whether the installation is volclava rather than IBM's LSF.
+    fn detect_volclava(self) -> Result<Self, BjobsError> {
         let (stdout, stderr) = self.run(&["-V"])?;
-        Ok(Self { is_fork: fork::is_named_in(&(stdout + &stderr)), ..self })
+        Ok(Self { is_volclava: volclava::is_named_in(&(stdout + &stderr)), ..self })
     }
 
-    /// `None` if LSF does not know the job.
-    pub fn job(&self, id: JobId) -> Result<Option<Record>, String> {
+    /// Asks LSF about the job `id`. Returns `None` if LSF does not know it.
+    pub fn job(&self, id: JobId) -> Result<Option<Record>, BjobsError> {
         let id = id.to_string();
-        if self.is_fork {
-            return self.job_of_fork(&id);
+        if self.is_volclava {
+            return self.job_from_volclava(&id);
         }
         // Without -X, bjobs prints the name of a condensed host group in place of the host's.
         self.record(&["-X"], "user stat exec_host effective_resreq", &id)
     }
 
-    fn job_of_fork(&self, id: &str) -> Result<Option<Record>, String> {
-        let (record, long) = std::thread::scope(|scope| {
-            let long = scope.spawn(|| self.run(&["-UF", id]));
-            (self.record(&[], "user stat exec_host", id), long.join())
+    /// Asks volclava about the job `id`. Its JSON output lacks the requirement and the later hosts, so those
+    /// come from `bjobs -UF`, which runs at the same time.
+    fn job_from_volclava(&self, id: &str) -> Result<Option<Record>, BjobsError> {
+        let (record, long_form) = std::thread::scope(|scope| {
+            let long_form = scope.spawn(|| self.run(&["-UF", id]));
+            (self.record(&[], "user stat exec_host", id), long_form.join())
         });
         let Some(mut record) = record? else { return Ok(None) };
-        let (long, _) = long.map_err(|_| "internal error")??;
-        record.effective_resreq = fork::requirement(&long)
-            .ok_or("its resource requirement is missing from bjobs -UF, or imitated there")?
-            .to_owned();
-        record.exec_host.extend(fork::hosts(&long).map(|host| format!(":{host}")));
+        let (long_form, _) = long_form.map_err(|_| BjobsError::Panicked)??;
+        record.effective_resreq =
+            volclava::requirement(&long_form).ok_or(BjobsError::NoRequirement)?.to_owned();
+        record.exec_host.extend(volclava::hosts(&long_form).map(|host| format!(":{host}")));
         Ok(Some(record))
     }
 
-    fn record(&self, options: &[&str], fields: &str, id: &str) -> Result<Option<Record>, String> {
+    /// Runs `bjobs -json` for the given output `fields` of one job, and parses the answer. Returns `None` if
+    /// LSF does not know the job.
+    fn record(&self, options: &[&str], fields: &str, id: &str) -> Result<Option<Record>, BjobsError> {
         let (stdout, stderr) = self.run(&[options, &["-json", "-o", fields, id]].concat())?;
         let is_unknown = |message: &str| message.contains("is not found");
         match serde_json::from_str(&stdout).map(|listing: Listing| <[Record; 1]>::try_from(listing.records)) {
             Ok(Ok([record])) if record.error.is_empty() => Ok(Some(record)),
             Ok(Ok([record])) if is_unknown(&record.error) => Ok(None),
-            Ok(Err(records)) if records.len() > 1 => Err(format!("{id} is an array, not a job")),
+            Ok(Err(records)) if records.len() > 1 => Err(BjobsError::IsArray(id.to_owned())),
             _ if is_unknown(&stderr) => Ok(None),
-            _ => Err(format!(
-                "bjobs gave no record of job {id}: {}",
-                stderr.lines().next().unwrap_or_default()
-            )),
+            _ => Err(BjobsError::NoRecord {
+                id: id.to_owned(),
+                message: stderr.lines().next().unwrap_or_default().to_owned(),
+            }),
         }
     }
 
-    /// With an empty environment, since most of LSF's settings can be overridden there.
-    fn run(&self, arguments: &[&str]) -> Result<(String, String), String> {
+    /// Runs `bjobs` with a timeout, and returns its standard output and standard error. The environment has
+    /// only `FOLDER_VARIABLES`, since other variables can override most of LSF's settings.
+    fn run(&self, arguments: &[&str]) -> Result<(String, String), BjobsError> {
         let mut command = Command::new(&self.program);
-        command.args(arguments).env_clear().envs(&self.locations).current_dir("/");
+        command.args(arguments).env_clear().envs(&self.folders).current_dir("/");
         if let Some((user, group)) = self.user {
             command.uid(user).gid(group);
         }
         let output = deadline::output(&mut command, PATIENCE, MAX_OUTPUT_BYTES);
-        let output = output.map_err(|error| format!("cannot ask {}: {error}", self.program.display()))?;
+        let output =
+            output.map_err(|cause| BjobsError::CannotRun { program: self.program.clone(), cause })?;
         Ok((
             String::from_utf8_lossy(&output.stdout).into_owned(),
             String::from_utf8_lossy(&output.stderr).into_owned(),
@@ -199,7 +244,7 @@ mod tests {
 
     #[test]
     fn a_job_that_starts_elsewhere_may_still_include_this_host() {
-        // 192.0.2.1 is set aside for documentation, so no host has it.
+        // 192.0.2.1 is reserved for documentation, so no host has that address.
         let on = |hosts: &str| Record { exec_host: hosts.to_owned(), ..Record::default() };
         assert_eq!(on("4*192.0.2.1:127.0.0.1").location(), Location::Elsewhere);
         assert!(on("4*192.0.2.1:127.0.0.1").may_include_this_host());

@@ -167,7 +167,8 @@ pub fn ledger_job(id: JobId, first: &Process) -> Job {
 }
 
 pub fn reserved(record: &Record) -> Result<Reservation, String> {
-    let reservation = requirement::reservation(&record.effective_resreq)?;
+    let reservation =
+        requirement::reservation(&record.effective_resreq).map_err(|error| error.to_string())?;
     if !reservation.is_empty() && record.spans_hosts() {
         return Err("a job that spans hosts cannot reserve GPUs; add span[hosts=1]".to_owned());
     }

@@ -4,7 +4,7 @@
 use std::process::Command;
 
 use super::bjobs::Bjobs;
-use super::protocol::{self, JobId, SOCKET};
+use super::protocol::{self, AskError, JobId};
 use super::{Outcome, PATIENCE, granting};
 use crate::discover;
 use crate::fence::Hierarchy;
@@ -32,10 +32,11 @@ pub fn pre_exec(node: &Node) -> Outcome<()> {
     // A site may have made this hook root's, and then the environment must not choose a program.
     let may_run_commands = !rustix::process::geteuid().is_root();
     let outcome = match protocol::ask(Some(id)) {
-        Ok(answer) => answer,
-        Err(_) if !discover::may_have_gpus() => Ok(()),
-        Err(_) if may_run_commands && needs_no_service(id, node).unwrap_or(false) => Ok(()),
-        Err(error) => Err(format!("the service at {SOCKET} does not answer: {error}")),
+        Err(AskError::NoAnswer(_)) if !discover::may_have_gpus() => Ok(()),
+        Err(AskError::NoAnswer(_)) if may_run_commands && needs_no_service(id, node).unwrap_or(false) => {
+            Ok(())
+        }
+        outcome => outcome,
     };
     if let (Err(reason), Some(folder), true) = (&outcome, std::env::var_os("LSF_BINDIR"), may_run_commands) {
         // `bjobs -l` shows the message. volclava has no bpost.

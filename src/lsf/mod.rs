@@ -10,7 +10,6 @@ mod earlier;
 pub mod elim;
 #[allow(unsafe_code)]
 mod entry;
-mod fork;
 mod granting;
 pub mod hooks;
 pub(crate) mod protocol;
@@ -18,6 +17,7 @@ mod requirement;
 pub mod resources;
 pub mod service;
 pub mod site_config;
+mod volclava;
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! The service's socket. A caller sends a job id on one line, and gets one line back.
+//! The protocol between a job's hooks and the service. A hook sends a job id as one line over a Unix socket,
+//! and the service replies with one line.
 
 use std::fmt;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -9,12 +10,14 @@ use super::PATIENCE;
 
 pub const SOCKET: &str = "/run/gpufence/lsf.sock";
 const MAX_LINE_BYTES: u64 = 4096;
+/// The reply that lets a job start. Any other reply is the reason why it may not.
 const GO_AHEAD: &str = "go";
 
+/// The id of an LSF job, written `123`, or `123[4]` for an element of a job array.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct JobId {
     pub number: u64,
-    /// In an array; 0 for any other job.
+    /// The job's index in its array, or 0 if it is not part of one.
     pub index: u32,
 }
 
@@ -44,28 +47,46 @@ impl FromStr for JobId {
         let (number, index) =
             text.strip_suffix(']').and_then(|text| text.split_once('[')).unwrap_or((text, "0"));
         let id = Self { number: number.parse().map_err(drop)?, index: index.parse().map_err(drop)? };
-        // To bjobs, 0 means all jobs.
+        // Job 0 is refused, because to bjobs that number means all jobs.
         if id.number == 0 { Err(()) } else { Ok(id) }
     }
 }
 
-/// The inner error is the service's reason why the job cannot start now. `None` is a task of no job.
-pub fn ask(job: Option<JobId>) -> io::Result<Result<(), String>> {
-    let mut stream = UnixStream::connect(SOCKET)?;
-    stream.set_read_timeout(Some(3 * PATIENCE))?;
-    // The service may have answered and closed already.
-    let _ = stream.write_all(format!("{}\n", job.map(|id| id.to_string()).unwrap_or_default()).as_bytes());
-    match read_line(&stream)? {
-        answer if answer == GO_AHEAD => Ok(Ok(())),
-        reason => Ok(Err(reason)),
-    }
+/// Why the service did not let a job start.
+#[derive(Debug, thiserror::Error)]
+pub enum AskError {
+    /// The service's own reason why the job cannot start now.
+    #[error("{0}")]
+    Refused(String),
+    #[error("the service at {SOCKET} does not answer: {0}")]
+    NoAnswer(io::Error),
 }
 
-pub fn answer(mut stream: &UnixStream, outcome: Result<(), String>) {
-    let line = outcome.err().as_deref().unwrap_or(GO_AHEAD).replace(char::is_control, " ");
+/// Asks the service to fence `job`, and waits until it says that the job may start. `None` stands for a task
+/// that belongs to no job, such as one of `lsrun`.
+pub fn ask(job: Option<JobId>) -> Result<(), AskError> {
+    let request = job.map(|id| id.to_string()).unwrap_or_default();
+    let reply = send_request(&request).map_err(AskError::NoAnswer)?;
+    if reply == GO_AHEAD { Ok(()) } else { Err(AskError::Refused(reply)) }
+}
+
+/// Connects to the service, sends it the line `request`, and returns the line that it replies with.
+fn send_request(request: &str) -> io::Result<String> {
+    let mut stream = UnixStream::connect(SOCKET)?;
+    stream.set_read_timeout(Some(3 * PATIENCE))?;
+    // A failed write is no error, since the service may have answered and closed the connection already.
+    let _ = stream.write_all(format!("{request}\n").as_bytes());
+    read_line(&stream)
+}
+
+/// Sends the service's reply: the go-ahead, or the error as a single line of at most 1000 characters.
+pub fn answer(mut stream: &UnixStream, outcome: Result<(), impl fmt::Display>) {
+    let line = outcome.map_or_else(|error| error.to_string(), |()| GO_AHEAD.to_owned());
+    let line = line.replace(char::is_control, " ");
     let _ = stream.write_all(format!("{line:.1000}\n").as_bytes());
 }
 
+/// Reads one line of limited length, and returns it without the line break. Fails if the line is incomplete.
 pub fn read_line(stream: &UnixStream) -> io::Result<String> {
     let mut line = String::new();
     BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line)?;

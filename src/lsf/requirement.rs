@@ -1,14 +1,39 @@
-//! Reads our resources out of a job's effective requirement, and refuses what it does not understand.
+//! Reads a job's GPU reservation out of its effective resource requirement. A form that we do not understand
+//! is refused, never guessed at.
 
 use std::collections::BTreeMap;
 
 use super::resources::TYPE_PREFIX;
 
-/// How many units of each resource.
+/// The number of units that a job reserved, by the name of their LSF resource.
 pub type Reservation = BTreeMap<String, usize>;
 
-/// The error says what is wrong, in the submitter's terms.
-pub fn reservation(requirement: &str) -> Result<Reservation, String> {
+/// What is wrong with a job's resource requirement, worded for the user who submitted it.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum RequirementError {
+    #[error("alternatives (||) in rusage[] cannot reserve GPUs")]
+    Alternatives,
+    #[error("{name} cannot have a {keyword}: a unit is held for the whole job")]
+    TimeLimited { name: String, keyword: String },
+    #[error("{0} is reserved twice")]
+    ReservedTwice(String),
+    #[error("{name} is reserved per host, not by /{method}")]
+    NotPerHost { name: String, method: String },
+    #[error("{name}={number} is a fraction; reserve whole units")]
+    Fraction { name: String, number: String },
+    #[error("{name}={number} is not a number of units")]
+    NotANumber { name: String, number: String },
+    #[error("a compound or alternative resource requirement cannot reserve GPUs")]
+    Compound,
+    #[error("a unknown form of resource requirement cannot reserve GPUs")]
+    UnknownForm,
+    #[error("{0}[ is not closed")]
+    Unclosed(String),
+}
+
+/// Returns how many units of each GPU resource the `rusage[]` sections of `requirement` reserve. A requirement
+/// that does not mention our resources reserves nothing, and is never refused.
+pub fn reservation(requirement: &str) -> Result<Reservation, RequirementError> {
     let mut reservation = Reservation::new();
     if !requirement.contains(TYPE_PREFIX) {
         return Ok(reservation);
@@ -18,58 +43,59 @@ pub fn reservation(requirement: &str) -> Result<Reservation, String> {
         .filter(|(name, body)| *name == "rusage" && body.contains(TYPE_PREFIX));
     for (_, usage) in usages {
         if usage.contains("||") {
-            return Err("alternatives (||) in rusage[] cannot reserve GPUs".to_owned());
+            return Err(RequirementError::Alternatives);
         }
-        // A duration covers what stands between the same commas.
         for group in usage.split(',') {
-            let settings: Vec<_> =
-                group.split(':').map(|item| item.split_once('=').unwrap_or((item, ""))).collect();
-            for (name, amount) in settings.iter().map(|(name, amount)| (name.trim(), amount.trim())) {
-                if !name.starts_with(TYPE_PREFIX) {
-                    continue;
-                }
-                if let Some((key, _)) =
-                    settings.iter().find(|(key, _)| ["duration", "decay"].contains(&key.trim()))
-                {
-                    return Err(format!(
-                        "{name} cannot have a {}: a unit is held for the whole job",
-                        key.trim()
-                    ));
-                }
-                if reservation.insert(name.to_owned(), count(name, amount)?).is_some() {
-                    return Err(format!("{name} is reserved twice"));
-                }
-            }
+            add_group(group, &mut reservation)?;
         }
     }
     reservation.retain(|_, count| *count > 0);
     Ok(reservation)
 }
 
-/// LSF prints `2.00`, and IBM's may add how it is counted.
-fn count(name: &str, amount: &str) -> Result<usize, String> {
+/// Adds to `reservation` the GPU resources in one comma-separated group of an `rusage[]` section, such as
+/// `mem=4:gres_t4=2`. A `duration` or `decay` applies to its whole group, so it is refused beside a GPU resource.
+fn add_group(group: &str, reservation: &mut Reservation) -> Result<(), RequirementError> {
+    let pairs = group.split(':').map(|item| item.split_once('=').unwrap_or((item, "")));
+    let settings: Vec<_> = pairs.map(|(name, amount)| (name.trim(), amount.trim())).collect();
+    let time_limit = settings.iter().find(|(name, _)| ["duration", "decay"].contains(name));
+    for &(name, amount) in settings.iter().filter(|(name, _)| name.starts_with(TYPE_PREFIX)) {
+        if let Some(&(keyword, _)) = time_limit {
+            return Err(RequirementError::TimeLimited { name: name.into(), keyword: keyword.into() });
+        }
+        if reservation.insert(name.to_owned(), parse_count(name, amount)?).is_some() {
+            return Err(RequirementError::ReservedTwice(name.into()));
+        }
+    }
+    Ok(())
+}
+
+/// Parses the `amount` reserved of the resource `name` as a whole number of units. LSF prints it as `2.00`, and
+/// IBM's LSF may add the reservation method, as in `2.00/host`.
+fn parse_count(name: &str, amount: &str) -> Result<usize, RequirementError> {
     let (number, method) = amount.split_once('/').unwrap_or((amount, "host"));
     if !["host", "job"].contains(&method) {
-        return Err(format!("{name} is reserved per host, not by /{method}"));
+        return Err(RequirementError::NotPerHost { name: name.into(), method: method.into() });
     }
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     match whole.parse::<u16>() {
         Ok(count) if fraction.bytes().all(|digit| digit == b'0') => Ok(count.into()),
-        Ok(_) => Err(format!("{name}={number} is a fraction; reserve whole units")),
-        Err(_) => Err(format!("{name}={number} is not a number of units")),
+        Ok(_) => Err(RequirementError::Fraction { name: name.into(), number: number.into() }),
+        Err(_) => Err(RequirementError::NotANumber { name: name.into(), number: number.into() }),
     }
 }
 
-/// Splits `select[...] rusage[...]`. Brackets within quotes are text.
-fn sections(requirement: &str) -> Result<Vec<(&str, &str)>, String> {
+/// Splits a requirement such as `select[...] rusage[...]` into the name and content of each section. Brackets
+/// inside quotes count as ordinary text.
+fn sections(requirement: &str) -> Result<Vec<(&str, &str)>, RequirementError> {
     let mut sections = Vec::new();
     let mut rest = requirement.trim();
     while !rest.is_empty() {
         let named =
             rest.split_once('[').filter(|(name, _)| name.bytes().all(|byte| byte.is_ascii_lowercase()));
         let Some((name, after)) = named else {
-            let form = if requirement.contains('{') { "compound or alternative" } else { "unknown form of" };
-            return Err(format!("a {form} resource requirement cannot reserve GPUs"));
+            let is_compound = requirement.contains('{');
+            return Err(if is_compound { RequirementError::Compound } else { RequirementError::UnknownForm });
         };
         let (mut depth, mut open_quote) = (1, None);
         let end = after.find(|c| {
@@ -82,7 +108,7 @@ fn sections(requirement: &str) -> Result<Vec<(&str, &str)>, String> {
             }
             depth == 0
         });
-        let end = end.ok_or_else(|| format!("{name}[ is not closed"))?;
+        let end = end.ok_or_else(|| RequirementError::Unclosed(name.into()))?;
         sections.push((name, &after[..end]));
         rest = after[end + 1..].trim_start();
     }
@@ -126,7 +152,7 @@ mod tests {
             ("1*{rusage[gres_t4=1]} + 2*{select[big]}", "compound or alternative"),
             ("rusage[gres_t4=1", "not closed"),
         ] {
-            let error = reservation(requirement).unwrap_err();
+            let error = reservation(requirement).unwrap_err().to_string();
             assert!(error.contains(expected), "{requirement}: {error}");
         }
     }

@@ -1,13 +1,17 @@
-//! The names of our LSF resources.
+//! The names of the LSF resources that gpufence reports.
 
+/// The start of the name of each resource that counts the units of one type.
 pub const TYPE_PREFIX: &str = "gres_";
+/// The resource that has the temperature of the host's hottest GPU.
 pub const TEMPERATURE: &str = "gpufence_temp";
+/// The resource that counts the host's unhealthy units.
 pub const UNHEALTHY: &str = "gpufence_unhealthy";
 
-/// IBM allows 39 characters, and volclava one less.
+/// The longest name that a resource may have. IBM's LSF allows 39 characters, and volclava one less.
 const MAX_LENGTH: usize = 38;
 
-/// A name that is too long ends in a checksum instead.
+/// Returns the name of the resource that counts units of this type, such as `gres_a100_1g_10gb`. A name that
+/// would be too long is cut and ends in a checksum, to keep it distinct.
 pub fn of_type(type_name: &str) -> String {
     let name = format!("{TYPE_PREFIX}{}", type_name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
     if name.len() <= MAX_LENGTH {
@@ -17,6 +21,7 @@ pub fn of_type(type_name: &str) -> String {
     format!("{}_{checksum:04x}", &name[..MAX_LENGTH - 5])
 }
 
+/// Whether `name` is one of the resources that gpufence reports.
 pub fn is_ours(name: &str) -> bool {
     name.starts_with(TYPE_PREFIX) || [TEMPERATURE, UNHEALTHY].contains(&name)
 }

@@ -1,31 +1,39 @@
-//! The site's labels: the natural vnode's resources that are not consumable.
+//! Finds the site's labels: the resources of a host's natural (main) vnode that are not consumable.
 //!
-//! A child vnode inherits none, yet must match all that a chunk names in order to supply its GPU.
+//! A unit's vnode inherits none of them, yet it can supply its GPU only if it matches every label that the
+//! job's chunk names. So they must be copied to it.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+/// The names and types of PBS's own labels, which `resourcedef` does not list.
 const BUILT_IN: [(&str, &str); 2] = [("arch", "string"), ("vntype", "string_array")];
 
+/// The type and value of one resource on a vnode.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Resource {
-    /// PBS's type, such as `long`.
+    /// The resource's type in PBS, such as `long`.
     pub kind: String,
-    /// Empty for none.
+    /// The resource's value, which is empty if it is unset.
     pub value: String,
 }
 
+/// A vnode's resources, by name.
 pub type Resources = BTreeMap<String, Resource>;
 
 impl Resource {
+    /// Returns a resource of the PBS type `kind`, with `value` as text.
     pub fn new(kind: &str, value: impl ToString) -> Self {
         Self { kind: kind.to_owned(), value: value.to_string() }
     }
 }
 
-/// The name and type of each resource that can be a label. `resourcedef` has lines such as
-/// `qlist type=string_array flag=h`, where the flags `n` and `f` make a resource consumable.
+/// Returns the name and type of each resource that can be a label, given the text of PBS's `resourcedef`
+/// file.
+///
+/// That file has lines such as `qlist type=string_array flag=h`. The flags `n` and `f` make a resource
+/// consumable.
 pub fn definitions(resourcedef: &str) -> impl Iterator<Item = (&str, &str)> {
     let custom = resourcedef.lines().filter_map(|line| {
         let words: Vec<_> = line.split('#').next()?.split_whitespace().collect();

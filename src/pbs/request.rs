@@ -1,63 +1,72 @@
-//! Reads what a job asked for and what the scheduler gave it.
+//! Parses two attributes of a PBS job: `schedselect`, which is what it asked for, and `exec_vnode`, which is
+//! what the scheduler gave it. Both are lists of chunks, the sets of resources that must come from one host.
 
 use crate::config::PbsConfig;
 
-/// The vnode of a unit. The stock hook would take `host[0]` for one of its own.
+/// Returns the name of a unit's vnode, such as `host[gpu0]`. A bare number would not do, since PBS's own
+/// cgroups hook would take `host[0]` for one of its vnodes.
 pub fn vnode_of(host: &str, unit: &str) -> String {
     format!("{host}[{unit}]")
 }
 
+/// Returns the name of the unit that `vnode` stands for, or `None` if it is not a unit's vnode on `host`.
 pub fn unit_of<'a>(host: &str, vnode: &'a str) -> Option<&'a str> {
     vnode.strip_prefix(host)?.strip_prefix('[')?.strip_suffix(']').filter(|unit| unit.starts_with("gpu"))
 }
 
-/// The vnodes of all hosts that supply GPUs. Under `place=exclhost`, `exec_vnode` lists others too.
+/// Returns the vnodes, on any host, from which the job gets GPUs. Under `place=exclhost`, `exec_vnode` also
+/// lists vnodes that supply none, and those are left out.
 pub fn gpu_vnodes<'a>(exec_vnode: &'a str, names: &PbsConfig) -> Vec<&'a str> {
-    parts(exec_vnode)
-        .filter(|part| has_gpus(part, names))
-        .filter_map(|part| split(part, ':').next())
+    vnode_entries(exec_vnode)
+        .filter(|entry| has_gpus(entry, names))
+        .filter_map(|entry| split_outside_quotes(entry, ':').next())
         .collect()
 }
 
-/// The units' vnodes that supply anything, for when the name of the resource that counts GPUs is unknown.
+/// Returns the units' vnodes from which the job gets any resource. This replaces [`gpu_vnodes`] when the name
+/// of the resource that counts GPUs is unknown.
 pub fn used_unit_vnodes(exec_vnode: &str) -> Vec<&str> {
-    let supplying = parts(exec_vnode).filter_map(|part| Some(part.split_once(':')?.0));
+    let supplying = vnode_entries(exec_vnode).filter_map(|entry| Some(entry.split_once(':')?.0));
     supplying.filter(|vnode| vnode.contains("[gpu")).collect()
 }
 
-/// Whether `host` runs the job's script. Its vnodes come first.
+/// Whether `host` runs the job's script, which it does if it supplies the first chunk of `exec_vnode`.
 pub fn is_primary_host(host: &str, exec_vnode: &str) -> bool {
-    let of_host = |part: &str| part.split([':', '[']).next() == Some(host);
+    let is_on_host = |entry: &str| entry.split([':', '[']).next() == Some(host);
     let first_chunk = exec_vnode.split(')').next().unwrap_or_default();
-    parts(first_chunk).any(of_host)
+    vnode_entries(first_chunk).any(is_on_host)
 }
 
-/// Returns each vnode with what it supplies, such as `host[gpu0]:ngpus=1`.
-fn parts(exec_vnode: &str) -> impl Iterator<Item = &str> {
-    split(exec_vnode, '+').map(|part| part.trim_matches(['(', ')']))
+/// Splits `exec_vnode` into entries of one vnode and what it supplies, such as `host[gpu0]:ngpus=1`.
+fn vnode_entries(exec_vnode: &str) -> impl Iterator<Item = &str> {
+    split_outside_quotes(exec_vnode, '+').map(|entry| entry.trim_matches(['(', ')']))
 }
 
-/// The types that `schedselect` names, or `None` if some chunk takes any.
+/// Returns the GPU types that the job's `schedselect` asks for. Returns `None` if any type will do, because a
+/// chunk with GPUs names no type or no chunk has GPUs.
 pub fn wanted_types<'a>(select: &'a str, names: &PbsConfig) -> Option<Vec<&'a str>> {
-    let chunks = split(select, '+').filter(|chunk| has_gpus(chunk, names));
-    let values: Vec<_> = chunks.map(|chunk| value(chunk, &names.type_resource.0)).collect::<Option<_>>()?;
+    let chunks = split_outside_quotes(select, '+').filter(|chunk| has_gpus(chunk, names));
+    let values: Vec<_> =
+        chunks.map(|chunk| resource_value(chunk, &names.type_resource.0)).collect::<Option<_>>()?;
     Some(values.iter().flat_map(|value| value.split(',')).map(str::trim).collect())
         .filter(|_| !values.is_empty())
 }
 
+/// Whether a chunk, or a vnode's entry, has a GPU count above zero.
 fn has_gpus(chunk: &str, names: &PbsConfig) -> bool {
-    value(chunk, &names.count_resource.0)
+    resource_value(chunk, &names.count_resource.0)
         .is_some_and(|count| count.parse::<u64>().is_ok_and(|count| count > 0))
 }
 
-fn value<'a>(chunk: &'a str, resource: &str) -> Option<&'a str> {
-    let mut settings = split(chunk, ':').filter_map(|setting| setting.split_once('='));
+/// Returns the value that `chunk` gives `resource`, without quotes. The case of the name does not matter.
+fn resource_value<'a>(chunk: &'a str, resource: &str) -> Option<&'a str> {
+    let mut settings = split_outside_quotes(chunk, ':').filter_map(|setting| setting.split_once('='));
     let (_, value) = settings.find(|(name, _)| name.trim().eq_ignore_ascii_case(resource))?;
     Some(value.trim().trim_matches(['"', '\'']))
 }
 
-/// A separator within quotes is text.
-fn split(text: &str, separator: char) -> impl Iterator<Item = &str> {
+/// Splits `text` at each `separator` that is not inside single or double quotes.
+fn split_outside_quotes(text: &str, separator: char) -> impl Iterator<Item = &str> {
     let mut open_quote = None;
     text.split(move |c| {
         match open_quote {

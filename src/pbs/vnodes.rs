@@ -1,7 +1,9 @@
-//! Keeps the server's vnodes in step with the host's units.
+//! Keeps the vnodes on the PBS server in step with the host's units. Each unit has a vnode, beside the host's
+//! natural (main) vnode.
 //!
-//! Reading a vnode takes the server about 10 ms. So while nothing changes, a round reads the
-//! natural vnode and one other, in turn; after a change it reads all, until they are right.
+//! Reading a vnode takes the server about 10 ms. So while nothing changes, each periodic round reads only the
+//! natural vnode and one other, in turn. After a change, each round reads all vnodes, until they are all
+//! correct.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,56 +18,74 @@ use crate::node::outage::PREFIX as COMMENT_PREFIX;
 use crate::os::stored;
 use crate::os::tree;
 
-const MEMORY_FORMAT: u32 = 1;
+/// The version of the format in which `SavedState` is stored.
+const STATE_FORMAT: u32 = 1;
 const RESOURCE_PREFIX: &str = "resources_available.";
-const HOST: &str = "resources_available.host";
-/// Attributes that a child must share with the natural vnode, and that a hook cannot set.
+const HOST_ATTRIBUTE: &str = "resources_available.host";
+/// The attributes that bind a vnode to certain jobs. A unit's vnode must have the same values as the natural
+/// vnode, but a hook cannot set them.
 pub const BINDINGS: [&str; 2] = ["queue", "partition"];
 const MAX_NUMA_VNODES: usize = 256;
 
-/// By name. An empty value is the same as none.
+/// A vnode's attributes, by name. An empty value means the same as a missing one.
 pub type Attributes = BTreeMap<String, String>;
-/// Gives a vnode's attributes, or `None` if the server has no such vnode or does not answer.
+/// A function that asks the server for a vnode's attributes. It returns `None` if the server has no such
+/// vnode or does not answer.
 pub type Server<'a> = &'a dyn Fn(&str) -> Option<Attributes>;
 
+/// What one unit's vnode offers to jobs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
+    /// The unit's type. `None` if the offer stands for a whole GPU whose units cannot be listed.
     pub type_name: Option<String>,
+    /// Why the unit is not offered, or `None` if it is.
     pub obstacle: Option<String>,
 }
 
+/// What the server should have for this host's vnodes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Wanted {
-    /// By vnode, with those whose unit is gone until the administrator deletes them.
+    /// The offer of each unit's vnode. That of a vanished unit stays until the administrator deletes the
+    /// vnode.
     offers: BTreeMap<String, Offer>,
-    /// The host's other vnodes, which have its CPUs.
+    /// The host's vnodes that are neither the natural one nor a unit's. They hold its CPUs.
     others: BTreeSet<String>,
-    /// The natural vnode's, with an empty value for those that it has lost.
+    /// The natural vnode's labels. One that was removed from it stays here with an empty value, until the
+    /// units' vnodes have lost it too.
     labels: Resources,
+    /// The natural vnode's values for [`BINDINGS`].
     bindings: Attributes,
 }
 
-/// Kept under MoM's home, since vnodes outlive a reboot.
+/// What one round leaves for the next. It is stored under MoM's home, since vnodes outlive a reboot.
 #[derive(Default, Serialize, Deserialize)]
-struct Memory {
+struct SavedState {
     wanted: Wanted,
-    /// Whether the server was seen to have all of it.
+    /// Whether the server was seen to have everything in `wanted`.
     is_settled: bool,
+    /// The number of rounds so far, which selects the vnode to check while nothing changes.
     turn: usize,
-    /// So that each is logged once.
+    /// The problems of the last round, kept so that each is logged only once.
     problems: Vec<String>,
 }
 
+/// What this round has found on the host.
 pub struct Found<'a> {
     pub offers: BTreeMap<String, Offer>,
+    /// The vnodes that MoM listed in the hook's event.
     pub listed: &'a [String],
     pub problems: Vec<String>,
 }
 
+/// Adds to `orders` whatever the hook must set so that the host's vnodes match `found`, and saves the state
+/// for the next round.
+///
+/// If the server can be asked, only what differs there is set. Otherwise all resources are set, unless the
+/// server is down and nothing has changed.
 pub fn publish(host: &Host, names: &PbsConfig, found: Found, server: Option<Server>, orders: &mut Orders) {
     let Found { offers, listed, problems } = found;
     let path = host.mom_home.join("mom_priv/gpufence.json");
-    let before: Memory = stored::load(&path, MEMORY_FORMAT)
+    let before: SavedState = stored::load(&path, STATE_FORMAT)
         .inspect_err(|error| log::error!("{error}"))
         .ok()
         .flatten()
@@ -79,64 +99,77 @@ pub fn publish(host: &Host, names: &PbsConfig, found: Found, server: Option<Serv
     let mut is_settled = false;
     match server.map(|server| (server, server(&host.name))) {
         Some((server, Some(natural))) => {
-            wanted.follow(host, names, &natural, before.is_settled);
-            // A job can add to the list of a periodic event.
-            let is_here =
-                |vnode: &&String| server(vnode).is_some_and(|found| found.get(HOST) == natural.get(HOST));
+            wanted.copy_labels_and_bindings(host, names, &natural, before.is_settled);
+            // A job can add vnodes to a periodic event's list, so the server must confirm that they are ours.
+            let is_here = |vnode: &&String| {
+                server(vnode).is_some_and(|found| found.get(HOST_ATTRIBUTE) == natural.get(HOST_ATTRIBUTE))
+            };
             let new = listed.filter(|vnode| !before.wanted.others.contains(*vnode)).filter(is_here).cloned();
             wanted.others.extend(new.chain(numa_vnodes(&host.name, server)));
             let round = Round { host: &host.name, names, natural: &natural, server };
             is_settled = round.reconcile(&mut wanted, &before, orders);
         }
-        // The server is down, and has been told all this already.
+        // The server is down, and nothing has changed since the last orders.
         Some((_, None)) if wanted == before.wanted => {}
         _ => {
             wanted.others.extend(listed.filter(|_| server.is_none()).cloned());
             for vnode in wanted.vnodes(&host.name) {
-                wanted
-                    .resources(vnode, names)
-                    .iter()
-                    .for_each(|(name, set)| orders.push(&["resource", vnode, name, &set.kind, &set.value]));
+                for (name, resource) in wanted.resources(vnode, names) {
+                    orders.push(&["resource", vnode, &name, &resource.kind, &resource.value]);
+                }
             }
         }
     }
     wanted.log_changes(&before.wanted);
-    let memory = Memory { wanted, is_settled, turn: before.turn.wrapping_add(1), problems };
-    stored::save(&path, MEMORY_FORMAT, &memory).unwrap_or_else(|error| log::error!("{error}"));
+    let state = SavedState { wanted, is_settled, turn: before.turn.wrapping_add(1), problems };
+    stored::save(&path, STATE_FORMAT, &state).unwrap_or_else(|error| log::error!("{error}"));
 }
 
-/// The stock hook's, under `vnode_per_numa_node`.
+/// Returns the vnodes `host[0]`, `host[1]` and so on that exist on the server. PBS's own cgroups hook creates
+/// them if `vnode_per_numa_node` is set.
 fn numa_vnodes(host: &str, server: Server) -> Vec<String> {
     let names = (0..MAX_NUMA_VNODES).map(|number| vnode_of(host, &number.to_string()));
     names.take_while(|name| server(name).is_some()).collect()
 }
 
 impl Wanted {
+    /// Returns a copy of this state with the offers in `found`. An earlier offer whose unit was not found is
+    /// kept but withdrawn, with its GPU's fault as the reason if there is one.
     fn with_offers(&self, host: &Host, found: BTreeMap<String, Offer>) -> Self {
-        let (mut offers, unlisted): (BTreeMap<_, _>, BTreeMap<_, _>) =
+        let (mut offers, gpus_without_units): (BTreeMap<_, _>, BTreeMap<_, _>) =
             found.into_iter().partition(|(_, offer)| offer.type_name.is_some());
         let earlier = self.offers.iter().filter(|(vnode, _)| unit_of(&host.name, vnode).is_some());
         for (vnode, offer) in earlier {
-            let is_of = |gpu: &str| {
+            let is_vnode_of = |gpu: &str| {
                 vnode
                     .strip_prefix(gpu.trim_end_matches(']'))
                     .is_some_and(|rest| rest.starts_with([']', 'p', 'm']))
             };
-            let of_gpu =
-                unlisted.iter().find(|(gpu, _)| is_of(gpu)).and_then(|(_, gpu)| gpu.obstacle.clone());
-            let obstacle = of_gpu.unwrap_or_else(|| "the host has no such unit any more".to_owned());
+            let gpu_obstacle = gpus_without_units
+                .iter()
+                .find(|(gpu, _)| is_vnode_of(gpu))
+                .and_then(|(_, gpu)| gpu.obstacle.clone());
+            let obstacle = gpu_obstacle.unwrap_or_else(|| "the host has no such unit any more".to_owned());
             offers.entry(vnode.clone()).or_insert(Offer { obstacle: Some(obstacle), ..offer.clone() });
         }
         Self { offers, ..self.clone() }
     }
 
-    /// Takes the labels and bindings from the natural vnode.
-    fn follow(&mut self, host: &Host, names: &PbsConfig, natural: &Attributes, was_settled: bool) {
+    /// Copies the labels and bindings from the attributes of the natural vnode. `was_settled` says that the
+    /// server had everything in the last round, so that labels which were removed before then can be
+    /// forgotten.
+    fn copy_labels_and_bindings(
+        &mut self,
+        host: &Host,
+        names: &PbsConfig,
+        natural: &Attributes,
+        was_settled: bool,
+    ) {
         self.bindings = natural.clone();
         self.bindings.retain(|name, _| BINDINGS.contains(&name.as_str()));
         let definitions = match tree::read_text(&host.mom_home.join("mom_priv/hooks/resourcedef")) {
             Ok(Some(text)) => text,
-            // The server has not sent them yet.
+            // The server has not sent the resource definitions to this host yet.
             Ok(None) => return,
             Err(error) => return log::error!("{error}"),
         };
@@ -146,7 +179,7 @@ impl Wanted {
         let defined: Vec<_> = labels::definitions(&definitions)
             .filter(|(name, _)| !ours.iter().any(|own| own.eq_ignore_ascii_case(name)))
             .collect();
-        // To name a resource that the site has deleted would define it again.
+        // Forget a resource that the site has deleted, since setting it would define it again.
         self.labels.retain(|label, _| defined.iter().any(|(name, _)| name == label));
         for (name, kind) in defined {
             if let Some(value) = natural.get(&format!("{RESOURCE_PREFIX}{name}")) {
@@ -155,10 +188,13 @@ impl Wanted {
         }
     }
 
+    /// Returns the names of all the host's vnodes, the natural one first.
     fn vnodes<'a>(&'a self, host: &'a str) -> Vec<&'a str> {
         [host].into_iter().chain(self.others.iter().chain(self.offers.keys()).map(String::as_str)).collect()
     }
 
+    /// Returns the resources that `vnode` should have. A unit's vnode has the labels, its type and a GPU
+    /// count of 1, or 0 if it is not offered. Any other vnode has a count of 0 and all of the host's types.
     fn resources(&self, vnode: &str, names: &PbsConfig) -> Resources {
         let (mut resources, count, types) = match self.offers.get(vnode) {
             Some(offer) => (
@@ -166,7 +202,8 @@ impl Wanted {
                 u8::from(offer.obstacle.is_none()),
                 offer.type_name.clone().unwrap_or_default(),
             ),
-            // Each vnode that supplies part of a chunk must match the chunk's type, those with the CPUs too.
+            // Every vnode that supplies part of a chunk must match its type, even one that supplies only
+            // CPUs.
             None => {
                 let types: BTreeSet<_> =
                     self.offers.values().filter_map(|offer| offer.type_name.as_deref()).collect();
@@ -178,6 +215,7 @@ impl Wanted {
         resources
     }
 
+    /// Logs each offer that is new or differs from `before`.
     fn log_changes(&self, before: &Self) {
         for (vnode, offer) in
             self.offers.iter().filter(|(vnode, offer)| before.offers.get(*vnode) != Some(offer))
@@ -192,7 +230,7 @@ impl Wanted {
     }
 }
 
-/// A round in which the server answers.
+/// A periodic round in which the server answers, with the natural vnode's attributes as it gave them.
 struct Round<'a> {
     host: &'a str,
     names: &'a PbsConfig,
@@ -201,19 +239,21 @@ struct Round<'a> {
 }
 
 impl Round<'_> {
-    /// Says whether the server had everything.
-    fn reconcile(&self, wanted: &mut Wanted, before: &Memory, orders: &mut Orders) -> bool {
+    /// Compares the server's vnodes with `wanted`, adds the corrections to `orders`, and returns whether none
+    /// were needed. If the last round was settled and nothing has changed, only two vnodes are checked first.
+    fn reconcile(&self, wanted: &mut Wanted, before: &SavedState, orders: &mut Orders) -> bool {
         if before.is_settled && *wanted == before.wanted {
             let vnodes = wanted.vnodes(self.host);
-            let is_right =
+            let is_up_to_date =
                 |vnode| self.corrections(wanted, vnode, &self.read(vnode).unwrap_or_default()).is_empty();
-            if is_right(self.host) && is_right(vnodes[before.turn % vnodes.len()]) {
+            if is_up_to_date(self.host) && is_up_to_date(vnodes[before.turn % vnodes.len()]) {
                 return true;
             }
         }
         let found: BTreeMap<_, _> =
             wanted.vnodes(self.host).into_iter().map(|vnode| (vnode.to_owned(), self.read(vnode))).collect();
-        // What the administrator has deleted, we do not bring back unless it can be used.
+        // Forget the vnodes that the administrator has deleted. Only one whose unit is usable, or was until
+        // now, is created again.
         wanted.others.retain(|vnode| found[vnode].is_some());
         wanted.offers.retain(|vnode, offer| {
             let was_withdrawn = before.wanted.offers.get(vnode).is_some_and(|offer| offer.obstacle.is_some());
@@ -231,32 +271,37 @@ impl Round<'_> {
         is_settled
     }
 
+    /// Returns the attributes of `vnode`, and asks the server unless it is the natural vnode.
     fn read(&self, vnode: &str) -> Option<Attributes> {
         if vnode == self.host { Some(self.natural.clone()) } else { (self.server)(vnode) }
     }
 
+    /// Returns the orders that make `vnode`, whose attributes are `found`, match `wanted`. Each order is a
+    /// list of fields. They set resources and, on a unit's vnode, a comment that says why it cannot be used.
+    /// An administrator's comment is never replaced.
     fn corrections(&self, wanted: &Wanted, vnode: &str, found: &Attributes) -> Vec<Vec<String>> {
-        let has = |name: &str| found.get(name).map_or("", String::as_str);
+        let current = |name: &str| found.get(name).map_or("", String::as_str);
         let mut resources = wanted.resources(vnode, self.names);
-        resources.retain(|name, wanted| has(&format!("{RESOURCE_PREFIX}{name}")) != wanted.value);
+        resources.retain(|name, wanted| current(&format!("{RESOURCE_PREFIX}{name}")) != wanted.value);
         let order = |(name, Resource { kind, value })| {
             vec!["resource".to_owned(), vnode.to_owned(), name, kind, value]
         };
         let mut corrections: Vec<_> = resources.into_iter().map(order).collect();
 
         let Some(offer) = wanted.offers.get(vnode) else { return corrections };
-        let unbound = || {
+        let missing_binding = || {
             let (name, value) =
-                wanted.bindings.iter().find(|(name, value)| !value.is_empty() && has(name).is_empty())?;
+                wanted.bindings.iter().find(|(name, value)| !value.is_empty() && current(name).is_empty())?;
             Some(format!("it lacks the {name} of {}; in qmgr: set node {vnode} {name} = {value}", self.host))
         };
-        let comment = offer.obstacle.clone().or_else(unbound).map(|text| format!("{COMMENT_PREFIX}{text}"));
+        let comment =
+            offer.obstacle.clone().or_else(missing_binding).map(|text| format!("{COMMENT_PREFIX}{text}"));
         let comment = comment.unwrap_or_default().replace(char::is_control, " ");
-        let is_ours = has("comment").is_empty() || has("comment").starts_with(COMMENT_PREFIX);
-        // That comment marks the vnode as one to put back.
+        let may_set_comment = current("comment").is_empty() || current("comment").starts_with(COMMENT_PREFIX);
+        // If the hook took the vnode offline, its comment must stay: it marks the vnode as one to put back.
         let is_taken_offline =
-            super::offline::passing_cause(found).is_some() && has("state").contains("offline");
-        if is_ours && !is_taken_offline && has("comment") != comment.trim_end() {
+            super::offline::passing_cause(found).is_some() && current("state").contains("offline");
+        if may_set_comment && !is_taken_offline && current("comment") != comment.trim_end() {
             corrections.push(vec!["comment".to_owned(), vnode.to_owned(), comment]);
         }
         corrections

@@ -1,41 +1,47 @@
-//! A count of one GRES, as `Gres=` spells it.
+//! Reads and writes lists of Slurm's generic resources (GRES), such as `gpu:a100:2,shard:8`, and compares
+//! them with the node's hardware.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::inventory::Inventory;
 
-/// These divide GPUs, and stop slurmd if they are configured and find none.
+/// The GRES that give jobs a share of a GPU. slurmd stops if one of them is configured and finds no GPU.
 pub const SHARED: [&str; 2] = ["shard", "mps"];
 
+/// A count of one GRES, such as `gpu:a100:2`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Gres {
     pub name: String,
     pub type_name: Option<String>,
     pub count: u64,
-    /// From gres.conf.
+    /// The value of `File=` in gres.conf.
     pub files: Option<String>,
-    /// gres.conf's `Flags=explicit`: not even `--exclusive` gets it without asking.
+    /// Whether gres.conf has `Flags=explicit`, so that a job must ask for it even with `--exclusive`.
     pub is_explicit: bool,
 }
 
+/// How the GPUs in Slurm's configuration compare with the units that the node offers.
 #[derive(Debug, PartialEq)]
 pub enum Agreement {
+    /// The types and their counts match.
     Exact,
-    /// The count is right, but without types a typed request cannot be served.
+    /// The total matches, but no types are configured, so a request for a type cannot be served.
     Untyped,
     NoGpusConfigured,
-    /// With what slurm.conf says.
+    /// The types or counts differ. The text lists the GPUs that slurm.conf has.
     Differs(String),
 }
 
 impl Gres {
-    /// Reads `gpu:a100:no_consume:2,shard:1K`, and what `scontrol` adds, as in `gpu:(null):4(IDX:0,2-4)`.
+    /// Parses a list such as `gpu:a100:no_consume:2,shard:1K`. Details that `scontrol` adds, as in
+    /// `gpu:(null):4(IDX:0,2-4)`, are accepted and dropped.
     pub fn parse_list(text: &str) -> Vec<Self> {
         Self::with_details(text).map(|(gres, _)| gres).collect()
     }
 
-    /// Each with what its closing brackets hold.
+    /// Parses a list as [`Self::parse_list`] does, and pairs each GRES with the text in the brackets at its
+    /// end, such as `IDX:0,2-4`. That text is empty if there are no brackets.
     pub fn with_details(text: &str) -> impl Iterator<Item = (Self, &str)> {
         let mut is_in_brackets = false;
         let entries = text.split(move |c| {
@@ -49,6 +55,7 @@ impl Gres {
         })
     }
 
+    /// Parses one entry of the form `name[:type][:count]`. The count is 1 if it is left out.
     fn parse(text: &str) -> Option<Self> {
         let mut words = text.trim().split(':').filter(|word| !["", "no_consume", "(null)"].contains(word));
         let name = words.next()?.to_owned();
@@ -58,15 +65,18 @@ impl Gres {
         Some(Self { name, type_name, count: count.unwrap_or(1), ..Self::default() })
     }
 
+    /// Whether this is the `gpu` GRES, with a count above zero.
     pub fn is_gpu(&self) -> bool {
         self.name == "gpu" && self.count > 0
     }
 
+    /// Whether this is `shard` or `mps`, with a count above zero.
     pub fn is_shared(&self) -> bool {
         SHARED.contains(&self.name.as_str()) && self.count > 0
     }
 }
 
+/// Parses a count, which may end in `K`, `M`, `G`, `T` or `P` for a power of 1024.
 fn parse_count(text: &str) -> Option<u64> {
     let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let power = ["", "k", "m", "g", "t", "p"]
@@ -84,12 +94,13 @@ impl fmt::Display for Gres {
     }
 }
 
-/// The value of `Gres=` for this node, such as `gpu:a100_1g.10gb:7,gpu:h100:2`.
+/// Returns the value of `Gres=` that describes the node's units, such as `gpu:a100_1g.10gb:7,gpu:h100:2`.
 pub fn value(inventory: &Inventory) -> String {
-    describe(inventory.counts().into_iter().map(|(name, count)| (Some(name), count)))
+    format_gpu_counts(inventory.counts().into_iter().map(|(name, count)| (Some(name), count)))
 }
 
-fn describe<'a>(counts: impl IntoIterator<Item = (Option<&'a str>, u64)>) -> String {
+/// Formats pairs of a GPU type and a count as a GRES list.
+fn format_gpu_counts<'a>(counts: impl IntoIterator<Item = (Option<&'a str>, u64)>) -> String {
     let parts = counts.into_iter().map(|(name, count)| {
         Gres { name: "gpu".to_owned(), type_name: name.map(str::to_owned), count, ..Gres::default() }
             .to_string()
@@ -97,6 +108,7 @@ fn describe<'a>(counts: impl IntoIterator<Item = (Option<&'a str>, u64)>) -> Str
     parts.collect::<Vec<_>>().join(",")
 }
 
+/// Adds up the configured GPUs of each type. GPUs without a type are counted under `None`.
 pub fn gpus_by_type(configured: &[Gres]) -> BTreeMap<Option<&str>, u64> {
     let mut counts = BTreeMap::new();
     for gres in configured.iter().filter(|gres| gres.is_gpu()) {
@@ -106,19 +118,20 @@ pub fn gpus_by_type(configured: &[Gres]) -> BTreeMap<Option<&str>, u64> {
     counts
 }
 
-/// Fewer units than the hardware has is a disagreement too: `gpu:8` must not pass for 32 quarters.
+/// Compares the configured GPUs with the units that the node offers. Configuring too few counts as a
+/// difference as well: `gpu:8` must not pass on a node whose 8 GPUs are divided into 32 partitions.
 pub fn compare(configured: &[Gres], inventory: &Inventory) -> Agreement {
-    let wanted = gpus_by_type(configured);
+    let listed = gpus_by_type(configured);
     let found: BTreeMap<_, _> =
         inventory.counts().into_iter().map(|(name, count)| (Some(name), count)).collect();
-    if wanted.is_empty() {
+    if listed.is_empty() {
         Agreement::NoGpusConfigured
-    } else if wanted == found {
+    } else if listed == found {
         Agreement::Exact
-    } else if wanted == BTreeMap::from([(None, found.values().sum())]) {
+    } else if listed == BTreeMap::from([(None, found.values().sum())]) {
         Agreement::Untyped
     } else {
-        Agreement::Differs(describe(wanted))
+        Agreement::Differs(format_gpu_counts(listed))
     }
 }
 

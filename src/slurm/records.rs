@@ -1,4 +1,4 @@
-//! The GRES records that describe units to Slurm.
+//! Builds the GRES records that describe the node's units to Slurm.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -12,47 +12,58 @@ use crate::inventory::{DeviceFile, UnitKind, UnitRef, Vendor};
 use crate::os::stored;
 use crate::text::hostlist::HostList;
 
-const STAND_INS: &str = "/run/gpufence/missing";
+/// The folder for the stand-ins of missing device files.
+const STAND_IN_FOLDER: &str = "/run/gpufence/missing";
 
+/// One GRES record, which corresponds to a line of gres.conf.
 #[derive(Clone, Debug)]
 pub struct Record {
-    /// `gpu`, or a GRES that divides one.
+    /// The name of the GRES: `gpu`, or `shard` or `mps` for shares of a GPU.
     pub name: String,
     pub count: u64,
     pub vendor: Vendor,
     pub type_name: String,
     pub files: Vec<String>,
+    /// The CPU socket that the GPU is attached to, if known.
     pub socket: Option<Socket>,
+    /// The value of `Links=`: the number of links to each GPU record in turn, with -1 for this one.
     pub links: Option<String>,
     pub mig_uuid: Option<String>,
+    /// Whether the record has `Flags=explicit`.
     pub is_explicit: bool,
 }
 
-/// Which of a unit's files Slurm is told of. It can keep only those from the other tasks of a step;
-/// the guard closes all of them to everyone else either way.
+/// Which of a unit's device files its record lists.
+///
+/// Slurm can deny only the listed files to the other tasks of a step. The guard closes all of the unit's
+/// files to everyone else, whatever is listed.
 #[derive(Clone, Copy)]
 pub enum Files {
+    /// Only the one file that belongs to this unit alone.
     Own,
+    /// All files that computing needs.
     ForComputing,
+    /// The files that computing needs, and those display files that exist.
     All,
 }
 
-/// One record for each of `units`, in the same order, which becomes Slurm's numbering.
+/// Returns one `gpu` record for each of `units`, in the same order, which becomes Slurm's numbering.
 pub fn records(
     units: &[UnitRef],
     sockets: Option<&BTreeMap<u32, Socket>>,
     files: Files,
     configured: &[Gres],
 ) -> Vec<Record> {
-    // Equal links tell Slurm nothing, and it copies the whole table to every step.
+    // Links are left out if they are all equal: they would tell Slurm nothing, and it copies the whole table
+    // to every step.
     let mut counts = units
         .iter()
         .flat_map(|from| units.iter().map(move |to| link_count(from, to)))
         .filter(|&count| count >= 0);
     let first = counts.next();
     let do_links_differ = counts.any(|count| Some(count) != first);
-    let record = |held: &UnitRef| {
-        let UnitRef { gpu, unit } = *held;
+    let record = |unit_ref: &UnitRef| {
+        let UnitRef { gpu, unit } = *unit_ref;
         let files: Vec<_> = match files {
             Files::Own => unit.own_file().into_iter().collect(),
             Files::ForComputing => unit.files.clone(),
@@ -60,8 +71,9 @@ pub fn records(
                 unit.all_files().filter(|file| unit.files.contains(file) || file.exists()).collect()
             }
         };
-        let links = || units.iter().map(|to| link_count(held, to).to_string()).collect::<Vec<_>>().join(",");
-        let describes_it = |gres: &&Gres| {
+        let links =
+            || units.iter().map(|to| link_count(unit_ref, to).to_string()).collect::<Vec<_>>().join(",");
+        let matches_unit = |gres: &&Gres| {
             gres.is_gpu() && gres.type_name.as_ref().is_none_or(|name| *name == unit.type_name)
         };
         Record {
@@ -73,24 +85,25 @@ pub fn records(
             socket: sockets.and_then(|sockets| sockets.get(&gpu.numa_node?).cloned()),
             links: do_links_differ.then(links),
             mig_uuid: unit.uuid.clone().filter(|_| unit.kind == UnitKind::Mig),
-            is_explicit: configured.iter().filter(describes_it).any(|gres| gres.is_explicit),
+            is_explicit: configured.iter().filter(matches_unit).any(|gres| gres.is_explicit),
         }
     };
     units.iter().map(record).collect()
 }
 
-/// Gives each file that is missing, as those of a lost GPU are, a stand-in with the same device number.
+/// Creates a stand-in with the same device number for each missing device file, such as a lost GPU's, and
+/// puts its path into `records`.
 ///
-/// Slurm would leave a missing file out, and give all later units the wrong numbers. It only looks at a
-/// stand-in, which no user can open.
+/// Slurm would skip a missing file, and give all later units the wrong numbers. It only inspects a stand-in,
+/// and no user can open one.
 pub fn stand_in_for_missing_files(records: &mut [Record], units: &[UnitRef]) -> io::Result<()> {
     let missing: BTreeSet<_> =
-        units.iter().flat_map(|held| &held.unit.files).filter(|file| !file.exists()).collect();
+        units.iter().flat_map(|unit_ref| &unit_ref.unit.files).filter(|file| !file.exists()).collect();
     for file in missing {
         let (real, number) = (file.path(), file.number());
-        let stand_in = format!("{STAND_INS}{}", real.trim_start_matches("/dev"));
+        let stand_in = format!("{STAND_IN_FOLDER}{}", real.trim_start_matches("/dev"));
         let _ = fs::remove_file(&stand_in);
-        stored::make_folder(Path::new(&stand_in).parent().unwrap_or(STAND_INS.as_ref()))?;
+        stored::make_folder(Path::new(&stand_in).parent().unwrap_or(STAND_IN_FOLDER.as_ref()))?;
         mknodat(
             CWD,
             &stand_in,
@@ -105,8 +118,11 @@ pub fn stand_in_for_missing_files(records: &mut [Record], units: &[UnitRef]) -> 
     Ok(())
 }
 
-/// Copies of `records` that come through the stock plugin's merge with `AutoDetect=` unchanged. It
-/// replaces a record by a detected GPU of the same type, and sorts by the place of -1 in the links.
+/// Returns copies of `records` with a made-up type and links, so that Slurm's own GPU plugin leaves them as
+/// they are when it merges them with the result of `AutoDetect=`.
+///
+/// That merge replaces a record by a detected GPU of the same type, and sorts by the position of -1 in the
+/// links.
 pub fn disguised(records: &[Record]) -> Vec<Record> {
     let disguise = |(index, record): (usize, &Record)| {
         let links = (0..records.len()).map(|other| if other == index { "-1" } else { "0" });
@@ -116,29 +132,36 @@ pub fn disguised(records: &[Record]) -> Vec<Record> {
     records.iter().enumerate().map(disguise).collect()
 }
 
-/// Such as `shard:h100:8`. Slurm would spread one of these over GPUs of all types, and stop at two.
+/// Whether `gres` is a share that names a GPU type but no files, such as `shard:h100:8`. Slurm would spread
+/// one such entry over GPUs of all types, and stop if there were two, so [`typed_shares`] replaces them.
 pub fn is_typed_share_without_files(gres: &Gres) -> bool {
     gres.is_shared() && gres.type_name.is_some() && gres.files.is_none()
 }
 
-/// Spreads each of those over the GPUs of its type that gres.conf gives no share of their own.
-pub fn typed_shares(configured: &[Gres], gpus: &[Record]) -> Result<Vec<Record>, String> {
+/// slurm.conf has shares of a GPU type, and no GPU of that type is left for them.
+#[derive(Debug, thiserror::Error)]
+#[error("slurm.conf has {0}, but no GPU of that type is left to share")]
+pub struct NoGpuToShare(Gres);
+
+/// Turns each configured share that names a type but no files into one record per GPU. The count is spread
+/// evenly over the GPUs of that type, except those that gres.conf gives a share of their own.
+pub fn typed_shares(configured: &[Gres], gpus: &[Record]) -> Result<Vec<Record>, NoGpuToShare> {
     let mut shares = Vec::new();
-    for wanted in configured.iter().filter(|gres| is_typed_share_without_files(gres)) {
-        let listed = configured.iter().filter(|gres| gres.name == wanted.name);
+    for share in configured.iter().filter(|gres| is_typed_share_without_files(gres)) {
+        let listed = configured.iter().filter(|gres| gres.name == share.name);
         let listed: Vec<HostList> = listed.filter_map(|gres| gres.files.as_ref()?.parse().ok()).collect();
         let is_listed =
             |gpu: &Record| listed.iter().any(|files| gpu.files.iter().any(|file| files.contains(file)));
-        let of_type: Vec<_> = gpus
+        let candidates: Vec<_> = gpus
             .iter()
-            .filter(|gpu| Some(&gpu.type_name) == wanted.type_name.as_ref() && !is_listed(gpu))
+            .filter(|gpu| Some(&gpu.type_name) == share.type_name.as_ref() && !is_listed(gpu))
             .collect();
-        if of_type.is_empty() {
-            return Err(format!("slurm.conf has {wanted}, but no GPU of that type is left to share"));
+        if candidates.is_empty() {
+            return Err(NoGpuToShare(share.clone()));
         }
-        shares.extend(of_type.iter().zip(0..).map(|(&gpu, position)| Record {
-            name: wanted.name.clone(),
-            count: wanted.count.saturating_add(position) / of_type.len() as u64,
+        shares.extend(candidates.iter().zip(0..).map(|(&gpu, position)| Record {
+            name: share.name.clone(),
+            count: share.count.saturating_add(position) / candidates.len() as u64,
             links: None,
             ..gpu.clone()
         }));
@@ -147,7 +170,8 @@ pub fn typed_shares(configured: &[Gres], gpus: &[Record]) -> Result<Vec<Record>,
     Ok(shares)
 }
 
-/// Slurm weighs these when it gives a job several units, and marks a unit itself by -1.
+/// Returns the number of direct links between two units, or -1 from a unit to itself, as `Links=` requires.
+/// Slurm weighs these numbers when it gives a job several units.
 fn link_count(from: &UnitRef, to: &UnitRef) -> i64 {
     if from == to {
         -1
@@ -155,8 +179,9 @@ fn link_count(from: &UnitRef, to: &UnitRef) -> i64 {
         // MIG instances cannot use NVLink.
         0
     } else if from.gpu.pci == to.gpu.pci {
-        // No more than for a shared XGMI hive: from 24.05 on Slurm picks the least linked first,
-        // and would scatter a job over the GPUs. Among equals Slurm goes in order, which keeps siblings together.
+        // Partitions of one GPU count no more than GPUs in one XGMI hive. From 24.05 on, Slurm picks the
+        // least linked first, and would scatter a job over the GPUs. Among equals it goes in order, which
+        // keeps a GPU's partitions together.
         1
     } else {
         from.gpu.links.iter().filter(|&&peer| peer == to.gpu.pci).count() as i64
@@ -174,7 +199,7 @@ mod tests {
         let gpus = records(&node.offered(), None, Files::Own, &[]);
         let spread = |text| {
             let shares = typed_shares(&Gres::parse_list(text), &gpus)?;
-            Ok::<_, String>(
+            Ok::<_, NoGpuToShare>(
                 shares.iter().map(|share| format!("{}:{}", share.files[0], share.count)).collect::<Vec<_>>(),
             )
         };
@@ -183,7 +208,7 @@ mod tests {
             ["/dev/nvidia2:2", "/dev/nvidia1:3", "/dev/dri/renderD129:1"]
         );
         assert_eq!(spread("shard:8").unwrap().len(), 0);
-        assert!(spread("shard:t4:8").unwrap_err().contains("shard:t4:8"));
+        assert!(spread("shard:t4:8").unwrap_err().to_string().contains("shard:t4:8"));
     }
 
     #[test]

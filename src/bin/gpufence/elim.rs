@@ -1,5 +1,7 @@
-//! `elim.gpufence`, which is this command under another name. It takes no arguments, since those in
-//! `ELIMARGS` may be meant for another elim.
+//! The elim, a program that LSF's load manager (LIM) starts and reads the host's resource values from.
+//!
+//! It is this command under the name `elim.gpufence`. It ignores its arguments, since those in `ELIMARGS` may
+//! be meant for another elim.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -10,14 +12,19 @@ use gpufence::lsf::elim::Wanted;
 use gpufence::node::Node;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+/// The exit status that tells LIM that this elim has nothing to report, unless `ELIM_ABORT_VALUE` is set.
 const DEFAULT_ABORT_VALUE: u8 = 97;
-/// LSF allows one record in 15 s.
+/// The pause after the first record. LSF allows at most one record in 15 s.
 const FIRST_INTERVAL: Duration = Duration::from_secs(15);
+/// The pause after each later record, and also how long we wait for its values.
 const INTERVAL: Duration = Duration::from_secs(30);
-/// NVML gets this long for the first record, and its usual time for the others.
+/// NVML's timeout for the first record. Later records use the configured timeout.
 const FIRST_NVML_SECONDS: u64 = 1;
-const FIRST_PATIENCE: Duration = Duration::from_secs(2);
+/// How long we wait for the values of the first record.
+const FIRST_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Prints a record of the resources that LIM wants at regular intervals, until LIM closes the pipe or sends
+/// SIGTERM. Exits at once with the abort value if LIM wants none of our resources.
 pub fn main() -> ExitCode {
     let variable = |name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
     let Some(wanted) = Wanted::new(variable("LSF_RESOURCES").as_deref()) else {
@@ -26,31 +33,35 @@ pub fn main() -> ExitCode {
             .unwrap_or(DEFAULT_ABORT_VALUE)
             .into();
     };
-    // LIM may have left the signal ignored.
+    // Exit on SIGTERM, even if LIM started us with that signal ignored.
     let _ = signal_hook::flag::register_conditional_shutdown(
         signal_hook::consts::SIGTERM,
         0,
         Arc::new(true.into()),
     );
 
-    // A driver that hangs makes a record late. LSF needs one all the same, and gets one without units.
-    let (ask, asked) = mpsc::sync_channel(1);
-    let (answer, answers) = mpsc::channel();
+    // Another thread measures, since a driver can hang. LSF needs a record on time, so if the values are late
+    // it gets one without units.
+    let (request_sender, requests) = mpsc::sync_channel(1);
+    let (record_sender, records) = mpsc::channel();
     let to_read = wanted.clone();
-    std::thread::spawn(move || asked.iter().try_for_each(|is_first| answer.send(read(&to_read, is_first))));
-    let (mut patience, mut interval) = (FIRST_PATIENCE, FIRST_INTERVAL);
+    std::thread::spawn(move || {
+        requests.iter().try_for_each(|is_first| record_sender.send(measure(&to_read, is_first)))
+    });
+    let (mut timeout, mut interval) = (FIRST_TIMEOUT, FIRST_INTERVAL);
     loop {
-        let _ = ask.try_send(patience == FIRST_PATIENCE);
-        let newest = answers.recv_timeout(patience).map(|record| answers.try_iter().last().unwrap_or(record));
+        let _ = request_sender.try_send(timeout == FIRST_TIMEOUT);
+        let newest = records.recv_timeout(timeout).map(|record| records.try_iter().last().unwrap_or(record));
         let record = newest.unwrap_or_else(|_| wanted.blank_record());
-        if io::stdout().write_all(record.as_bytes()).is_err() || !is_still_read_after(interval) {
+        if io::stdout().write_all(record.as_bytes()).is_err() || !sleep_while_pipe_is_open(interval) {
             return ExitCode::SUCCESS;
         }
-        (patience, interval) = (INTERVAL, INTERVAL);
+        (timeout, interval) = (INTERVAL, INTERVAL);
     }
 }
 
-fn read(wanted: &Wanted, is_first: bool) -> String {
+/// Examines the node's GPUs and returns one record for LIM. The first record gives NVML a shorter timeout.
+fn measure(wanted: &Wanted, is_first: bool) -> String {
     let mut node = Node::for_daemon();
     if is_first {
         node.config.nvidia.shorten_timeout(FIRST_NVML_SECONDS);
@@ -58,8 +69,8 @@ fn read(wanted: &Wanted, is_first: bool) -> String {
     wanted.record(&node)
 }
 
-/// Waits, unless LIM closes the pipe meanwhile.
-fn is_still_read_after(interval: Duration) -> bool {
+/// Sleeps for `interval` and returns true, or returns false as soon as LIM closes our standard output.
+fn sleep_while_pipe_is_open(interval: Duration) -> bool {
     let (deadline, stdout) = (Instant::now() + interval, io::stdout());
     while let Some(left) = deadline.checked_duration_since(Instant::now()) {
         if poll(&mut [PollFd::new(&stdout, PollFlags::empty())], Timespec::try_from(left).ok().as_ref())

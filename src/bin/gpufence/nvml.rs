@@ -1,4 +1,5 @@
-//! The one process that loads NVML. It prints a report and ends.
+//! The subcommand that queries NVIDIA's library, NVML, prints a report in JSON and exits. No other process of
+//! ours loads NVML.
 
 mod device;
 
@@ -20,9 +21,10 @@ use rustix::fs::{FlockOperation, flock};
 
 use crate::output;
 
-/// Locked by a process that could not end because a thread of it is stuck in the driver.
-const STUCK: &str = "/run/gpufence/nvml-stuck.lock";
-/// The caller needs the report by its deadline.
+/// A file that a query locks if it timed out. The lock lasts until that process ends, which it cannot do
+/// while one of its threads is stuck in the driver.
+const STUCK_LOCK: &str = "/run/gpufence/nvml-stuck.lock";
+/// The part of the timeout that is kept for printing, so that the caller has the report by its deadline.
 const TIME_TO_REPORT: Duration = Duration::from_millis(400);
 const MAX_GPUS: u32 = 256;
 
@@ -44,26 +46,41 @@ pub struct Arguments {
     detach: bool,
 }
 
+/// Why NVML gave no list of GPUs.
+#[derive(Debug, thiserror::Error)]
+enum StartError {
+    /// Holds the dynamic loader's error.
+    #[error("cannot load the NVML library ({0}); install it, or set nvidia.library")]
+    Load(Box<dyn std::error::Error>),
+    #[error("NVML does not start: {0}")]
+    Init(NvmlError),
+    #[error("NVML cannot count the GPUs: {0}")]
+    Count(NvmlError),
+}
+
+/// A message from one of the threads that query NVML.
 enum Finding {
-    /// So many further findings will follow.
+    /// NVML has started, and one more finding will follow for each of this many GPUs.
     Started(usize),
     Gpu(Box<gpufence::discover::nvml::DeviceReport>),
     Failure(String),
 }
 
+/// Queries NVML, prints the report and ends the process. With `--detach`, starts a new process to do that and
+/// returns at once.
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     if arguments.detach {
         let passed_on = std::env::args_os().skip(2).filter(|argument| argument != "--detach");
         Command::new("/proc/self/exe").arg0("gpufence").arg(SUBCOMMAND).args(passed_on).spawn()?;
         return Ok(ExitCode::SUCCESS);
     }
-    // Only root can open it, so no user can keep the node's GPUs from being seen.
-    let open = || {
+    // Only root can open the lock file, so that no user can hide the node's GPUs by locking it.
+    let open_lock = || {
         gpufence::os::stored::make_run_folder()
-            .and_then(|()| File::options().append(true).create(true).mode(0o600).open(STUCK))
+            .and_then(|()| File::options().append(true).create(true).mode(0o600).open(STUCK_LOCK))
     };
-    let stuck = arguments.unless_stuck.then(open).and_then(Result::ok);
-    let (report, is_complete) = if stuck.as_ref().is_some_and(is_locked) {
+    let stuck_lock = arguments.unless_stuck.then(open_lock).and_then(Result::ok);
+    let (report, is_complete) = if stuck_lock.as_ref().is_some_and(stays_locked) {
         (
             Report::failure("the driver does not answer: an earlier query is still stuck in it".to_owned()),
             true,
@@ -71,37 +88,43 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     } else {
         gather(arguments)
     };
-    if let Some(stuck) = stuck.as_ref().filter(|_| !is_complete) {
-        let _ = flock(stuck, FlockOperation::LockShared);
+    if let Some(stuck_lock) = stuck_lock.as_ref().filter(|_| !is_complete) {
+        let _ = flock(stuck_lock, FlockOperation::LockShared);
     }
     output::print(&(serde_json::to_string(&report)? + "\n"))?;
-    // Not `exit`, which would run the library's destructors. Shutting NVML down can take as long as starting it.
+    // This skips the library's destructors, since shutting NVML down can take as long as starting it.
     signal_hook::low_level::exit(0)
 }
 
-/// A process that merely timed out holds the lock only for the moment that it takes to end.
-fn is_locked(file: &File) -> bool {
+/// Whether another process keeps `file` locked for 200 ms, which shows that it is stuck in the driver. A
+/// query that merely timed out holds the lock only for the moment that it takes to exit.
+fn stays_locked(file: &File) -> bool {
     (0..20).all(|_| {
         let is_held = flock(file, FlockOperation::NonBlockingLockExclusive)
             .and_then(|()| flock(file, FlockOperation::Unlock))
             .is_err();
-        is_held.then(|| std::thread::sleep(Duration::from_millis(10))).is_some()
+        if is_held {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        is_held
     })
 }
 
-/// Also says whether every call has returned.
+/// Collects what NVML says about the GPUs until the timeout. Returns the report, and whether every call into
+/// NVML has returned.
 fn gather(arguments: &Arguments) -> (Report, bool) {
     let deadline = Instant::now() + Duration::from_secs(arguments.timeout).saturating_sub(TIME_TO_REPORT);
     let (sender, findings) = mpsc::channel();
     let (library, only) = (arguments.library.clone(), arguments.only.clone());
     std::thread::spawn(move || {
-        start(library, only, &sender).unwrap_or_else(|error| _ = sender.send(Finding::Failure(error)))
+        start_queries(library, only, &sender)
+            .unwrap_or_else(|error| _ = sender.send(Finding::Failure(error.to_string())))
     });
 
-    let (mut report, mut awaited) = (Report::default(), 1);
-    while awaited > 0 {
+    let (mut report, mut outstanding) = (Report::default(), 1);
+    while outstanding > 0 {
         match findings.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-            Ok(Finding::Started(count)) => awaited += count,
+            Ok(Finding::Started(count)) => outstanding += count,
             Ok(Finding::Gpu(device)) => report.devices.push(*device),
             Ok(Finding::Failure(error)) => report.errors.push(error),
             Err(_) => {
@@ -109,28 +132,28 @@ fn gather(arguments: &Arguments) -> (Report, bool) {
                 break;
             }
         }
-        awaited -= 1;
+        outstanding -= 1;
     }
     report.devices.sort_by_key(|device| device.pci);
     report.errors.sort_unstable();
     report.errors.dedup();
-    (report, awaited == 0)
+    (report, outstanding == 0)
 }
 
-/// Each GPU gets a thread, so that one which blocks a call does not hide the others.
-fn start(library: PathBuf, only: Vec<PciAddress>, sender: &mpsc::Sender<Finding>) -> Result<(), String> {
+/// Loads NVML and starts a query of each GPU in `only`, or of all GPUs if it is empty. The results go to
+/// `sender`. Each GPU has its own thread, so that one which blocks a call does not hide the others.
+fn start_queries(
+    library: PathBuf,
+    only: Vec<PciAddress>,
+    sender: &mpsc::Sender<Finding>,
+) -> Result<(), StartError> {
     let nvml = Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {
-        NvmlError::LibloadingError(cause) => {
-            format!("cannot load the NVML library ({cause}); install it, or set nvidia.library")
-        }
-        error => format!("NVML does not start: {error}"),
+        NvmlError::LibloadingError(cause) => StartError::Load(cause.into()),
+        error => StartError::Init(error),
     })?;
     let nvml = Arc::new(std::mem::ManuallyDrop::new(nvml));
     let count = match only.len() {
-        0 => {
-            nvml.device_count().map_err(|error| format!("NVML cannot count the GPUs: {error}"))?.min(MAX_GPUS)
-                as usize
-        }
+        0 => nvml.device_count().map_err(StartError::Count)?.min(MAX_GPUS) as usize,
         count => count,
     };
     let _ = sender.send(Finding::Started(count));

@@ -255,8 +255,11 @@ impl<F: Fn()> Slurmd<'_, F> {
         let mut gpus = records::records(units, sockets.as_ref(), files, &self.configured);
         records::stand_in_for_missing_files(&mut gpus, units)
             .map_err(|error| format!("a device file is missing, and no stand-in can be made: {error}"))?;
-        let shares =
-            if gpus.is_empty() { Vec::new() } else { records::typed_shares(&self.configured, &gpus)? };
+        let shares = if gpus.is_empty() {
+            Vec::new()
+        } else {
+            records::typed_shares(&self.configured, &gpus).map_err(|error| error.to_string())?
+        };
 
         self.set_gpus(&records::disguised(&gpus));
         (self.stock_load)();

@@ -1,20 +1,27 @@
-//! All that the code knows of volclava, an open descendant of LSF: its `bjobs -o` has no requirement,
-//! and only the first of a job's hosts.
+//! Reads the output of `bjobs -UF` under volclava, an open-source descendant of LSF. This is needed because
+//! its `bjobs -o` gives no resource requirement, and only the first of a job's hosts.
 
+/// The heading of the last section of `bjobs -UF`, which has the job's resource requirement.
 const HEADING: &str = "\n RESOURCE REQUIREMENT DETAILS:\n";
 
+/// Whether `version`, the output of `bjobs -V`, comes from volclava.
 pub fn is_named_in(version: &str) -> bool {
     version.to_ascii_lowercase().contains("volclava")
 }
 
-/// From `Started on 2 Hosts/Processors <a> <b>;`. A job that imitates this can only have itself refused.
+/// Returns the hosts that `bjobs -UF` lists in a line such as `Started on 2 Hosts/Processors <a> <b>;`. A job
+/// that imitates such a line gains nothing: it can only get itself refused.
 pub fn hosts(long_form: &str) -> impl Iterator<Item = &str> {
     let lists =
         long_form.split(" Hosts/Processors ").skip(1).filter_map(|rest| rest.split([';', ',', '\n']).next());
     lists.flat_map(|list| list.split_whitespace().map_while(|host| host.strip_prefix('<')?.strip_suffix('>')))
 }
 
-/// The job's name and command are printed too, with any line ends. They can repeat the heading but not remove it.
+/// Returns the job's effective resource requirement from the output of `bjobs -UF`, or `None` if it is
+/// missing or may be forged.
+///
+/// The output includes the job's name and command, which can contain line breaks. They can repeat the heading
+/// but cannot remove the real one, so it must appear exactly once.
 pub fn requirement(long_form: &str) -> Option<&str> {
     let [_, details] = long_form.split(HEADING).collect::<Vec<_>>()[..] else { return None };
     let [_combined, effective] = details.trim_end().lines().collect::<Vec<_>>()[..] else { return None };
