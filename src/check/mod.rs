@@ -1,12 +1,13 @@
-//! Holds the hardware, the kernel and a scheduler's configuration against each other.
+//! `gpufence check`: compares a scheduler's configuration with the node's hardware, and tests the fence.
 //!
-//! What could not be read is a finding too, so that no findings means that all was seen to be fine.
+//! Anything that could not be read is reported as a finding too. So an empty list of findings means that
+//! everything was examined and is correct.
 
 mod finding;
-pub mod jobs_first;
 pub mod lsf;
 pub mod node;
 pub mod pbs;
+pub mod running_jobs;
 pub mod slurm;
 
 use std::path::PathBuf;
@@ -15,10 +16,12 @@ use crate::inventory::Inventory;
 use crate::node::Node;
 pub use finding::{Finding, Severity, Step};
 
-/// This machine.
-pub struct Subject {
+/// The machine that is being checked.
+pub struct Host {
+    /// The node, with gpufence's configuration.
     pub node: Node,
+    /// The GPUs that were discovered for this check.
     pub inventory: Inventory,
-    /// Of gpufence's installation.
+    /// The prefix under which gpufence is installed, such as `/usr`.
     pub prefix: PathBuf,
 }

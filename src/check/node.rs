@@ -1,10 +1,10 @@
-//! What must hold on any node, whatever schedules it. No scheduler is asked.
+//! The checks that apply to every node, whichever scheduler it runs. They do not contact a scheduler.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::finding::{Finding, Kind, Severity, Step, advice, error, other, run, unchecked};
-use super::{Subject, jobs_first};
+use super::finding::{Finding, Kind, Severity, Step, advice, error, manual, run, unchecked};
+use super::{Host, running_jobs};
 use crate::config::{self, ConfigError};
 use crate::fence::verify::{self, DeviceFiles};
 use crate::fence::{Cgroup, FenceError, Hierarchy, Version, denial};
@@ -31,27 +31,33 @@ const TRIAL: Kind = error("fence-fails", "jobs are refused, and a Slurm node dra
 const TRIAL_UNCHECKED: Kind = unchecked("fence-unchecked");
 const SLURMD: Kind = error("slurmd-outdated", "the node drains, or offers no GPU");
 
-const SECOND_LOOK_DELAY: Duration = Duration::from_millis(100);
+/// How long we wait before testing a job's fence a second time, after the first test failed.
+const RECHECK_DELAY: Duration = Duration::from_millis(100);
 
-pub fn of_config(error: &ConfigError) -> Finding {
-    let cure = other("Correct it; docs/configuration.md lists the keys.");
+/// Turns an error in loading gpufence's own configuration file into a finding.
+pub fn config_error(error: &ConfigError) -> Finding {
+    let fix = manual("Correct it; docs/configuration.md lists the keys.");
     match error {
         ConfigError::Malformed { path, line, problem } => {
-            CONFIG.at(format!("{}:{line}", path.display()), problem, cure)
+            CONFIG.at(format!("{}:{line}", path.display()), problem, fix)
         }
-        ConfigError::Unreadable(error) => CONFIG.at(error.path.display(), &error.cause, cure),
+        ConfigError::Unreadable(error) => CONFIG.at(error.path.display(), &error.cause, fix),
     }
 }
 
-pub fn findings(subject: &Subject) -> Vec<Finding> {
-    let inventory = &subject.inventory;
-    let mut findings = unhealthy(inventory);
-    let repartition = || other("If that is not meant, partition the GPU anew.");
+/// Runs all checks of the node: the GPUs' health, the device files, the snapshot, what slurmd registered, the
+/// ledger and the fences. The last two are skipped on a node without GPUs, and only root can test fences.
+pub fn findings(host: &Host) -> Vec<Finding> {
+    let inventory = &host.inventory;
+    let mut findings = check_gpu_health(inventory);
+    findings.extend(inventory.warnings.iter().map(|warning| {
+        INCOMPLETE.at("hardware", warning, manual("If that is not intended, partition the GPU again."))
+    }));
+    findings.extend(check_device_files(inventory));
+    findings.extend(check_snapshot());
+    let slurmd_problem = Registration::trouble(inventory).filter(|_| !host.node.config.slurm.is_audit());
     findings
-        .extend(inventory.warnings.iter().map(|warning| INCOMPLETE.at("hardware", warning, repartition())));
-    findings.extend(device_files(inventory).into_iter().chain(snapshot()));
-    let of_slurmd = Registration::trouble(inventory).filter(|_| !subject.node.config.slurm.is_audit());
-    findings.extend(of_slurmd.map(|trouble| SLURMD.at("slurmd", trouble, run("systemctl restart slurmd"))));
+        .extend(slurmd_problem.map(|problem| SLURMD.at("slurmd", problem, run("systemctl restart slurmd"))));
     if inventory.is_empty() {
         return findings;
     }
@@ -61,70 +67,73 @@ pub fn findings(subject: &Subject) -> Vec<Finding> {
             Ok(entry) => entries.push(entry),
             Err(error) => findings.push(
                 LEDGER
-                    .at(error.path.display(), &error, other("Make sure that its job has ended."))
+                    .at(error.path.display(), &error, manual("Make sure that its job has ended."))
                     .then(run(format!("rm {}", quoted(&error.path.to_string_lossy())))),
             ),
         }
     }
     if rustix::process::geteuid().is_root() {
-        findings.extend(
-            entries.iter().filter(|entry| !entry.is_unfenced).filter_map(|entry| job(entry, inventory)),
-        );
-        findings.extend(trial(inventory).err().map(|error| match error {
-            busy if busy.is_timeout() => TRIAL_UNCHECKED.at("kernel", busy, other("Try again.")),
-            error => TRIAL.at("kernel", error, other("Remove the cause. A fence needs a writable /run, and either cgroup v1's devices controller or cgroup v2 with bpf().")),
-        }));
+        let fenced_jobs = entries.iter().filter(|entry| !entry.is_unfenced);
+        findings.extend(fenced_jobs.filter_map(|entry| check_job_fence(entry, inventory)));
+        findings.extend(check_trial_fence(inventory));
     } else {
         findings.push(TRIAL_UNCHECKED.at(
             "kernel",
-            "only root can try a fence, or those of running jobs",
-            other("Run this as root."),
+            "only root can test a new fence, or the fences of running jobs",
+            manual("Run this as root."),
         ));
     }
     findings
 }
 
-/// What the health check has seen but takes nothing out of service for.
-pub fn doubts(subject: &Subject) -> Vec<Finding> {
-    let unchecked = |kind| Kind { severity: Severity::Unchecked, ..kind };
-    let of_config = subject.node.config.mistake.iter();
-    let of_config =
-        of_config.map(|mistake| unchecked(CONFIG).at(config::DEFAULT_PATH, mistake, other("Correct it.")));
-    let of_gpus = subject.inventory.gpus.iter().filter(|gpu| gpu.is_offered()).filter_map(|gpu| {
-        let problem =
-            format!("{} fails if the next check sees this too: {}", gpu.name, gpu.suspicion.as_ref()?);
-        Some(unchecked(UNHEALTHY).at("hardware", problem, other("Check again.")))
-    });
-    of_config.chain(of_gpus).collect()
+/// Reports the problems that the health check mentions but takes nothing out of service for: a mistake in the
+/// configuration file, and a GPU fault that counts only if the next check sees it too.
+pub fn unconfirmed_problems(host: &Host) -> Vec<Finding> {
+    let as_unchecked = |kind| Kind { severity: Severity::Unchecked, ..kind };
+    let mut findings = Vec::new();
+    if let Some(mistake) = &host.node.config.mistake {
+        findings.push(as_unchecked(CONFIG).at(config::DEFAULT_PATH, mistake, manual("Correct it.")));
+    }
+    for gpu in host.inventory.gpus.iter().filter(|gpu| gpu.is_offered()) {
+        if let Some(suspicion) = &gpu.suspicion {
+            let problem = format!("{} fails if the next check sees this too: {suspicion}", gpu.name);
+            findings.push(as_unchecked(UNHEALTHY).at("hardware", problem, manual("Check again.")));
+        }
+    }
+    findings
 }
 
-fn unhealthy(inventory: &Inventory) -> Vec<Finding> {
-    let of_node =
-        inventory.faults.iter().map(|fault| UNHEALTHY.at("hardware", fault, other("Remove the cause.")));
-    let of_gpus = inventory.gpus_by_fault().into_iter().map(|(problem, gpus)| Finding {
+/// Reports each fault of the node's hardware. GPUs with the same fault share one finding.
+fn check_gpu_health(inventory: &Inventory) -> Vec<Finding> {
+    let node_faults =
+        inventory.faults.iter().map(|fault| UNHEALTHY.at("hardware", fault, manual("Remove the cause.")));
+    let gpu_faults = inventory.gpus_by_fault().into_iter().map(|(problem, gpus)| Finding {
         kind: UNHEALTHY,
         place: "hardware".to_owned(),
         problem,
-        cure: repair_or_withhold(&gpus),
+        fix: repair_or_withhold_steps(&gpus),
     });
-    of_node.chain(of_gpus).collect()
+    node_faults.chain(gpu_faults).collect()
 }
 
-/// The steps come in an order that costs no running job.
-fn repair_or_withhold(gpus: &[&Gpu]) -> Vec<Step> {
-    let is_on_them = |entry: &Entry| entry.gpus.iter().any(|held| gpus.iter().any(|gpu| gpu.pci == held.pci));
-    let wait =
-        jobs_first::names(is_on_them).map(|jobs| other(format!("Before you reset it, wait for {jobs}.")));
+/// Lists the steps for GPUs that share a fault: wait for their jobs, then repair the GPUs or withhold them.
+/// Taken in this order, the steps kill no running job.
+fn repair_or_withhold_steps(gpus: &[&Gpu]) -> Vec<Step> {
+    let uses_these_gpus =
+        |entry: &Entry| entry.gpus.iter().any(|held| gpus.iter().any(|gpu| gpu.pci == held.pci));
+    let wait = running_jobs::names(uses_these_gpus)
+        .map(|jobs| manual(format!("Before you reset it, wait for {jobs}.")));
     let names: Vec<_> = gpus.iter().map(|gpu| gpu.name.as_str()).collect();
     let repair = match gpus[0].outlook {
         Outlook::Damaged => format!(
             "Repair it. Then resume the node under Slurm, or run `gpufence resume {}` under PBS and LSF.",
             names.join(" ")
         ),
-        Outlook::MayPass => "If it does not pass, mend the cooling or reset the GPU.".to_owned(),
+        Outlook::MayPass => "If the fault does not go away, repair the cooling or reset the GPU.".to_owned(),
         Outlook::NeedsSetUp => "Remove the cause.".to_owned(),
     };
-    // A name or an address would withhold a healthy GPU on each other node that shares the file.
+    // Prefer the UUID. Other nodes may share the configuration file, and there a name or a PCI address would
+    // withhold a healthy GPU.
     let selectors: Vec<_> = gpus.iter().map(|gpu| format!("{:?}", gpu.uuid_or_address())).collect();
     let scope = if gpus.iter().all(|gpu| gpu.uuid.is_some()) { "" } else { " on this node alone" };
     let withhold = format!(
@@ -132,38 +141,47 @@ fn repair_or_withhold(gpus: &[&Gpu]) -> Vec<Step> {
         selectors.join(", "),
         config::DEFAULT_PATH
     );
-    wait.into_iter().chain([other(repair), other(withhold)]).collect()
+    wait.into_iter().chain([manual(repair), manual(withhold)]).collect()
 }
 
-fn device_files(inventory: &Inventory) -> Option<Finding> {
+/// Reports the device files of offered units that are missing from `/dev` or have the wrong device number.
+fn check_device_files(inventory: &Inventory) -> Option<Finding> {
     let needed: BTreeSet<_> =
         inventory.offered().iter().flat_map(|held| held.unit.files.iter().copied()).collect();
     let (present, missing): (Vec<DeviceFile>, Vec<_>) = needed.into_iter().partition(|file| file.exists());
-    let remake = |&file: &DeviceFile| {
-        let (path, number) = (file.path(), file.number());
-        let folder = path.rsplit_once('/').unwrap_or_default().0;
-        // The site may keep the files to one group.
-        let access =
-            match present.iter().find(|like| like.number().major == number.major).map(|like| like.path()) {
-                Some(like) => format!("chown --reference={like} {path} && chmod --reference={like} {path}"),
-                None => format!("chmod 666 {path}"),
-            };
-        run(format!(
-            "mkdir -p {folder} && rm -f {path} && mknod {path} c {} {} && {access}",
-            number.major, number.minor
-        ))
-    };
+    if missing.is_empty() {
+        return None;
+    }
     let paths: Vec<_> = missing.iter().map(|file| file.path()).collect();
-    let problem = format!("missing, or with the wrong device number: {}", some_of(&paths));
-    (!missing.is_empty()).then(|| Finding {
+    Some(Finding {
         kind: DEVICE_FILE,
         place: "/dev".to_owned(),
-        problem,
-        cure: missing.iter().map(remake).collect(),
+        problem: format!("missing, or with the wrong device number: {}", some_of(&paths)),
+        fix: missing.iter().map(|&file| recreate_device_file_step(file, &present)).collect(),
     })
 }
 
-fn snapshot() -> Option<Finding> {
+/// Makes the step that creates `file` again with `mknod`.
+///
+/// The owner and mode are copied from one of the `present` files with the same major number, if there is one,
+/// because the site may restrict its GPUs to one group.
+fn recreate_device_file_step(file: DeviceFile, present: &[DeviceFile]) -> Step {
+    let (path, number) = (file.path(), file.number());
+    let folder = path.rsplit_once('/').unwrap_or_default().0;
+    let similar_file = present.iter().find(|other| other.number().major == number.major);
+    let set_access = match similar_file.map(|other| other.path()) {
+        Some(similar) => format!("chown --reference={similar} {path} && chmod --reference={similar} {path}"),
+        None => format!("chmod 666 {path}"),
+    };
+    run(format!(
+        "mkdir -p {folder} && rm -f {path} && mknod {path} c {} {} && {set_access}",
+        number.major, number.minor
+    ))
+}
+
+/// Reports a snapshot of the node that cannot be read or no longer matches the GPUs' layout. Having no
+/// snapshot is not a mistake.
+fn check_snapshot() -> Option<Finding> {
     let problem = match node::snapshot() {
         Ok(saved) => saved?.layout.check_live().err()?.to_string(),
         Err(error) => error.to_string(),
@@ -171,57 +189,78 @@ fn snapshot() -> Option<Finding> {
     Some(STALE.at(SNAPSHOT, problem, run("gpufence run true")))
 }
 
-fn job(entry: &Entry, inventory: &Inventory) -> Option<Finding> {
+/// Tests the fence of one running job, and reports it if the fence is broken or cannot be tested. A failure
+/// counts only if a second test fails too, and the job is neither starting nor ended.
+fn check_job_fence(entry: &Entry, inventory: &Inventory) -> Option<Finding> {
     let as_granted = entry.as_granted(inventory);
-    let look = || look_at_fence(entry, &Grant::of_all(&as_granted));
-    // A fence that is being made, or a job that is ending, looks wrong for a moment.
-    look().err()?;
-    std::thread::sleep(SECOND_LOOK_DELAY);
-    let error = look().err().filter(|_| entry.is_live() && !ledger::is_starting(&entry.job))?;
+    let test_fence = || verify_job_fence(entry, &Grant::of_all(&as_granted));
+    // A fence looks broken for a moment while it is being made, or while its job is ending.
+    test_fence().err()?;
+    std::thread::sleep(RECHECK_DELAY);
+    let error = test_fence().err().filter(|_| entry.is_live() && !ledger::is_starting(&entry.job))?;
     let (job, id) = (&entry.job, quoted(&entry.job.id));
     let FenceError::DoesNotHold(breaches) = error else {
-        return Some(JOB_UNCHECKED.at(job, format!("{job}: {error}"), other("Try again when it runs.")));
+        return Some(JOB_UNCHECKED.at(job, format!("{job}: {error}"), manual("Try again when it runs.")));
     };
-    let end = match job.scheduler {
+    let stop_command = match job.scheduler {
         Scheduler::Slurm => format!("scancel {id}"),
         Scheduler::Pbs => format!("qrerun {id}"),
         Scheduler::Lsf => format!("brequeue {id}"),
         Scheduler::Run => format!("kill {id}"),
     };
-    Some(BROKEN_FENCE.at(job, format!("for {job}, {breaches}"), run(end)))
+    Some(BROKEN_FENCE.at(job, format!("for {job}, {breaches}"), run(stop_command)))
 }
 
-/// Checks that the job's processes are inside its fence, and that no foreign file opens there.
-fn look_at_fence(entry: &Entry, grant: &Grant) -> Result<(), FenceError> {
+/// Verifies that the job's processes are inside its fence, and that no device file outside `grant` can be
+/// opened from the job's cgroups.
+fn verify_job_fence(entry: &Entry, grant: &Grant) -> Result<(), FenceError> {
     let hierarchy = Hierarchy::find()?;
     if let Some((leader, _)) = lifted::leaders_outside(&hierarchy, entry).first() {
         return Err(FenceError::DoesNotHold(format!("process {} is outside its fence", leader.pid)));
     }
     let files = DeviceFiles::find()?;
-    let observe = |seat: &Cgroup| {
-        if seat.version == Version::V2 {
-            // The fence binds all that is below it alike, and only a cgroup with processes can be entered.
-            return seat
+    let observe = |cgroup: &Cgroup| {
+        if cgroup.version == Version::V2 {
+            // On cgroup v2 the fence applies equally to all descendants, and only a cgroup that has processes
+            // can be entered. So probe the first such cgroup.
+            return cgroup
                 .inhabited()
                 .next()
                 .map_or(Ok(Vec::new()), |inside| files.observe_inside(&inside, grant));
         }
-        let still =
+        // Keep Slurm from trying to remove the cgroup while our probe is inside it.
+        let slurm_lock =
             (entry.job.scheduler == Scheduler::Slurm).then(|| cgroups::hold_still(&hierarchy)).transpose();
-        let _still = still.map_err(|cause| FenceError::Kernel {
+        let _slurm_lock = slurm_lock.map_err(|cause| FenceError::Kernel {
             action: "lock",
             path: hierarchy.top().path,
             cause,
         })?;
-        files.observe_in_passing(seat, &hierarchy.top(), grant)
+        files.observe_in_passing(cgroup, &hierarchy.top(), grant)
     };
-    entry.cgroups().filter(|seat| seat.is_populated()).try_for_each(|seat| {
-        // A task may hold less than its job, so only what opens counts.
-        let foreign: Vec<_> = observe(seat)?.into_iter().filter(|file| !file.granted).collect();
+    entry.cgroups().filter(|cgroup| cgroup.is_populated()).try_for_each(|cgroup| {
+        // A task may hold fewer units than its job, so a granted file that does not open is no mistake.
+        let foreign: Vec<_> = observe(cgroup)?.into_iter().filter(|file| !file.granted).collect();
         verify::require_no_breach(&grant.emptied(), &foreign)
     })
 }
 
-fn trial(inventory: &Inventory) -> Result<(), LedgerError> {
+/// Builds and tests a fence for an imaginary job, and reports it if that fails. A timeout only means that the
+/// fence could not be tested.
+fn check_trial_fence(inventory: &Inventory) -> Option<Finding> {
+    let error = build_trial_fence(inventory).err()?;
+    Some(if error.is_timeout() {
+        TRIAL_UNCHECKED.at("kernel", error, manual("Try again."))
+    } else {
+        let fix = manual(
+            "Remove the cause. A fence needs a writable /run, and either cgroup v1's devices controller or cgroup v2 with bpf().",
+        );
+        TRIAL.at("kernel", error, fix)
+    })
+}
+
+/// Admits a job that has no units and no processes, and removes it again. That exercises the ledger and the
+/// kernel as a real job would.
+fn build_trial_fence(inventory: &Inventory) -> Result<(), LedgerError> {
     admission::try_out(&denial::outside(Hierarchy::find()?.own_cgroup()?), inventory)
 }

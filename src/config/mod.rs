@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::inventory::{Gpu, Inventory, PciAddress};
 use crate::os::tree::{self, ReadError};
-use crate::text::hostlist::{self, HostList};
+use crate::text::hostlist::HostList;
 
 pub use last_good::Mistake;
 
@@ -81,7 +81,7 @@ pub struct SlurmConfig {
 impl SlurmConfig {
     /// Whether stock Slurm is left in charge of this node.
     pub fn is_audit(&self) -> bool {
-        self.audit && !self.enforce_on.contains(&hostlist::short_host_name())
+        self.audit && !self.enforce_on.contains(&crate::os::host_name::short_host_name())
     }
 }
 

@@ -1,4 +1,4 @@
-//! The stanzas that a site adds to LSF's configuration for a host's types.
+//! Writes the stanzas that a site adds to LSF's configuration for the GPU types of a host.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,21 +6,40 @@ use std::path::Path;
 use super::resources::{self, TEMPERATURE, UNHEALTHY};
 use crate::inventory::Inventory;
 
-/// The folder with the elim and the hooks, below the prefix of the installation.
+/// The folder with our elim and hooks, relative to the installation prefix.
 pub const FILES: &str = "lib/gpufence/lsf";
 
-/// For each queue: a key, our value, and the part by which it is recognised in a site's own.
-pub fn queue_settings(prefix: &Path) -> [(&'static str, String, &'static str); 2] {
+/// A setting that every queue in lsb.queues needs.
+pub struct QueueSetting {
+    pub key: &'static str,
+    pub value: String,
+    /// The part of `value` by which we recognise it when a site has combined it with a value of its own.
+    pub marker: &'static str,
+}
+
+/// Returns the `PRE_EXEC` and `JOB_STARTER` settings for a gpufence that is installed under `prefix`.
+pub fn queue_settings(prefix: &Path) -> [QueueSetting; 2] {
     let prefix = prefix.display();
     [
-        ("PRE_EXEC", format!("{prefix}/bin/gpufence lsf pre-exec"), "gpufence lsf pre-exec"),
-        ("JOB_STARTER", format!(". {prefix}/{FILES}/starter.sh; %USRCMD"), "lsf/starter.sh"),
+        QueueSetting {
+            key: "PRE_EXEC",
+            value: format!("{prefix}/bin/gpufence lsf pre-exec"),
+            marker: "gpufence lsf pre-exec",
+        },
+        QueueSetting {
+            key: "JOB_STARTER",
+            value: format!(". {prefix}/{FILES}/starter.sh; %USRCMD"),
+            marker: "lsf/starter.sh",
+        },
     ]
 }
 
+/// Returns the text that `gpufence config lsf` prints: the stanzas for each of LSF's files, and the commands
+/// that install our parts on an execution host.
 pub fn stanzas(inventory: &Inventory, prefix: &Path) -> String {
     let files = prefix.join(FILES).display().to_string();
-    let queue = queue_settings(prefix).map(|(key, value, _)| format!("{key} = {value}\n")).concat();
+    let queue =
+        queue_settings(prefix).map(|QueueSetting { key, value, .. }| format!("{key} = {value}\n")).concat();
     let types: BTreeMap<_, _> =
         inventory.counts().into_keys().map(|name| (resources::of_type(name), name)).collect();
     let width = types.keys().map(String::len).chain([UNHEALTHY.len()]).max().unwrap_or_default();

@@ -4,6 +4,7 @@ pub mod budget;
 pub(crate) mod deadline;
 #[allow(unsafe_code)]
 pub(crate) mod fork;
+pub mod host_name;
 pub mod lock;
 pub mod process;
 #[allow(unsafe_code)]

@@ -1,10 +1,12 @@
-//! Where this host's PBS is, by `/etc/pbs.conf`.
+//! Reads this host's PBS settings from the environment and `/etc/pbs.conf`.
 
 use std::path::PathBuf;
 
 use crate::text::lines;
 
-/// `name` is `PBS_EXEC` or the like. For commands that a person runs, since the environment has a say.
+/// Returns a PBS setting such as `PBS_EXEC`, from the environment or else from pbs.conf.
+///
+/// Use it only in commands that a person runs, because it trusts the environment.
 pub fn get(name: &str) -> Option<String> {
     std::env::var(name).ok().or_else(|| {
         let path = PathBuf::from(std::env::var_os("PBS_CONF_FILE").unwrap_or("/etc/pbs.conf".into()));
@@ -12,6 +14,7 @@ pub fn get(name: &str) -> Option<String> {
     })
 }
 
+/// Returns the folder with PBS's commands, such as qmgr, or `None` if `PBS_EXEC` is not set.
 pub fn commands() -> Option<PathBuf> {
     Some(PathBuf::from(get("PBS_EXEC")?).join("bin"))
 }

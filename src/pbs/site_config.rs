@@ -1,23 +1,29 @@
-//! The shell scripts that put gpufence into a PBS server and take it out. Each is safe to run twice.
+//! Writes the shell scripts that add gpufence to a PBS server and remove it. Each is safe to run twice.
 
 use std::path::Path;
 
 use super::UNITS_RESOURCE;
 use crate::config::PbsConfig;
 
-/// Below the prefix of the installation.
+/// The path of our hook's script, relative to the installation prefix.
 pub const HOOK_FILE: &str = "share/gpufence/pbs_hook.py";
+/// The name of our hook at the PBS server.
 pub const HOOK: &str = "gpufence";
-/// No prologue or epilogue: a hook with those events would replace the site's scripts.
+/// The events that our hook handles. The prologue and epilogue events are left out, because PBS would run a
+/// hook with those events instead of the site's own scripts.
 pub const EVENTS: &str =
     "execjob_launch,execjob_attach,execjob_resize,execjob_end,exechost_startup,exechost_periodic";
 
+/// The start of both scripts. It loads pbs.conf and defines `has`, which tests whether the server has an
+/// object.
 const PREAMBLE: &str = r#"set -e
 . "${PBS_CONF_FILE:-/etc/pbs.conf}"
 PATH=$PBS_EXEC/bin:$PATH
 has() { qmgr -c "list $*" >/dev/null 2>&1; }
 "#;
 
+/// Returns the script that sets gpufence up. It defines our resources, keeps a suspended job's GPUs reserved,
+/// adds the resources to sched_config, and imports the hook from `hook_file`.
 pub fn set_up(names: &PbsConfig, hook_file: &Path) -> String {
     let (count, types) = (&names.count_resource.0, &names.type_resource.0);
     let hook_file = hook_file.display().to_string().replace('\'', r"'\''");
@@ -61,6 +67,7 @@ qmgr -c 'set hook {HOOK} enabled=true'
     )
 }
 
+/// Returns the script that removes our hook and the vnodes that it made. The resource definitions stay.
 pub fn removal(names: &PbsConfig) -> String {
     let types = &names.type_resource.0;
     format!(

@@ -1,4 +1,4 @@
-//! Text as sites write it and as people read it.
+//! Parses the text that sites write in configuration files, and formats text for people to read.
 
 pub mod hostlist;
 pub mod lines;

@@ -1,8 +1,10 @@
-//! Lists and commands, for people.
+//! Formats lists, counts and shell commands for messages, and suggests spellings.
 
+/// How many names [`some_of`] prints before it only counts the rest.
 const MAX_NAMED: usize = 3;
 
-/// Such as `a, b, c and 97 more`.
+/// Lists the first few names and counts the rest, as in `a, b, c and 97 more`. A single remaining name is
+/// printed instead of `1 more`.
 pub fn some_of<T: AsRef<str>>(names: &[T]) -> String {
     let mut named: Vec<_> = names.iter().take(MAX_NAMED).map(|name| name.as_ref().to_owned()).collect();
     match names.len().saturating_sub(MAX_NAMED) {
@@ -13,19 +15,20 @@ pub fn some_of<T: AsRef<str>>(names: &[T]) -> String {
     all_of(named)
 }
 
-/// Such as `a, b and c`.
+/// Joins all the words into an English list, such as `a, b and c`.
 pub fn all_of(words: impl IntoIterator<Item = String>) -> String {
     let mut words: Vec<_> = words.into_iter().collect();
     let last = words.pop().unwrap_or_default();
     if words.is_empty() { last } else { format!("{} and {last}", words.join(", ")) }
 }
 
+/// Writes a count with its noun in the singular or plural, such as `1 node` or `2 nodes`.
 pub fn counted(count: impl ToString, noun: &str) -> String {
     let count = count.to_string();
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
-/// As one word of a shell command.
+/// Quotes `text`, if necessary, so that a shell reads it as one word. Control characters become spaces.
 pub fn quoted(text: &str) -> String {
     let text = text.replace(char::is_control, " ");
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-.,:=/@+".contains(c);
@@ -36,16 +39,18 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
-/// The one of `known` that `typed` was probably meant to be.
+/// Suggests which of the `known` names a misspelt name was meant to be. Returns `None` if none is close.
+///
+/// Closeness is the edit distance, ignoring case, with a bonus if one name contains the other.
 pub fn respelling<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
-    let likeness = |name: &str| {
+    let similarity = |name: &str| {
         let name = name.to_lowercase();
-        let is_part = name.contains(&typed) || typed.contains(&name);
-        strsim::normalized_damerau_levenshtein(&typed, &name) + if is_part { 0.5 } else { 0.0 }
+        let one_contains_the_other = name.contains(&typed) || typed.contains(&name);
+        strsim::normalized_damerau_levenshtein(&typed, &name) + if one_contains_the_other { 0.5 } else { 0.0 }
     };
-    let short = known.into_iter().filter(|name| name.len().max(typed.len()) <= 256);
-    let scored = short.map(|name| (likeness(name), name)).filter(|&(score, _)| score >= 0.6);
+    let short_enough = known.into_iter().filter(|name| name.len().max(typed.len()) <= 256);
+    let scored = short_enough.map(|name| (similarity(name), name)).filter(|&(score, _)| score >= 0.6);
     scored.max_by(|first, second| first.0.total_cmp(&second.0)).map(|(_, name)| name)
 }
 

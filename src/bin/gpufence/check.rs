@@ -1,10 +1,10 @@
-//! `gpufence check`
+//! `gpufence check`: runs the checks of the node and its schedulers, and prints their findings.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use gpufence::check::{self, Finding, Severity, Step, Subject};
+use gpufence::check::{self, Finding, Host, Severity, Step};
 use gpufence::config::Config;
 use gpufence::fence::denial;
 use gpufence::inventory::Inventory;
@@ -15,6 +15,7 @@ use serde::Serialize;
 
 use crate::{output, source};
 
+// The command line of `gpufence check`.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Check this scheduler [default: each that is configured on this host]
@@ -36,6 +37,7 @@ pub struct Arguments {
     json: bool,
 }
 
+/// A scheduler whose configuration `gpufence check` can examine.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Scheduler {
     Slurm,
@@ -43,35 +45,44 @@ enum Scheduler {
     Lsf,
 }
 
+/// The result of `gpufence check`, in the form that `--json` prints.
 #[derive(Serialize)]
 struct Report {
+    /// The version of the JSON format.
     schema: u32,
+    /// Whether there are no findings other than advice.
     ok: bool,
+    /// The groups of checks that ran, such as `node` and `slurm`.
     checked: Vec<&'static str>,
     findings: Vec<Finding>,
 }
 
-/// `gpufence check --health`
+/// Runs `gpufence check --health`, which prints the result of the health check on one line. Only an error
+/// makes it fail.
 pub fn main_of_health(node: Node) -> Result<ExitCode> {
     let (findings, _) = health(node)?;
-    let of = |severity| problems(&findings, severity);
-    let line = match (of(Severity::Error), of(Severity::Unchecked)) {
+    let problems_with = |severity| problems(&findings, severity);
+    let line = match (problems_with(Severity::Error), problems_with(Severity::Unchecked)) {
         (Some(faults), _) => faults,
         (None, Some(unread)) => format!("no fault was found, but {unread}"),
         (None, None) => "ok".to_owned(),
     };
     output::print(&format!("gpufence: {}\n", output::printable(&line)))?;
-    Ok(output::status(of(Severity::Error).is_none()))
+    Ok(output::status(problems_with(Severity::Error).is_none()))
 }
 
+/// Runs `gpufence check` with gpufence's configuration file at `config`. It fails for any finding other than
+/// advice.
 pub fn main(arguments: &Arguments, config: &Path) -> Result<ExitCode> {
     let mut report = Report { schema: 1, ok: true, checked: Vec::new(), findings: Vec::new() };
-    // Without the configuration, nothing else can be judged.
+    // The other checks depend on gpufence's configuration, so a mistake in it is the only finding.
     match Config::load(config) {
-        Ok(config) => {
-            check_all(arguments, &subject(Node::new(config, Caller::Person), Node::discover)?, &mut report)
-        }
-        Err(error) => report.findings.push(check::node::of_config(&error)),
+        Ok(config) => check_all(
+            arguments,
+            &discover_host(Node::new(config, Caller::Person), Node::discover)?,
+            &mut report,
+        ),
+        Err(error) => report.findings.push(check::node::config_error(&error)),
     }
     report.findings.sort_by_key(|finding| finding.kind.severity);
     report.ok = report.findings.iter().all(|finding| finding.kind.severity == Severity::Advice);
@@ -79,90 +90,88 @@ pub fn main(arguments: &Arguments, config: &Path) -> Result<ExitCode> {
     Ok(output::status(report.ok))
 }
 
-/// As root it also renews the snapshot, from which launches learn of an unhealthy GPU, and cleans up after jobs.
+/// Runs the health check, and returns its findings and the inventory that it discovered.
+///
+/// As root it also cleans up after ended jobs and renews the snapshot, from which job launches learn that a
+/// GPU is unhealthy.
 pub fn health(node: Node) -> Result<(Vec<Finding>, Inventory)> {
     let is_root = rustix::process::geteuid().is_root();
     if is_root {
         release::sweep().unwrap_or_else(|error| log::warn!("{error}"));
     }
-    let subject = subject(node, if is_root { Node::renew_snapshot } else { Node::discover })?;
-    let mut findings = check::node::findings(&subject);
-    findings.extend(check::node::doubts(&subject));
-    Ok((findings, subject.inventory))
+    let host = discover_host(node, if is_root { Node::renew_snapshot } else { Node::discover })?;
+    let mut findings = check::node::findings(&host);
+    findings.extend(check::node::unconfirmed_problems(&host));
+    Ok((findings, host.inventory))
 }
 
+/// Joins the problems of all findings with this `severity` into one line. Returns `None` if there are none.
 pub fn problems(findings: &[Finding], severity: Severity) -> Option<String> {
-    let named = |finding: &Finding| match finding.place.starts_with('/')
-        && !finding.problem.contains(&finding.place)
-    {
-        true => format!("{}: {}", finding.place, finding.problem),
-        false => finding.problem.clone(),
-    };
     let problems: Vec<_> =
-        findings.iter().filter(|finding| finding.kind.severity == severity).map(named).collect();
+        findings.iter().filter(|finding| finding.kind.severity == severity).map(problem_with_path).collect();
     (!problems.is_empty()).then(|| problems.join("; "))
 }
 
-fn subject(node: Node, discover: fn(&Node) -> Inventory) -> Result<Subject> {
+/// Returns a finding's problem, preceded by its place if that is a path which the problem does not mention.
+fn problem_with_path(finding: &Finding) -> String {
+    if finding.place.starts_with('/') && !finding.problem.contains(&finding.place) {
+        format!("{}: {}", finding.place, finding.problem)
+    } else {
+        finding.problem.clone()
+    }
+}
+
+/// Discovers this machine's GPUs with `discover`, for the checks to examine.
+///
+/// It must see every GPU. So root first leaves the cgroup that denies GPUs to a scheduler's daemons, and
+/// running inside a job's fence is an error.
+fn discover_host(node: Node, discover: fn(&Node) -> Inventory) -> Result<Host> {
     if rustix::process::geteuid().is_root() {
         denial::step_outside()?;
     }
     source::require_outside_fence()?;
-    Ok(Subject { inventory: discover(&node), node, prefix: crate::config::prefix()? })
+    Ok(Host { inventory: discover(&node), node, prefix: crate::config::prefix()? })
 }
 
-fn check_all(arguments: &Arguments, subject: &Subject, report: &mut Report) {
+/// Checks the node, and then the scheduler named in `arguments` or else each one that is configured here.
+/// Adds the findings to `report`.
+fn check_all(arguments: &Arguments, host: &Host, report: &mut Report) {
     let options = check::slurm::Options {
         node: arguments.node.clone(),
         slurm_conf: arguments.slurm_conf.clone(),
         release: arguments.release,
     };
-    let is_slurm_meant = options.node.is_some() || options.slurm_conf.is_some() || options.release.is_some();
-    let is_wanted = |scheduler, is_here: &dyn Fn() -> bool| {
-        arguments.scheduler.map_or_else(is_here, |chosen| chosen == scheduler)
+    let has_slurm_option =
+        options.node.is_some() || options.slurm_conf.is_some() || options.release.is_some();
+    let is_wanted = |scheduler, is_configured: &dyn Fn() -> bool| {
+        arguments.scheduler.map_or_else(is_configured, |chosen| chosen == scheduler)
     };
     let mut add = |name, findings| {
         report.checked.push(name);
         report.findings.extend(findings);
     };
-    add("node", check::node::findings(subject));
-    if is_wanted(Scheduler::Slurm, &|| is_slurm_meant || check::slurm::is_here()) {
-        add("slurm", check::slurm::findings(subject, &options));
+    add("node", check::node::findings(host));
+    if is_wanted(Scheduler::Slurm, &|| has_slurm_option || check::slurm::is_configured()) {
+        add("slurm", check::slurm::findings(host, &options));
     }
-    if is_wanted(Scheduler::Pbs, &check::pbs::is_here) {
-        add("pbs", check::pbs::findings(subject));
+    if is_wanted(Scheduler::Pbs, &check::pbs::is_configured) {
+        add("pbs", check::pbs::findings(host));
     }
-    if is_wanted(Scheduler::Lsf, &check::lsf::is_here) {
-        add("lsf", check::lsf::findings(subject));
+    if is_wanted(Scheduler::Lsf, &check::lsf::is_configured) {
+        add("lsf", check::lsf::findings(host));
     }
 }
 
+/// Formats the report for people: each finding with its effect and its fix, and then a line of totals.
 fn render(report: &Report) -> String {
     let mut lines = Vec::new();
-    for Finding { kind, place, problem, cure } in &report.findings {
+    for Finding { kind, place, problem, fix } in &report.findings {
         lines.push(format!("{place}: {} [{}]: {problem}", kind.severity.name(), kind.id));
         lines.push(format!("  Effect: {}.", kind.effect));
-        for step in cure {
-            let (heading, pasted) = match step {
-                Step::Replace { file, line, last_line, lines } => {
-                    let which = if line == last_line {
-                        format!("line {line}")
-                    } else {
-                        format!("lines {line} to {last_line}")
-                    };
-                    let heading = if lines.is_empty() {
-                        format!("Delete {which} of {file}.")
-                    } else {
-                        format!("Replace {which} of {file} with:")
-                    };
-                    (heading, lines.as_slice())
-                }
-                Step::Append { file, lines } => (format!("Add to {file}:"), lines.as_slice()),
-                Step::Run { command } => ("Run as root:".to_owned(), std::slice::from_ref(command)),
-                Step::Other { text } => (text.clone(), &[][..]),
-            };
-            lines.push(format!("  {heading}"));
-            lines.extend(pasted.iter().map(|line| format!("    {line}")));
+        for step in fix {
+            let (instruction, lines_to_paste) = describe_step(step);
+            lines.push(format!("  {instruction}"));
+            lines.extend(lines_to_paste.iter().map(|line| format!("    {line}")));
         }
         lines.push(String::new());
     }
@@ -171,9 +180,29 @@ fn render(report: &Report) -> String {
         .map(|severity| format!("{} {}", severity.name(), count(severity)));
     let checked =
         if report.checked.is_empty() { "nothing else".to_owned() } else { report.checked.join(", ") };
-    lines.push(format!(
-        "Checked {checked}: {}.",
-        if report.findings.is_empty() { "no findings".to_owned() } else { counts.join(", ") }
-    ));
+    let totals = if report.findings.is_empty() { "no findings".to_owned() } else { counts.join(", ") };
+    lines.push(format!("Checked {checked}: {totals}."));
     lines.iter().map(|line| output::printable(line) + "\n").collect()
+}
+
+/// Returns the instruction to print for one step of a fix, and the lines that the administrator should paste.
+fn describe_step(step: &Step) -> (String, &[String]) {
+    match step {
+        Step::Replace { file, line, last_line, lines } => {
+            let range = if line == last_line {
+                format!("line {line}")
+            } else {
+                format!("lines {line} to {last_line}")
+            };
+            let instruction = if lines.is_empty() {
+                format!("Delete {range} of {file}.")
+            } else {
+                format!("Replace {range} of {file} with:")
+            };
+            (instruction, lines)
+        }
+        Step::Append { file, lines } => (format!("Add to {file}:"), lines),
+        Step::Run { command } => ("Run as root:".to_owned(), std::slice::from_ref(command)),
+        Step::Manual { text } => (text.clone(), &[]),
+    }
 }

@@ -1,4 +1,4 @@
-//! `gpufence config`
+//! `gpufence config`: prints the configuration that a scheduler needs for gpufence.
 
 mod slurm;
 
@@ -13,10 +13,10 @@ use gpufence::{lsf, pbs};
 use crate::output;
 use crate::source::Source;
 
-/// Of `make install`, and of the packages.
+/// The prefixes under which `make install` and the packages install gpufence, in that order.
 const USUAL_PREFIXES: [&str; 2] = ["/usr/local", "/usr"];
-const LEFT_OUT: &str = "what could not be used is left out";
 
+// The subcommands of `gpufence config`, one for each scheduler.
 #[derive(clap::Subcommand)]
 pub enum Scheduler {
     /// Lines for Slurm's files, and the renames that keep the site's types
@@ -36,10 +36,11 @@ pub enum Scheduler {
     Lsf(Source),
 }
 
+/// Runs `gpufence config` for the chosen scheduler.
 pub fn main(scheduler: &Scheduler, node: &Node) -> Result<ExitCode> {
     match scheduler {
         Scheduler::Slurm(arguments) => return slurm::main(arguments, node),
-        Scheduler::Lsf(source) => return lsf(source, node),
+        Scheduler::Lsf(source) => return print_lsf_stanzas(source, node),
         Scheduler::Pbs { remove: true } => output::print(&pbs::site_config::removal(&node.config.pbs)),
         Scheduler::Pbs { remove: false } => output::print(&pbs::site_config::set_up(
             &node.config.pbs,
@@ -49,22 +50,31 @@ pub fn main(scheduler: &Scheduler, node: &Node) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn lsf(source: &Source, node: &Node) -> Result<ExitCode> {
+/// Runs `gpufence config lsf`, which prints LSF's stanzas for the GPU types of the machine that `source`
+/// names.
+fn print_lsf_stanzas(source: &Source, node: &Node) -> Result<ExitCode> {
     let inventory = source.whole_machine(node)?;
     output::print(&lsf::site_config::stanzas(&inventory, &prefix()?))?;
-    Ok(report_problems(&inventory))
+    Ok(report_problems(&inventory, &inventory))
 }
 
-fn report_problems(inventory: &Inventory) -> ExitCode {
-    inventory.problems().iter().for_each(|problem| output::complain(problem));
-    let is_whole = inventory.all_faults().is_empty();
-    if !is_whole {
-        output::complain(LEFT_OUT);
+/// Prints the faults and warnings of the `discovered` hardware on standard error, and returns a failing exit
+/// status if there is a fault.
+///
+/// `printed` is the inventory from which the configuration was written. If it still has a fault, the
+/// configuration lacks some GPUs, and a last message says so.
+fn report_problems(discovered: &Inventory, printed: &Inventory) -> ExitCode {
+    discovered.problems().iter().for_each(|problem| output::complain(problem));
+    if !printed.all_faults().is_empty() {
+        output::complain("what could not be used is left out");
     }
-    output::status(is_whole)
+    output::status(discovered.all_faults().is_empty())
 }
 
-/// The one that this command is installed in, or else that of another installation, or the default.
+/// Returns the prefix under which gpufence's library is installed, such as `/usr`.
+///
+/// It tries this command's own prefix first, and then the usual ones. If none has the library, it returns
+/// `/usr/local`.
 pub fn prefix() -> Result<PathBuf> {
     let command = std::env::current_exe().context("cannot find the gpufence command")?;
     let mut prefixes = command.ancestors().nth(2).into_iter().chain(USUAL_PREFIXES.map(Path::new));

@@ -1,4 +1,4 @@
-//! `gpufence list`
+//! `gpufence list`: prints the GPUs and units of a machine, or those of the current job.
 
 use std::process::ExitCode;
 
@@ -9,6 +9,7 @@ use gpufence::node::Node;
 use crate::source::Source;
 use crate::{output, table};
 
+// The command line of `gpufence list`.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -21,6 +22,7 @@ pub struct Arguments {
     json: bool,
 }
 
+/// Runs `gpufence list`, which prints a table or JSON. It fails if the node or one of its GPUs has a fault.
 pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     let listing = match arguments.source.another_machine(node)? {
         Some(inventory) => Listing::of_another_machine(inventory),
@@ -30,10 +32,11 @@ pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     if arguments.json {
         output::print_json(&listing.report())?;
     } else {
+        let detail = if arguments.long { table::Detail::Long } else { table::Detail::Grouped };
         output::print(&match (inventory.gpus.is_empty(), listing.is_of_job) {
             (true, true) => "This job holds no GPU.\n".to_owned(),
             (true, false) => "No GPU was found.\n".to_owned(),
-            (false, _) => table::render(&listing, arguments.long)?,
+            (false, _) => table::render(&listing, detail)?,
         })?;
         inventory.problems().iter().for_each(|problem| output::complain(problem));
     }

@@ -1,4 +1,4 @@
-//! The manual pages and shell completions, for `make install`.
+//! Generates the manual pages and shell completions, for `make install`.
 
 use std::fs;
 use std::path::Path;
@@ -7,9 +7,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap_complete::{Generator, Shell};
 
-/// `share` is the installation's folder of that name.
+/// Writes the manual pages for `command`, and its completions for bash, zsh and fish, below `share`, which is
+/// a folder such as `/usr/share`.
 pub fn write(command: clap::Command, share: &Path) -> Result<ExitCode> {
-    // The generators would offer hidden commands too.
+    // Rebuild the command without its hidden subcommands, because the generators would list those too.
     let shown = command.get_subcommands().filter(|subcommand| !subcommand.is_hide_set()).cloned();
     let mut command = clap::Command::new("gpufence")
         .version(env!("CARGO_PKG_VERSION"))

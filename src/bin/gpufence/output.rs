@@ -1,4 +1,4 @@
-//! Standard output, standard error and the exit status.
+//! Writes to standard output and standard error, and chooses the exit status.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-/// A closed pipe ends the output quietly.
+/// Writes `text` to standard output. A closed pipe is not an error, so that `gpufence list | head` ends
+/// quietly.
 pub fn print(text: &str) -> Result<()> {
     let mut out = io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
@@ -15,27 +16,31 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
+/// Writes `report` to standard output as indented JSON, with every control character escaped.
 pub fn print_json(report: &impl Serialize) -> Result<()> {
-    // serde escapes only the controls below the space, and terminals obey some above it too.
+    // serde escapes only the control characters below the space, but terminals also obey some above `~`.
     let escape =
         |c: char| if c > '~' && c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
     let text = serde_json::to_string_pretty(report)? + "\n";
     print(&if text.bytes().all(|byte| byte <= b'~') { text } else { text.chars().map(escape).collect() })
 }
 
+/// Writes a warning or an error to standard error, as one line that starts with `gpufence:`.
 pub fn complain(message: &str) {
     let _ = writeln!(io::stderr(), "gpufence: {}", printable(message));
 }
 
-/// Text from a file or a job must not steer the terminal.
+/// Replaces control characters with spaces, so that text from a file or a job cannot control the terminal.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-/// Shows the library's errors, which inside a scheduler would go to its log.
+/// Sends the warnings and errors that the library logs to standard error. Inside a scheduler they would go to
+/// the scheduler's log.
 pub fn show_logged_errors() {
-    struct Complainer;
-    impl log::Log for Complainer {
+    /// Prints each logged message with [`complain`].
+    struct StderrLogger;
+    impl log::Log for StderrLogger {
         fn enabled(&self, _: &log::Metadata) -> bool {
             true
         }
@@ -44,11 +49,12 @@ pub fn show_logged_errors() {
         }
         fn flush(&self) {}
     }
-    if log::set_logger(&Complainer).is_ok() {
+    if log::set_logger(&StderrLogger).is_ok() {
         log::set_max_level(log::LevelFilter::Warn);
     }
 }
 
+/// Returns the exit status 0 if `is_fine`, and 1 otherwise.
 pub fn status(is_fine: bool) -> ExitCode {
     ExitCode::from(u8::from(!is_fine))
 }

@@ -1,4 +1,4 @@
-//! The `--root` option.
+//! The `--root` option, which makes a command read a capture or a folder instead of this machine.
 
 use std::path::PathBuf;
 
@@ -8,6 +8,7 @@ use gpufence::discover::nvml::NvmlSource;
 use gpufence::inventory::Inventory;
 use gpufence::node::{self, Node};
 
+// The machine that a command reads: this one, or the one that `--root` names.
 #[derive(clap::Args)]
 pub struct Source {
     /// Read a capture, or a folder that stands for /, instead of this machine
@@ -16,6 +17,8 @@ pub struct Source {
 }
 
 impl Source {
+    /// Returns a capture of the chosen machine. It is taken from this machine, loaded from the file that
+    /// `--root` names, or taken from the folder that `--root` names.
     pub fn capture(&self, node: &Node) -> Result<Capture> {
         let Some(root) = &self.root else {
             require_outside_fence()?;
@@ -29,20 +32,25 @@ impl Source {
         Ok(Capture::take(root, &NvmlSource::Saved, Vec::new()))
     }
 
+    /// Whether the command reads this machine, because `--root` was not given.
     pub fn is_this_machine(&self) -> bool {
         self.root.is_none()
     }
 
-    /// `None` if this machine is meant.
+    /// Returns the inventory of the machine that `--root` names, with our configuration applied. Returns
+    /// `None` if `--root` was not given.
     pub fn another_machine(&self, node: &Node) -> Result<Option<Inventory>> {
         self.root.as_ref().map(|root| Ok(node.configured(self.capture(node)?.replay(root)))).transpose()
     }
 
+    /// Returns the inventory of all GPUs of the chosen machine. For this machine it fails inside a job, which
+    /// can see only its own GPUs.
     pub fn whole_machine(&self, node: &Node) -> Result<Inventory> {
         self.another_machine(node)?.map_or_else(|| require_outside_fence().map(|()| node.discover()), Ok)
     }
 }
 
+/// Fails if a fence denies this process any GPU, since it would then discover only part of the node.
 pub fn require_outside_fence() -> Result<()> {
     ensure!(
         !node::is_any_file_denied(),

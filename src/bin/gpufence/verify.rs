@@ -1,6 +1,8 @@
-//! `gpufence verify`
+//! `gpufence verify`: tests from inside a job that its device files and variables match the units it was
+//! granted.
 //!
-//! It runs as the job, so it may believe the job's variables: a job that lies fools only itself.
+//! It runs as the job's user, so it can trust the job's environment variables: a job that changes them only
+//! misleads itself.
 
 use std::process::ExitCode;
 
@@ -13,8 +15,10 @@ use serde::Serialize;
 
 use crate::output;
 
+/// How many findings the text output shows. `--json` lists all of them.
 const MAX_FINDINGS_SHOWN: usize = 10;
 
+// The command line of `gpufence verify`.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Print JSON
@@ -22,16 +26,24 @@ pub struct Arguments {
     json: bool,
 }
 
+/// The result of `gpufence verify`, in the form that `--json` prints.
 #[derive(Serialize)]
 struct Report {
+    /// The version of the JSON format.
     schema: u32,
     ok: bool,
+    /// The names of the units that the job was granted.
     units: Vec<String>,
+    /// The GPU device files that this process could open.
     open: Vec<String>,
+    /// The GPU device files that this process could not open.
     closed: Vec<String>,
+    /// Each way in which the files or variables differ from the grant.
     findings: Vec<String>,
 }
 
+/// Runs `gpufence verify`. It tries to open every GPU device file, and fails if the files that open, or the
+/// environment variables, do not match the job's grant.
 pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     let mut inventory = node.as_granted()?;
     inventory.gpus.iter_mut().for_each(|gpu| gpu.overlook_all_objections());
@@ -64,10 +76,13 @@ pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
     Ok(output::status(report.ok))
 }
 
+/// Returns the value of an environment variable, with any bytes that are not UTF-8 replaced.
 fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
 }
 
+/// Describes each GPU environment variable whose value is not what gpufence would set. `grant` holds the
+/// job's units, and `bound` those of them to which this task is bound.
 fn wrong_variables(grant: &Grant, bound: &Grant, config: &Config) -> Vec<String> {
     let show =
         |value: &Option<String>| value.as_ref().map_or("unset".to_owned(), |value| format!("{value:?}"));
@@ -81,6 +96,7 @@ fn wrong_variables(grant: &Grant, bound: &Grant, config: &Config) -> Vec<String>
         .collect()
 }
 
+/// Formats the report for people: the grant, the files that open, and the first few findings.
 fn render(report: &Report, grant: &Grant) -> String {
     let mut lines = vec![
         format!("Granted: {grant}"),

@@ -1,55 +1,73 @@
-//! The lines that a site adds to Slurm's configuration for a node.
+//! Writes the lines that a site adds to Slurm's configuration for a node.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::existing::Existing;
-use super::names::Kept;
+use super::existing::ExistingConfig;
+use super::names::CompatibilitySettings;
 use crate::inventory::Inventory;
 use crate::slurm::gres::{self, Agreement};
 
-/// Slurm 26.05 logs an error unless this is longer than `HealthCheckTimeout`, which is 60 by default.
+/// The `HealthCheckInterval` that we recommend. Slurm 26.05 logs an error unless it is longer than
+/// `HealthCheckTimeout`, which is 60 by default.
 pub const HEALTH_CHECK_SECONDS: &str = "90";
 
+/// The folder with gpufence's Slurm plugin, relative to the installation prefix.
 pub const PLUGINS_UNDER_PREFIX: &str = "lib/gpufence/slurm";
+/// The file name of the `gres/gpu` plugin. Slurm's own plugin and ours both have this name.
 pub const PLUGIN: &str = "gres_gpu.so";
+/// The placeholder that we print in `PluginDir` when Slurm's own plugins were not found.
 pub const STOCK_PLUGINS_UNKNOWN: &str = "/SLURMS/OWN/PLUGIN/FOLDER";
+/// The path of the systemd drop-in that we recommend for slurmd.
 const DROP_IN: &str = "/etc/systemd/system/slurmd.service.d/gpufence.conf";
 
+/// The lines that `gpufence config slurm` prints for a node. The field names are the keys of its JSON output.
 #[derive(Debug, Serialize)]
 pub struct SiteConfig {
-    /// The value of `Gres=`. Empty on a node that offers nothing.
+    /// The value of `Gres=`. It is empty on a node that offers nothing.
     pub gres: String,
+    /// Lines for gpufence's own configuration, which keep the site's GPU types and its choice of GPUs.
     pub config_toml: Vec<String>,
+    /// The cluster-wide settings for slurm.conf.
     pub slurm_conf: Vec<String>,
+    /// The settings for slurm.conf that run our health check.
     pub health_check: Vec<String>,
+    /// The node's line in slurm.conf, if it is a static node.
     pub static_node: Vec<String>,
+    /// The setting for slurm.conf that leaves room for dynamic nodes.
     pub dynamic_node: Vec<String>,
+    /// The arguments with which slurmd starts, if the node is dynamic.
     pub slurmd_arguments: Vec<String>,
+    /// The setting for slurm.conf that makes slurmdbd track each GPU type.
     pub accounting: Vec<String>,
     pub cgroup_conf: Vec<String>,
     pub plugstack_conf: Vec<String>,
+    /// The systemd drop-in for slurmd.
     pub drop_in: Vec<String>,
 }
 
-/// Where gpufence and Slurm are installed.
+/// The folders in which gpufence and Slurm are installed.
 pub struct Paths {
+    /// The prefix under which gpufence is installed, such as `/usr`.
     pub prefix: PathBuf,
+    /// The folder with Slurm's own plugins, if it is known.
     pub stock_plugins: Option<PathBuf>,
 }
 
 impl Paths {
+    /// Returns the folder with gpufence's Slurm plugin.
     pub fn our_plugins(&self) -> PathBuf {
         self.prefix.join(PLUGINS_UNDER_PREFIX)
     }
 
-    /// Ours first, then those that the site has.
-    pub fn plugin_dir(&self, existing: &Existing) -> String {
+    /// Returns the value for `PluginDir`: our folder first, and then the site's folders, or Slurm's own if
+    /// the site lists none.
+    pub fn plugin_dir(&self, existing: &ExistingConfig) -> String {
         let ours = self.our_plugins();
-        let theirs = existing.setting("PluginDir").into_iter().flat_map(|value| value.split(':'));
-        let mut folders: Vec<_> = theirs.map(Path::new).filter(|folder| *folder != ours).collect();
+        let site_folders = existing.setting("PluginDir").into_iter().flat_map(|value| value.split(':'));
+        let mut folders: Vec<_> = site_folders.map(Path::new).filter(|folder| *folder != ours).collect();
         if folders.is_empty() {
             folders.push(self.stock_plugins.as_deref().unwrap_or(STOCK_PLUGINS_UNKNOWN.as_ref()));
         }
@@ -58,18 +76,21 @@ impl Paths {
             .fold(ours.display().to_string(), |value, folder| format!("{value}:{}", folder.display()))
     }
 
+    /// Returns the path of the program to set as Slurm's `HealthCheckProgram`.
     pub fn health_program(&self) -> PathBuf {
         self.our_plugins().with_file_name("slurm-health")
     }
 
-    /// It matches nothing on a host that has only the empty folder.
+    /// Returns the line for plugstack.conf that loads our guard. It includes files by a pattern, so that it
+    /// matches nothing on a host that has only the empty plugin folder.
     pub fn guard_line(&self) -> String {
         format!("include {}/*.conf", self.our_plugins().display())
     }
 }
 
-/// The node's `Gres=` as it must be, with the site's other GRES.
-pub fn gres_value(inventory: &Inventory, existing: &Existing) -> String {
+/// Returns the `Gres=` value that the node needs: the GPUs that it offers, and the site's other GRES. A value
+/// that is already correct is returned as the site wrote it.
+pub fn required_gres(inventory: &Inventory, existing: &ExistingConfig) -> String {
     if gres::compare(&existing.gres(), inventory) == Agreement::Exact {
         return existing.gres_text().to_owned();
     }
@@ -78,23 +99,33 @@ pub fn gres_value(inventory: &Inventory, existing: &Existing) -> String {
     [gpus.as_str()].into_iter().chain(others).filter(|gres| !gres.is_empty()).collect::<Vec<_>>().join(",")
 }
 
-impl Kept {
-    pub fn toml(&self) -> Vec<String> {
+impl CompatibilitySettings {
+    /// Returns these settings as lines for gpufence's config.toml.
+    pub fn toml_lines(&self) -> Vec<String> {
         let withhold = (!self.withhold.is_empty()).then(|| format!("withhold = {:?}", self.withhold));
         let types = (!self.renames.is_empty()).then(|| "[types]".to_owned());
-        let renames = self.renames.iter().map(|(ours, theirs)| format!("{ours:?} = {theirs:?}"));
+        let renames =
+            self.renames.iter().map(|(our_type, site_type)| format!("{our_type:?} = {site_type:?}"));
         withhold.into_iter().chain(types).chain(renames).collect()
     }
 }
 
 impl SiteConfig {
-    pub fn new(inventory: &Inventory, node: &str, paths: &Paths, existing: &Existing, kept: &Kept) -> Self {
-        let gres = gres_value(inventory, existing);
+    /// Works out all the lines for the node called `node`, keeping the plugins, flags and other GRES that the
+    /// site already has.
+    pub fn new(
+        inventory: &Inventory,
+        node: &str,
+        paths: &Paths,
+        existing: &ExistingConfig,
+        settings: &CompatibilitySettings,
+    ) -> Self {
+        let gres = required_gres(inventory, existing);
         let gres_setting = (!gres.is_empty()).then(|| format!("Gres={gres}"));
         let tracked: String = inventory.counts().keys().map(|name| format!(",gres/gpu:{name}")).collect();
-        let with = |key: &str, word: &str| format!("{key}={}", with_word(existing.setting(key), word));
+        let with = |key: &str, word: &str| format!("{key}={}", add_to_list(existing.setting(key), word));
         Self {
-            config_toml: kept.toml(),
+            config_toml: settings.toml_lines(),
             slurm_conf: vec![
                 format!("PluginDir={}", paths.plugin_dir(existing)),
                 with("GresTypes", "gpu"),
@@ -130,20 +161,23 @@ impl SiteConfig {
     }
 }
 
-/// Adds `word` to a list of plugins or flags, unless it is there.
-pub fn with_word(list: Option<&str>, word: &str) -> String {
+/// Adds `word` to a comma-separated list of plugins or flags, unless it is there already. Entries such as
+/// `task/none` are dropped.
+pub fn add_to_list(list: Option<&str>, word: &str) -> String {
     let words = list.into_iter().flat_map(|list| list.split(',')).filter(|own| !own.ends_with("none"));
-    let added = (!has_word(list, word)).then_some(word);
+    let added = (!list_contains(list, word)).then_some(word);
     words.chain(added).collect::<Vec<_>>().join(",")
 }
 
-/// A plugin may be named without its kind, as `cgroup` for `task/cgroup`.
-pub fn has_word(list: Option<&str>, word: &str) -> bool {
-    let short = |word: &str| word.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
-    list.is_some_and(|list| list.split(',').any(|own| short(own) == short(word)))
+/// Whether a comma-separated list of plugins or flags contains `word`, ignoring case. A plugin may be named
+/// without its kind, as `cgroup` for `task/cgroup`.
+pub fn list_contains(list: Option<&str>, word: &str) -> bool {
+    let without_kind = |word: &str| word.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
+    list.is_some_and(|list| list.split(',').any(|own| without_kind(own) == without_kind(word)))
 }
 
-/// What only some sites want is commented out, so that each file's part can be pasted as it is.
+/// Prints the lines under a heading for each file. Lines that only some sites want are commented out, so that
+/// each file's part can be pasted as it is.
 impl fmt::Display for SiteConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let lines = |prefix: &str, lines: &[String]| {
@@ -190,8 +224,8 @@ impl fmt::Display for SiteConfig {
     }
 }
 
-/// Where the Slurm on this machine keeps its plugins: under the prefix of its programs on `PATH`,
-/// or where distributions put them.
+/// Finds the folder with Slurm's own plugins on this machine. It looks under the prefix of Slurm's programs
+/// on `PATH`, and then where distributions put them.
 pub fn find_stock_plugins() -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let with_slurm = std::env::split_paths(&path)

@@ -1,4 +1,4 @@
-//! A site's Slurm configuration: what it says today, and what it should say.
+//! Reads a site's Slurm configuration, and writes the lines that the site needs for gpufence.
 
 pub mod conf;
 pub mod existing;

@@ -1,8 +1,9 @@
-//! A gres.conf with which stock Slurm offers what gpufence does: the way out.
+//! Writes a gres.conf with which stock Slurm offers the same units as gpufence, so that a site can stop using
+//! gpufence.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::existing::Existing;
+use super::existing::ExistingConfig;
 use crate::inventory::{Inventory, UnitKind, UnitRef, Vendor};
 use crate::os::tree::Tree;
 use crate::slurm::affinity::Socket;
@@ -10,11 +11,19 @@ use crate::slurm::gres::{self, Agreement, Gres};
 use crate::slurm::records::{self, Files, Record};
 use crate::text::hostlist::HostList;
 
-/// `tree` is for the processors, if the node is this machine.
-pub fn gres_conf(inventory: &Inventory, node: &str, existing: &Existing, tree: Option<&Tree>) -> String {
+/// Returns the text of a gres.conf with one line for each unit that the node called `node` offers.
+///
+/// `tree` is this machine's filesystem, from which the CPU topology is read for `Cores=`. It is `None` if the
+/// node is another machine.
+pub fn gres_conf(
+    inventory: &Inventory,
+    node: &str,
+    existing: &ExistingConfig,
+    tree: Option<&Tree>,
+) -> String {
     let configured = existing.gres();
     let mut units = inventory.offered();
-    // Slurm numbers the GPUs by their type's place in `Gres=`, and links go by those numbers.
+    // Slurm numbers the GPUs by the position of their type in `Gres=`, and `Links=` refers to those numbers.
     let order = match gres::compare(&configured, inventory) {
         Agreement::Exact | Agreement::Untyped => configured.clone(),
         _ => Gres::parse_list(&gres::value(inventory)),
@@ -22,7 +31,7 @@ pub fn gres_conf(inventory: &Inventory, node: &str, existing: &Existing, tree: O
     units.sort_by_key(|held| {
         order.iter().position(|gres| gres.is_gpu() && gres.type_name.as_ref() == Some(&held.unit.type_name))
     });
-    let sockets = tree.and_then(|tree| sockets(tree, &units, existing));
+    let sockets = tree.and_then(|tree| sockets_by_numa_node(tree, &units, existing));
     let gpus = records::records(&units, sockets.as_ref(), Files::ForComputing, &configured);
     let shares = records::typed_shares(&configured, &gpus).unwrap_or_default();
 
@@ -34,12 +43,15 @@ pub fn gres_conf(inventory: &Inventory, node: &str, existing: &Existing, tree: O
     if units.iter().any(|held| held.unit.kind == UnitKind::Mig) {
         text += "# gres.conf cannot give a MIG instance's UUID, so jobs get an index. AutoDetect=nvml can.\n";
     }
-    let lines =
-        gpus.iter().chain(&shares).map(|record| format!("NodeName={node} AutoDetect=off {}\n", line(record)));
+    let lines = gpus
+        .iter()
+        .chain(&shares)
+        .map(|record| format!("NodeName={node} AutoDetect=off {}\n", format_record(record)));
     text + &lines.collect::<String>()
 }
 
-fn line(record: &Record) -> String {
+/// Formats one GPU, or one share of a GPU, as the `Key=value` pairs of a line in gres.conf.
+fn format_record(record: &Record) -> String {
     let key = if record.files.len() > 1 { "MultipleFiles" } else { "File" };
     let start = format!("Name={} Type={} {key}={}", record.name, record.type_name, record.files.join(","));
     if record.name != "gpu" {
@@ -55,32 +67,42 @@ fn line(record: &Record) -> String {
     format!("{start}{}{} Flags={flags}", cores.unwrap_or_default(), links.unwrap_or_default())
 }
 
-/// The cores of each NUMA node's socket. `None` if Slurm may count sockets otherwise than the kernel,
-/// since cores that are not a whole socket drain the node.
-fn sockets(tree: &Tree, units: &[UnitRef], existing: &Existing) -> Option<BTreeMap<u32, Socket>> {
-    let places = |list: &str| -> Option<BTreeSet<(u32, u32)>> {
+/// Maps the NUMA node of each unit to the range of cores in that node's CPU socket, for `Cores=`.
+///
+/// Returns `None` if the topology cannot be read, a NUMA node spans sockets, or Slurm may count sockets
+/// differently from the kernel. Slurm drains a node whose `Cores=` is not a whole socket.
+fn sockets_by_numa_node(
+    tree: &Tree,
+    units: &[UnitRef],
+    existing: &ExistingConfig,
+) -> Option<BTreeMap<u32, Socket>> {
+    // Reads a list of CPUs from sysfs, and returns their cores as pairs of a package id and a core id.
+    let cores_in = |list: &str| -> Option<BTreeSet<(u32, u32)>> {
         let cpus: HostList =
             format!("cpu[{}]", tree.value::<String>(&format!("sys/devices/system/{list}"))?).parse().ok()?;
         let id = |cpu: &str, name| tree.value(&format!("sys/devices/system/cpu/{cpu}/topology/{name}"));
         cpus.names().iter().map(|cpu| Some((id(cpu, "physical_package_id")?, id(cpu, "core_id")?))).collect()
     };
-    let cores = places("cpu/online")?;
+    let cores = cores_in("cpu/online")?;
     let packages: BTreeSet<_> = cores.iter().map(|&(package, _)| package).collect();
-    let size = cores.len().checked_div(packages.len())?;
-    let is_counted_alike = match &existing.node {
-        Some(line) => line.get("CoresPerSocket") == Some(&size.to_string()),
+    let cores_per_socket = cores.len().checked_div(packages.len())?;
+    let slurm_counts_same_sockets = match &existing.node_line {
+        Some(line) => line.get("CoresPerSocket") == Some(&cores_per_socket.to_string()),
         None => !existing.setting("SlurmdParameters").is_some_and(|words| words.contains("as_socket")),
     };
     let socket_of = |node| {
-        let near = places(&format!("node/node{node}/cpulist"))?;
-        let package =
-            Some(near.first()?.0).filter(|&first| near.iter().all(|&(package, _)| package == first))?;
-        let start = size * packages.range(..package).count();
-        Some((node, Socket { cores: format!("{start}-{}", start + size - 1), cpus: String::new() }))
+        let numa_cores = cores_in(&format!("node/node{node}/cpulist"))?;
+        let package = Some(numa_cores.first()?.0)
+            .filter(|&first| numa_cores.iter().all(|&(package, _)| package == first))?;
+        let start = cores_per_socket * packages.range(..package).count();
+        Some((
+            node,
+            Socket { cores: format!("{start}-{}", start + cores_per_socket - 1), cpus: String::new() },
+        ))
     };
     units
         .iter()
         .map(|held| socket_of(held.gpu.numa_node?))
         .collect::<Option<_>>()
-        .filter(|_| is_counted_alike)
+        .filter(|_| slurm_counts_same_sockets)
 }

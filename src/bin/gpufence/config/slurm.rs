@@ -1,22 +1,24 @@
-//! `gpufence config slurm`
+//! `gpufence config slurm`: prints the lines that a node needs in Slurm's configuration.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use gpufence::check::jobs_first;
+use gpufence::check::running_jobs;
 use gpufence::inventory::Gpu;
 use gpufence::ledger::Scheduler;
 use gpufence::node::{Caller, Node};
+use gpufence::os::host_name::short_host_name;
 use gpufence::os::tree::Tree;
-use gpufence::slurm::site::existing::{self, Existing};
-use gpufence::slurm::site::lines::{Paths, SiteConfig, find_stock_plugins, gres_value};
+use gpufence::slurm::site::existing::{self, ExistingConfig};
+use gpufence::slurm::site::lines::{Paths, SiteConfig, find_stock_plugins, required_gres};
 use gpufence::slurm::site::{names, stock};
-use gpufence::text::hostlist::{self, HostList};
+use gpufence::text::hostlist::HostList;
 
 use crate::output;
 use crate::source::Source;
 
+// The command line of `gpufence config slurm`.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -24,7 +26,7 @@ pub struct Arguments {
     /// The node's name in Slurm, or a range of like nodes [default: this host's short name]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
-    /// The slurm.conf whose types are to be kept; /dev/null for none [default: found on this machine]
+    /// The slurm.conf whose types are to be settings; /dev/null for none [default: found on this machine]
     #[arg(long, value_name = "FILE")]
     slurm_conf: Option<PathBuf>,
     /// The folder with Slurm's own plugins [default: found on this machine]
@@ -38,50 +40,53 @@ pub struct Arguments {
     json: bool,
 }
 
+/// Runs `gpufence config slurm`. It prints the lines for the node, keeping the site's GPU types where it can,
+/// and warns about faults, lost types and running jobs on standard error.
 pub fn main(arguments: &Arguments, node: &Node) -> Result<ExitCode> {
-    let name = arguments.node.clone().unwrap_or_else(hostlist::short_host_name);
+    let name = arguments.node.clone().unwrap_or_else(short_host_name);
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.,[]".contains(c);
-    let names = name.parse::<HostList>().map_err(anyhow::Error::msg)?.names();
+    let names = name.parse::<HostList>()?.names();
     ensure!(!names.is_empty() && name.chars().all(is_allowed), "{name:?} is not a node name");
-    let path = arguments.slurm_conf.clone().or_else(existing::find);
-    let existing = path.map(|path| Existing::read(&path, &names[0])).transpose()?.unwrap_or_default();
-    let name = existing.name.clone().filter(|_| arguments.node.is_none()).unwrap_or(name);
+    let path = arguments.slurm_conf.clone().or_else(existing::find_slurm_conf);
+    let existing = path.map(|path| ExistingConfig::read(&path, &names[0])).transpose()?.unwrap_or_default();
+    let name = existing.node_name.clone().filter(|_| arguments.node.is_none()).unwrap_or(name);
 
-    let mut unrenamed =
+    let discovered =
         arguments.source.whole_machine(&Node::new(node.config.without_renames(), Caller::Person))?;
-    let (problems, is_sound) = (unrenamed.problems(), unrenamed.all_faults().is_empty());
-    // slurmd counts an unhealthy GPU too, and Slurm would kill the node's GPU jobs for a lower Gres=.
+    let mut unrenamed = discovered.clone();
+    // Count unhealthy GPUs too. slurmd does, and Slurm would kill the node's GPU jobs if `Gres=` were
+    // lowered.
     unrenamed.gpus.iter_mut().for_each(Gpu::overlook_trouble);
-    let (inventory, kept) = names::keep(unrenamed, &node.config, &existing);
+    let (inventory, settings) = names::match_site_config(unrenamed, &node.config, &existing);
 
     if arguments.stock {
         let tree = arguments.source.is_this_machine().then(Tree::live);
         output::print(&stock::gres_conf(&inventory, &name, &existing, tree.as_ref()))?;
     } else {
         let paths = Paths { prefix: super::prefix()?, stock_plugins: stock_plugins(arguments, &existing) };
-        let lines = SiteConfig::new(&inventory, &name, &paths, &existing, &kept);
+        let lines = SiteConfig::new(&inventory, &name, &paths, &existing, &settings);
         if arguments.json { output::print_json(&lines) } else { output::print(&lines.to_string()) }?;
     }
-    names::losses(&inventory, &existing).iter().for_each(|loss| output::complain(loss));
-    problems.iter().for_each(|problem| output::complain(problem));
-    if !inventory.all_faults().is_empty() {
-        output::complain(super::LEFT_OUT);
+    names::lost_type_warnings(&inventory, &existing).iter().for_each(|loss| output::complain(loss));
+    let status = super::report_problems(&discovered, &inventory);
+    if arguments.source.is_this_machine() && required_gres(&inventory, &existing) != existing.gres_text() {
+        warn_about_running_jobs();
     }
-    if arguments.source.is_this_machine() && gres_value(&inventory, &existing) != existing.gres_text() {
-        warn_of_running_jobs();
-    }
-    Ok(output::status(is_sound))
+    Ok(status)
 }
 
-fn warn_of_running_jobs() {
-    if let Some(jobs) = jobs_first::names(|entry| entry.job.scheduler == Scheduler::Slurm) {
+/// Warns that a change of `Gres=` would kill this node's running Slurm GPU jobs, if it has any.
+fn warn_about_running_jobs() {
+    if let Some(jobs) = running_jobs::names(|entry| entry.job.scheduler == Scheduler::Slurm) {
         output::complain(&format!(
             "Slurm kills a node's GPU jobs when its Gres= changes, so drain the node and wait for {jobs} first"
         ));
     }
 }
 
-fn stock_plugins(arguments: &Arguments, existing: &Existing) -> Option<PathBuf> {
+/// Returns the folder with Slurm's own plugins, from `--slurm-plugins` or by searching this machine. It warns
+/// if the folder is unknown and slurm.conf has no `PluginDir` to use instead.
+fn stock_plugins(arguments: &Arguments, existing: &ExistingConfig) -> Option<PathBuf> {
     let found = arguments.slurm_plugins.clone().or_else(find_stock_plugins);
     if found.is_none() && existing.setting("PluginDir").is_none() {
         output::complain("Slurm's own plugins were not found here; name their folder with --slurm-plugins");

@@ -1,12 +1,13 @@
-//! The steps that must come before a change that would cost running jobs.
+//! Tells the administrator which running jobs to wait for, before a change that would kill them.
 
 use std::collections::BTreeSet;
 
-use super::finding::{Step, other};
+use super::finding::{Step, manual};
 use crate::ledger::{self, Entry};
 use crate::text::words::all_of;
 
-/// Names the running jobs with GPUs that `is_wanted` picks, such as `slurm:12 and slurm:14`, if there are any.
+/// Lists the running jobs that hold GPUs and that `is_wanted` accepts, as in `slurm:12 and slurm:14`. Returns
+/// `None` if there are none.
 pub fn names(is_wanted: impl Fn(&Entry) -> bool) -> Option<String> {
     let running = ledger::entries()
         .flatten()
@@ -15,11 +16,12 @@ pub fn names(is_wanted: impl Fn(&Entry) -> bool) -> Option<String> {
     (!names.is_empty()).then(|| all_of(names))
 }
 
-/// Says how to empty `nodes` before their `Gres=` changes, since Slurm kills their GPU jobs for that.
-pub(super) fn empty_slurm_nodes(nodes: &str) -> Step {
+/// Makes the step that says to drain `nodes` and wait for their GPU jobs. It must come before a change of
+/// `Gres=`, because Slurm kills a node's GPU jobs when that changes.
+pub(super) fn drain_slurm_nodes_step(nodes: &str) -> Step {
     let running =
         names(|_| true).map(|jobs| format!(" Here that means waiting for {jobs}.")).unwrap_or_default();
-    other(format!(
+    manual(format!(
         "Slurm kills a node's GPU jobs when its Gres= changes. So first run `scontrol update nodename={nodes} state=drain reason=Gres`, and wait until `squeue -w {nodes}` lists no GPU job.{running}"
     ))
 }
