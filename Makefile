@@ -13,7 +13,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 place = sed 's|/usr/local/|$(PREFIX)/|' $(2) >"$(3)/.new" && chmod $(1) "$(3)/.new" && mv "$(3)/.new" "$(3)/$(notdir $(2))"
 LINTERS := target/linters/bin
 
-.PHONY: all portable quick packages install install-portable install-quick uninstall demo test test-pbs test-lsf soak lint bench clean
+.PHONY: all portable quick packages install install-portable install-quick uninstall demo test test-pbs test-lsf soak lint bindings check-slurm-headers bench clean
 
 all:
 	@scripts/install-tools.sh build
@@ -87,7 +87,7 @@ demo bench: portable
 	@$(SUDO) env GPUFENCE_TEST_PORTABLE=1 $(TARGET)/debug/examples/$@ $(PARTS)
 
 test: portable
-	@scripts/install-tools.sh sandbox test packages
+	@scripts/install-tools.sh sandbox test packages bindings
 	$(MAKE) lint
 	cargo test --locked
 
@@ -103,11 +103,21 @@ soak: portable
 
 lint: target/linters/installed
 	cargo fmt --all --check
+	scripts/bindings.sh check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	shellcheck .ci/run packaging/slurm/slurm-health packaging/lsf/eexec packaging/*/*.sh scripts/*.sh tests/testbed/scripts/*.sh
 	$(LINTERS)/ruff format --check
 	$(LINTERS)/ruff check
 	$(LINTERS)/mypy
+
+# Makes the committed Rust declarations again from the headers in c_headers/.
+bindings:
+	@scripts/install-tools.sh bindings
+	scripts/bindings.sh write
+
+# Compares c_headers/slurm_abi.h with the source tree of Slurm that SLURM_SOURCE names.
+check-slurm-headers:
+	@scripts/check-slurm-headers.sh "$(SLURM_SOURCE)"
 
 clean:
 	if [ -d target/testbed ]; then $(SUDO) rm -rf target/testbed; fi

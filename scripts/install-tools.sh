@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: install-tools.sh build|python|packages|sandbox|test...
+# Usage: install-tools.sh build|bindings|python|packages|sandbox|test...
 # On Debian, installs what is missing for those purposes. Elsewhere it only names it.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
@@ -14,8 +14,10 @@ need() {
 # Debian 12's plain Rust is too old; its "-web" packages are current.
 if grep -qs '^12\.' /etc/debian_version; then
 	rust=(rustc-web cargo-web) clippy=rust-web-clippy rustfmt=rustfmt-web
+	# These are all that bindgen needs of libclang-dev, and a fifth of its size.
+	libclang=(libclang1-14 libclang-common-14-dev)
 else
-	rust=(rustc cargo) clippy=rust-clippy rustfmt=rustfmt
+	rust=(rustc cargo) clippy=rust-clippy rustfmt=rustfmt libclang=(libclang-dev)
 fi
 
 for purpose in "$@"; do
@@ -23,6 +25,10 @@ for purpose in "$@"; do
 	build)
 		need 'cargo --version' "${rust[@]}" ca-certificates
 		need 'cc --version' gcc libc6-dev
+		;;
+	bindings)
+		need 'echo "#include <stddef.h>" | bindgen /dev/stdin -- -x c' bindgen "${libclang[@]}"
+		need 'cargo fmt --version' "$rustfmt"
 		;;
 	python)
 		need 'python3 -c "import ensurepip"' python3-venv
@@ -39,6 +45,7 @@ for purpose in "$@"; do
 		need 'cargo clippy --version' "$clippy"
 		need 'cargo fmt --version' "$rustfmt"
 		need 'shellcheck --version' shellcheck
+		need 'dpkg-source --version' dpkg-dev
 		need 'valgrind --version' valgrind
 		need 'strace --version' strace
 		need 'pkg-config --version' pkgconf

@@ -5,6 +5,15 @@ use std::ffi::{CStr, CString, c_char};
 
 use super::guarded;
 
+/// Stops the build unless the exported function has the type that `c_headers/gpufence.h` declares for it.
+/// Two functions can be items of one array only if their types are the same.
+macro_rules! assert_declared_type {
+    ($name:ident) => {
+        const _: () = _ = [$name, $crate::ffi::bindings::$name];
+    };
+}
+pub(crate) use assert_declared_type;
+
 pub type Message = (log::Level, String);
 
 thread_local! {
@@ -47,6 +56,8 @@ pub unsafe fn copy_of(text: *const c_char) -> Option<String> {
     // SAFETY: as the caller promised.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
+
+assert_declared_type!(gpufence_free);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufence_free(text: *mut c_char) {

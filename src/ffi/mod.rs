@@ -1,6 +1,7 @@
 //! What it takes to live safely inside someone else's process.
 
 pub mod api;
+pub mod bindings;
 
 use std::ffi::{CStr, CString, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;

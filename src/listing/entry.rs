@@ -3,11 +3,13 @@
 use std::ffi::c_char;
 
 use super::Listing;
-use crate::ffi::api::{collecting_log, hand_over};
+use crate::ffi::api::{assert_declared_type, collecting_log, hand_over};
 use crate::node::Node;
 
+assert_declared_type!(gpufence_inventory_json);
+
 #[unsafe(no_mangle)]
-extern "C" fn gpufence_inventory_json() -> *mut c_char {
+unsafe extern "C" fn gpufence_inventory_json() -> *mut c_char {
     let failure = |cause: &str| serde_json::json!({"schema": 1, "error": cause}).to_string();
     let (report, messages) = collecting_log(|| {
         let node = Node::for_scheduler();

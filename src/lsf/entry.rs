@@ -6,6 +6,8 @@ use super::elim::Wanted;
 use crate::ffi::api;
 use crate::node::Node;
 
+api::assert_declared_type!(gpufence_elim_record);
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufence_elim_record(lsf_resources: *const c_char) -> *mut c_char {
     // SAFETY: the header demands null or a C string.

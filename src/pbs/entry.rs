@@ -1,27 +1,18 @@
 //! The PBS part of the C API. `c_headers/gpufence.h` says what callers promise.
 
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::{CString, c_char};
 
 use super::event::Event;
 use super::orders::{Objection, Orders};
 use super::vnodes::{Attributes, Server};
 use crate::ffi::api::{self, copy_of};
+use crate::ffi::bindings::gpufence_pbs_event;
 use crate::os::process::{Pinned, Process};
 
-type Describe = unsafe extern "C" fn(context: *mut c_void, vnode: *const c_char) -> *const c_char;
-
-#[repr(C)]
-struct RawEvent {
-    input_file: *const c_char,
-    mom_home: *const c_char,
-    vnodes: *const c_char,
-    parent: libc::pid_t,
-    describe: Option<Describe>,
-    context: *mut c_void,
-}
+api::assert_declared_type!(gpufence_pbs_handle);
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn gpufence_pbs_handle(event: *const RawEvent) -> *mut c_char {
+unsafe extern "C" fn gpufence_pbs_handle(event: *const gpufence_pbs_event) -> *mut c_char {
     let mut orders = Orders::default();
     // SAFETY: as the header demands.
     let (outcome, log) = api::collecting_log(|| unsafe { handle(event, &mut orders) });
@@ -30,7 +21,7 @@ unsafe extern "C" fn gpufence_pbs_handle(event: *const RawEvent) -> *mut c_char 
 
 /// # Safety
 /// `raw` and each of its pointers is null or as the header says.
-unsafe fn handle(raw: *const RawEvent, orders: &mut Orders) -> Result<(), Objection> {
+unsafe fn handle(raw: *const gpufence_pbs_event, orders: &mut Orders) -> Result<(), Objection> {
     let missing = || Objection::fail("a required argument is null");
     // SAFETY: as the caller promised.
     let (raw, [input_file, mom_home, vnodes]) = unsafe {

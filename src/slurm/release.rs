@@ -1,73 +1,87 @@
-//! Slurm's version numbers, and what differs between them.
+//! Slurm's version numbers, and what differs between its releases.
 
 use std::fmt;
 use std::str::FromStr;
 
-/// `major << 16 | minor << 8 | micro`
+/// A release of Slurm, such as 24.11.5, in Slurm's own encoding: `major << 16 | minor << 8 | micro`.
+/// The first two numbers name its series.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Release(pub u32);
 
-/// The series whose structures and entry points were compared with `plugin/abi.rs`.
+/// The series whose headers have been compared with `c_headers/slurm_abi.h`, by `make check-slurm-headers`.
 const KNOWN_SERIES: &str = "22.05 23.02 23.11 24.05 24.11 25.05 25.11 26.05";
 
+/// The release belongs to a series whose structures may differ from those that we declare.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "this gpufence does not know Slurm {0}, only {KNOWN_SERIES}; upgrade gpufence, or see `gpufence config slurm --stock`"
+)]
+pub struct UnknownSeries(Release);
+
+/// The text cannot be read as the number of a release.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{0:?} is not a release such as 25.05 or 24.11.5")]
+pub struct InvalidRelease(String);
+
 impl Release {
+    /// Returns the release `major.minor.micro`.
     pub const fn new(major: u8, minor: u8, micro: u8) -> Self {
         Self(u32::from_be_bytes([0, major, minor, micro]))
     }
 
-    pub fn require_known(self) -> Result<(), String> {
-        let number = self.to_string();
-        if KNOWN_SERIES.split(' ').any(|series| number.rsplit_once('.').is_some_and(|(own, _)| own == series))
-        {
-            return Ok(());
-        }
-        Err(format!(
-            "this gpufence does not know Slurm {number}, only {KNOWN_SERIES}; upgrade gpufence, or see `gpufence config slurm --stock`"
-        ))
+    /// Fails unless this release belongs to a series that our header has been compared with.
+    pub fn require_known(self) -> Result<(), UnknownSeries> {
+        let [_, major, minor, _] = self.0.to_be_bytes();
+        let series = format!("{major}.{minor:02}");
+        if KNOWN_SERIES.split(' ').any(|known| known == series) { Ok(()) } else { Err(UnknownSeries(self)) }
     }
 
-    /// 23.02 added a field to `node_config_load_t` and renamed the epilog entry points.
+    /// Whether this release is older than 23.02, which added a field to `node_config_load_t` and renamed the
+    /// entry points for a Prolog and an Epilog.
     pub fn is_22_05(self) -> bool {
         self < Self::new(23, 2, 0)
     }
 
-    /// 23.11 added a field near the start of `slurmd_conf_t`.
+    /// Whether this release is older than 23.11, which added a field near the start of `slurmd_conf_t`.
     pub fn is_up_to_23_02(self) -> bool {
         self < Self::new(23, 11, 0)
     }
 
-    /// Before, a job or step that failed in `slurm_spank_task_post_fork` ended with status 0.
+    /// Whether a job or step counts as failed when `slurm_spank_task_post_fork` refuses it. Before 23.11 it
+    /// ended with status 0.
     pub fn reports_a_refusal_as_failure(self) -> bool {
         self >= Self::new(23, 11, 0)
     }
 
-    /// Before, Slurm's own device filter for cgroup v2 did not load with more than about 24 files.
+    /// Whether Slurm's own device filter for cgroup v2 loads on a node with many device files. Before 23.02.4
+    /// it failed to load with more than about 24.
     pub fn loads_a_long_filter(self) -> bool {
         self >= Self::new(23, 2, 4)
     }
 
-    /// Before, the shard and MPS plugins split a record of several files, even when none are
-    /// configured, and jobs got devices of the wrong type.
+    /// Whether a record with several files always stays one device. Before 23.02.7 the shard and MPS plugins
+    /// split such a record, even with no shares configured, and jobs got devices of the wrong type.
     pub fn keeps_several_files_together(self) -> bool {
         self >= Self::new(23, 2, 7)
     }
 }
 
-/// Reads `24.11.5`, or a series such as `25.05`.
 impl FromStr for Release {
-    type Err = String;
+    type Err = InvalidRelease;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    /// Reads a release such as `24.11.5`, or a series such as `25.05`, which stands for its first release.
+    fn from_str(text: &str) -> Result<Self, InvalidRelease> {
         let numbers = text.trim().split(['.', '-']).take(3).map(|number| number.parse().ok());
         match numbers.collect::<Option<Vec<_>>>().as_deref() {
             Some(&[major, minor]) => Ok(Self::new(major, minor, 0)),
             Some(&[major, minor, micro]) => Ok(Self::new(major, minor, micro)),
-            _ => Err(format!("{text:?} is not a release such as 25.05 or 24.11.5")),
+            _ => Err(InvalidRelease(text.to_owned())),
         }
     }
 }
 
 impl fmt::Display for Release {
+    /// Writes the release as Slurm does, such as `22.05.8`.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [_, major, minor, micro] = self.0.to_be_bytes();
         write!(f, "{major}.{minor:02}.{micro}")

@@ -40,7 +40,7 @@ pub fn findings(site: &Site, requested: Option<Release>) -> Vec<Finding> {
     if let Err(problem) = release.require_known() {
         return vec![UNSUPPORTED.at(
             place,
-            problem,
+            problem.to_string(),
             manual("Upgrade gpufence before Slurm, or go back to stock Slurm as docs/slurm.md says."),
         )];
     }

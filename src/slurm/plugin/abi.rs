@@ -1,231 +1,162 @@
-//! Our own declarations of the few Slurm structures and functions that we touch. Slurm installs no
-//! header for them. They hold for the series listed in `../release.rs`.
+//! Finds Slurm's symbols at run time, and gives each the type that `c_headers/slurm_abi.h` declares.
+//!
+//! The library is not linked with Slurm, because other programs load it too. The types and constants
+//! are generated into `bindings.rs` and re-exported here. A symbol's type has the symbol's own name.
 
-use std::ffi::{c_char, c_int, c_void};
-use std::mem::offset_of;
+use std::ffi::c_void;
 
-pub type List = *mut c_void;
-pub type Bits = *mut c_void;
-pub type Buffer = *mut c_void;
-pub type Spank = *mut c_void;
-pub type Environment = *mut *mut *mut c_char;
+pub use super::bindings::*;
+use crate::ffi::api::copy_of;
 
-pub const SUCCESS: c_int = 0;
-pub const FAILURE: c_int = -1;
-
-/// `gres_slurmd_conf_t`
-#[repr(C)]
-pub struct GresRecord {
-    pub flags: u32,
-    pub count: u64,
-    pub cpu_count: u32,
-    pub cores: *mut c_char,
-    pub cpu_bits: Bits,
-    pub files: *mut c_char,
-    pub links: *mut c_char,
-    pub name: *mut c_char,
-    pub type_name: *mut c_char,
-    pub unique_id: *mut c_char,
-    pub plugin_id: u32,
+/// A symbol that we need is not in the program or library where we looked.
+#[derive(Debug, thiserror::Error)]
+#[error("Slurm has no {name}: {cause}")]
+pub struct MissingSymbol {
+    name: &'static str,
+    cause: LoaderError,
 }
 
-pub const SEVERAL_FILES: u32 = 0x1;
-pub const HAS_FILE: u32 = 0x2;
-pub const HAS_TYPE: u32 = 0x4;
-pub const SETS_CUDA_MASK: u32 = 0x20;
-pub const SETS_ROCR_MASK: u32 = 0x40;
-pub const SHARED: u32 = 0x200;
-pub const ONE_SHARING: u32 = 0x400;
-pub const SETS_ZE_MASK: u32 = 0x800;
-pub const EXPLICIT: u32 = 0x1000;
+/// The dynamic loader's explanation of a failed `dlopen` or `dlsym`.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct LoaderError(String);
 
-/// The start of `buf_t`.
-#[repr(C)]
-pub struct BufferStart {
-    magic: u32,
-    pub bytes: *const u8,
-    pub size: u32,
-    pub position: u32,
+impl LoaderError {
+    /// Returns the explanation of this thread's latest failure. Call it at once: the next call to the
+    /// loader discards that.
+    pub fn latest() -> Self {
+        // SAFETY: `dlerror` returns null or a C string, which is copied before the loader is called again.
+        let text = unsafe { copy_of(libc::dlerror()) };
+        Self(text.unwrap_or_else(|| "the dynamic loader gives no reason".to_owned()))
+    }
 }
 
-/// The part of `gres_device_t` that all series share. There is one for each file of each record.
-#[repr(C)]
-pub struct GresDevice {
-    pub record_index: c_int,
-    pub allocated: c_int,
-    pub major: u32,
-    pub minor: u32,
-    pub kind: c_int,
+/// The type of a symbol's address as bindgen writes it, which is an `Option` for a function.
+pub trait Address {
+    /// The type of the address once it is known not to be null.
+    type Found: Copy;
 }
 
-/// The start of `node_config_load_t` in 22.05.
-#[repr(C)]
-pub struct LoadContext2205 {
-    pub cpu_count: u32,
-    pub in_slurmd: bool,
+impl<F: Copy> Address for Option<F> {
+    type Found = F;
 }
 
-/// The start of `node_config_load_t` from 23.02 on.
-#[repr(C)]
-pub struct LoadContext {
-    pub cpu_count: u32,
-    pub gres_name: *mut c_char,
-    pub in_slurmd: bool,
+impl<T> Address for *const T {
+    type Found = Self;
 }
 
-/// The start of `slurmd_conf_t`, which slurmd's `conf` points to.
-#[repr(C)]
-pub struct SlurmdConf<Start> {
-    start: Start,
-    others: [*const c_void; 4],
-    cpus: u16,
-    boards: u16,
-    sockets: u16,
-    threads: u16,
-    reserved_cpus: *const c_char,
-    reserved_cores: u16,
-    reserved_memory: u64,
-    pub cores_per_socket: u16,
+impl<T> Address for *mut T {
+    type Found = Self;
 }
 
-/// Three pointers to the program's name and arguments.
-pub type StartUpTo2302 = [*const c_void; 3];
+/// The address of a symbol that has been found. A function can be called through it directly.
+pub type Found<A> = <A as Address>::Found;
 
-#[repr(C)]
-pub struct StartFrom2311 {
-    arguments: [*const c_void; 2],
-    argument_count: c_int,
-    program: [c_char; libc::PATH_MAX as usize],
+/// Returns the address of the symbol `name` in `library`. Use [`find!`], which picks the right `A`.
+///
+/// # Safety
+/// `library` must be a `dlopen` handle or `RTLD_DEFAULT`, and `A` the type of the symbol's address.
+pub unsafe fn find_symbol<A: Address>(
+    library: *mut c_void,
+    name: &'static str,
+) -> Result<Found<A>, MissingSymbol> {
+    const { assert!(size_of::<Found<A>>() == size_of::<*mut c_void>()) };
+    let c_name = format!("{name}\0");
+    // SAFETY: the caller promises a valid handle, and the name ends in a NUL.
+    let address = unsafe { libc::dlsym(library, c_name.as_ptr().cast()) };
+    if address.is_null() {
+        return Err(MissingSymbol { name, cause: LoaderError::latest() });
+    }
+    // SAFETY: the address is not null, and the caller promises that it has this type.
+    Ok(unsafe { std::mem::transmute_copy(&address) })
 }
 
-#[cfg(target_pointer_width = "64")]
-const _: () = {
-    assert!(size_of::<GresRecord>() == 88 && offset_of!(GresRecord, files) == 40);
-    assert!(offset_of!(GresRecord, plugin_id) == 80 && offset_of!(GresDevice, kind) == 16);
-    assert!(offset_of!(BufferStart, position) == 20);
-    assert!(offset_of!(LoadContext2205, in_slurmd) == 4 && offset_of!(LoadContext, in_slurmd) == 16);
-    assert!(offset_of!(SlurmdConf<StartUpTo2302>, cores_per_socket) == 88);
-    assert!(offset_of!(SlurmdConf<StartFrom2311>, cores_per_socket) == 4184);
-};
+/// Returns the address of a symbol in a library, with the type that our header declares for it.
+/// It is as unsafe as [`find_symbol`]: the symbol must really have that type.
+macro_rules! find {
+    ($library:expr, $name:ident) => {
+        abi::find_symbol::<abi::$name>($library, stringify!($name))
+    };
+}
+pub(super) use find;
 
-/// Values of `spank_item_t`.
-pub const JOB_ID: c_int = 2;
-pub const STEP_ID: c_int = 3;
-pub const LOCAL_TASK_COUNT: c_int = 6;
-pub const TASK_ID: c_int = 11;
-pub const TASK_PID: c_int = 14;
-pub const RESTART_COUNT: c_int = 29;
+/// Stops the build unless each of these entry points has the type that our header declares for it.
+macro_rules! assert_declared_types {
+    ($($name:ident),+ $(,)?) => { $(const _: abi::$name = Some($name);)+ };
+}
+pub(super) use assert_declared_types;
 
-pub const INTERACTIVE_STEP: u32 = 0xffff_fffa;
-pub const BATCH_STEP: u32 = 0xffff_fffb;
-pub const EXTERN_STEP: u32 = 0xffff_fffc;
-
-pub type Visitor = unsafe extern "C" fn(item: *mut c_void, state: *mut c_void) -> c_int;
-
-/// Declares a struct of function pointers, each found under its field's name.
-macro_rules! functions {
-    ($(#[$about:meta])* $table:ident { $($name:ident: $signature:ty,)* }) => {
+/// Declares a struct with a field for each of the named functions, and a `find` that fills it in.
+macro_rules! function_table {
+    ($(#[$about:meta])* $table:ident { $($name:ident),+ $(,)? }) => {
         $(#[$about])*
-        pub struct $table { $(pub $name: $signature,)* }
+        pub struct $table { $(pub $name: Found<$name>,)+ }
 
         impl $table {
+            /// Finds all of these functions in `library`, or fails on the first that is missing.
+            ///
             /// # Safety
-            /// `library` must be a `dlopen` handle, and its functions must be as declared.
-            pub unsafe fn find(library: *mut c_void) -> Result<Self, String> {
-                // SAFETY: as the caller promised.
-                unsafe { Ok(Self { $($name: function(library, stringify!($name))?,)* }) }
+            /// `library` must be a `dlopen` handle or `RTLD_DEFAULT`, and its functions must have the
+            /// types that our header declares.
+            pub unsafe fn find(library: *mut c_void) -> Result<Self, MissingSymbol> {
+                // SAFETY: the caller promises what `find_symbol` requires.
+                unsafe { Ok(Self { $($name: find_symbol::<$name>(library, stringify!($name))?,)+ }) }
             }
         }
     };
 }
 
-functions! {
-    /// In every Slurm program.
-    Logger {
-        slurm_error: unsafe extern "C" fn(*const c_char, ...),
-        slurm_info: unsafe extern "C" fn(*const c_char, ...),
-    }
+function_table! {
+    /// The functions that write to Slurm's log. Every Slurm program has them.
+    Logger { slurm_error, slurm_info }
 }
 
-functions! {
+function_table! {
     /// Slurm's public interface for SPANK plugins.
-    SpankFunctions {
-        spank_get_item: unsafe extern "C" fn(Spank, c_int, ...) -> c_int,
-        spank_getenv: unsafe extern "C" fn(Spank, *const c_char, *mut c_char, c_int) -> c_int,
-        spank_setenv: unsafe extern "C" fn(Spank, *const c_char, *const c_char, c_int) -> c_int,
-        spank_unsetenv: unsafe extern "C" fn(Spank, *const c_char) -> c_int,
-    }
+    SpankFunctions { spank_get_item, spank_getenv, spank_setenv, spank_unsetenv }
 }
 
-functions! {
-    /// In the daemons. Slurm frees what we give it, so that must come from its allocator.
+function_table! {
+    /// The internal functions that Slurm's daemons have. They include Slurm's allocator, because Slurm
+    /// frees whatever we give it.
     Internals {
-        slurm_xcalloc: unsafe extern "C" fn(usize, usize, bool, bool, *const c_char, c_int, *const c_char) -> *mut c_void,
-        slurm_xfree: unsafe extern "C" fn(*mut *mut c_char),
-        slurm_xstrdup: unsafe extern "C" fn(*const c_char) -> *mut c_char,
-        slurm_list_append: unsafe extern "C" fn(List, *mut c_void),
-        slurm_list_for_each: unsafe extern "C" fn(List, Visitor, *mut c_void) -> c_int,
-        slurm_list_delete_all: unsafe extern "C" fn(List, Visitor, *mut c_void) -> c_int,
-        slurm_bit_alloc: unsafe extern "C" fn(i64) -> Bits,
-        slurm_bit_size: unsafe extern "C" fn(Bits) -> i64,
-        slurm_bit_test: unsafe extern "C" fn(Bits, i64) -> c_int,
-        slurm_bit_unfmt: unsafe extern "C" fn(Bits, *const c_char) -> c_int,
-        slurm_packmem: unsafe extern "C" fn(*const u8, u32, Buffer),
-        slurm_getenvp: unsafe extern "C" fn(*mut *mut c_char, *const c_char) -> *const c_char,
-        slurm_unsetenvp: unsafe extern "C" fn(*mut *mut c_char, *const c_char),
-        slurm_env_array_overwrite: unsafe extern "C" fn(Environment, *const c_char, *const c_char) -> c_int,
-        gres_build_id: unsafe extern "C" fn(*const c_char) -> u32,
-        gres_use_local_device_index: unsafe extern "C" fn() -> bool,
+        slurm_xcalloc, slurm_xfree, slurm_xstrdup,
+        slurm_list_append, slurm_list_for_each, slurm_list_delete_all,
+        slurm_bit_alloc, slurm_bit_size, slurm_bit_test, slurm_bit_unfmt,
+        slurm_packmem,
+        slurm_getenvp, slurm_unsetenvp, slurm_env_array_overwrite,
+        gres_build_id, gres_use_local_device_index,
     }
 }
 
-pub type RangeConverter = unsafe extern "C" fn(*const c_char, *mut *mut c_char) -> c_int;
+function_table! {
+    /// slurmd's converters between the kernel's numbering of CPUs (`mac`) and Slurm's of cores (`abs`).
+    CpuFunctions { xcpuinfo_mac_to_abs, xcpuinfo_abs_to_mac }
+}
 
-functions! {
-    /// In slurmd. `mac` is the kernel's numbering of CPUs, and `abs` Slurm's numbering of cores.
-    CpuFunctions {
-        xcpuinfo_mac_to_abs: RangeConverter,
-        xcpuinfo_abs_to_mac: RangeConverter,
+function_table! {
+    /// The entry points that the stock plugin has in every series.
+    StockEntryPoints {
+        gres_p_node_config_load, gres_p_send_stepd, gres_p_recv_stepd, gres_p_get_devices,
+        gres_p_job_set_env, gres_p_step_set_env, gres_p_task_set_env,
+        gres_p_step_hardware_init, gres_p_step_hardware_fini,
     }
 }
 
-functions! {
-    /// The stock plugin's entry points that every series has.
-    StockPlugin {
-        gres_p_node_config_load: unsafe extern "C" fn(List, *mut c_void) -> c_int,
-        gres_p_job_set_env: unsafe extern "C" fn(Environment, Bits, u64, c_int),
-        gres_p_step_set_env: unsafe extern "C" fn(Environment, Bits, u64, c_int),
-        gres_p_task_set_env: unsafe extern "C" fn(Environment, Bits, u64, Bits, c_int),
-        gres_p_send_stepd: unsafe extern "C" fn(Buffer),
-        gres_p_recv_stepd: unsafe extern "C" fn(Buffer),
-        gres_p_get_devices: unsafe extern "C" fn() -> List,
-        gres_p_step_hardware_init: unsafe extern "C" fn(Bits, *mut c_char),
-        gres_p_step_hardware_fini: unsafe extern "C" fn(),
-    }
+function_table! {
+    /// The functions that start and stop AMD's ROCm SMI library, which Slurm loads for `AutoDetect=rsmi`.
+    RocmSmi { rsmi_init, rsmi_shut_down }
 }
 
-functions! {
-    /// AMD's library, which Slurm loads for `AutoDetect=rsmi`.
-    RocmSmi {
-        rsmi_init: unsafe extern "C" fn(u64) -> c_int,
-        rsmi_shut_down: unsafe extern "C" fn() -> c_int,
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-pub type BuildPrologState = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
-pub type SetPrologVariables = unsafe extern "C" fn(Environment, *mut c_void, c_int);
-
-/// # Safety
-/// `library` must be a `dlopen` handle, and `F` the type of a pointer to the symbol.
-pub unsafe fn function<F: Copy>(library: *mut c_void, name: &str) -> Result<F, String> {
-    const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-    // SAFETY: the name ends in NUL, and the caller vouches for the rest.
-    unsafe {
-        let address = libc::dlsym(library, format!("{name}\0").as_ptr().cast());
-        if address.is_null() {
-            Err(format!("Slurm has no {name}"))
-        } else {
-            Ok(std::mem::transmute_copy(&address))
-        }
+    #[test]
+    fn the_error_for_a_missing_symbol_has_the_loaders_explanation() {
+        // SAFETY: the test program has no such function, so none can have the wrong type.
+        let error = unsafe { Logger::find(libc::RTLD_DEFAULT) }.err().unwrap().to_string();
+        assert!(error.starts_with("Slurm has no slurm_error: "), "{error}");
+        assert!(error.contains("undefined symbol"), "{error}");
     }
 }

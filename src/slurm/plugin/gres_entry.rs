@@ -1,28 +1,52 @@
-//! The entry points of gres/gpu. Each passes the call on to the stock plugin.
+//! The entry points that Slurm calls in a gres/gpu plugin. Each passes the call on to the stock plugin.
 //!
-//! Slurm is the only caller, and every unsafe block rests on its arguments being what the stock
-//! plugin's entry point of the same name takes.
+//! Slurm is the only caller. Every unsafe block relies on Slurm giving us the arguments that it would
+//! give to the stock plugin's entry point of the same name.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
 
-use super::abi::{self, Bits, Buffer, Environment, List, LoadContext, LoadContext2205};
-use super::host::{self, Stock};
+use super::abi::{self, Bits, Buffer, Environment, JobState, LoadContext, PrologState, SlurmList, StepState};
+use super::host::{self, HostError, Stock};
 use super::plan::{self, NOT_LOADED, Plan};
 use super::slurm_data::{Devices, PrologEnvironment, RecordList};
 use super::step::{self, Duty};
 use super::{early, node};
 use crate::ffi::guarded;
-use crate::os::stored;
+use crate::os::stored::{self, DecodeError};
 use crate::os::tree::Tree;
 
+abi::assert_declared_types! {
+    gres_p_node_config_load, gres_p_send_stepd, gres_p_recv_stepd, gres_p_get_devices,
+    gres_p_job_set_env, gres_p_step_set_env, gres_p_task_set_env,
+    gres_p_step_hardware_init, gres_p_step_hardware_fini,
+    gres_p_prep_build_env, gres_p_prep_set_env, gres_p_epilog_build_env, gres_p_epilog_set_env,
+    gres_p_get_job_info, gres_p_get_step_info,
+}
+
+/// Why slurmstepd has received no plan from slurmd.
+#[derive(Debug, thiserror::Error)]
+enum ReceiveError {
+    #[error(transparent)]
+    Host(#[from] &'static HostError),
+    #[error("{NOT_LOADED}")]
+    NothingSent,
+    #[error("{0}; restart slurmd")]
+    Unreadable(#[from] DecodeError),
+    /// slurmd has sent this text in place of a plan.
+    #[error("{0}")]
+    SlurmdHasNone(String),
+}
+
+/// Runs `body` with the stock plugin. It returns `on_failure` if that cannot be loaded, or if `body` panics.
 fn with_stock<T: Copy>(on_failure: T, body: impl FnOnce(&Stock) -> T) -> T {
     guarded(on_failure, || host::stock().map_or(on_failure, body))
 }
 
-/// Always succeeds, since slurmd would not start otherwise.
+/// Replaces the GPU records that slurmd has read from its configuration with one record for each unit, and
+/// keeps the plan for the node's steps. It always reports success, because slurmd would not start otherwise.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn gres_p_node_config_load(records: List, context: *mut c_void) -> c_int {
+unsafe extern "C" fn gres_p_node_config_load(records: SlurmList, context: LoadContext) -> c_int {
     guarded((), || {
         let stock_load = || {
             // SAFETY: the arguments are Slurm's own.
@@ -30,26 +54,26 @@ unsafe extern "C" fn gres_p_node_config_load(records: List, context: *mut c_void
         };
         let slurm = match host::internals() {
             Ok(slurm) => slurm,
-            Err(reason) => {
-                node::stand_back(reason);
+            Err(error) => {
+                node::stand_back(error.to_string());
                 return stock_load();
             }
         };
-        // SAFETY: the context has the layout of this release.
+        // SAFETY: we know this series, so the context has the layout that our header gives for it.
         let (cpu_count, in_slurmd) = unsafe {
             if host::release().is_22_05() {
-                let context = &*context.cast::<LoadContext2205>();
+                let context = &*context.cast::<abi::LoadContextStart2205>();
                 (context.cpu_count, context.in_slurmd)
             } else {
-                let context = &*context.cast::<LoadContext>();
+                let context = &*context.cast::<abi::LoadContextStartFrom2302>();
                 (context.cpu_count, context.in_slurmd)
             }
         };
-        // The controller also calls this, for cloud nodes, whose hardware is not ours to see.
+        // The controller also calls this function, for cloud nodes, whose hardware we cannot see from there.
         if !in_slurmd {
             return stock_load();
         }
-        // SAFETY: this is the list of records, and slurmd keeps it.
+        // SAFETY: this is the list of records, and slurmd keeps it for longer than this call.
         let list = unsafe { RecordList::new(slurm, records, cpu_count) };
         let plan = guarded(None, || host::stock().map(|_| node::load(slurm, &list, stock_load)));
         if plan.is_none() {
@@ -62,96 +86,120 @@ unsafe extern "C" fn gres_p_node_config_load(records: List, context: *mut c_void
     abi::SUCCESS
 }
 
+/// Adds the plan, or the reason why there is none, to the data that slurmd sends to a new slurmstepd.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_send_stepd(buffer: Buffer) {
-    // SAFETY: the buffer is being filled.
+    // SAFETY: slurmd is filling this buffer.
     with_stock((), |stock| unsafe {
         (stock.plugin.gres_p_send_stepd)(buffer);
         if let Ok(slurm) = host::internals() {
-            slurm
-                .pack(buffer, &stored::encode(plan::FORMAT, &Plan::current().as_deref()).unwrap_or_default());
+            let encoded = stored::encode(plan::FORMAT, &Plan::current().as_deref()).unwrap_or_default();
+            slurm.pack(buffer, &encoded);
         }
     });
 }
 
+/// Reads what [`gres_p_send_stepd`] has sent, and keeps it as this slurmstepd's plan.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_recv_stepd(buffer: Buffer) {
-    // SAFETY: the buffer is being read.
+    // SAFETY: slurmstepd is reading this buffer.
     with_stock((), |stock| unsafe {
         (stock.plugin.gres_p_recv_stepd)(buffer);
-        Plan::set_current(host::internals().and_then(|slurm| {
-            let packed = slurm.unpack_if(buffer, stored::is_encoded).ok_or(NOT_LOADED)?;
-            let sent: Result<Result<Plan, String>, _> = stored::decode(plan::FORMAT, packed);
-            let mut plan = sent.map_err(|error| format!("{error}; restart slurmd"))??;
-            plan.inventory.guard_against_changes(&Tree::live());
-            Ok(plan)
-        }));
+        Plan::set_current(receive_plan(buffer).map_err(|error| error.to_string()));
     });
 }
 
-/// Slurm marks the allocated entries of this list just before it restricts a job, step or task.
+/// Takes slurmd's plan from the buffer, and updates the device majors that it guards, in case a driver has
+/// been reloaded since slurmd made the plan.
+///
+/// # Safety
+/// `buffer` must be a buffer that is being read.
+unsafe fn receive_plan(buffer: Buffer) -> Result<Plan, ReceiveError> {
+    let slurm = host::internals()?;
+    // SAFETY: the caller promises such a buffer, and the bytes are decoded before this function returns.
+    let packed = unsafe { slurm.unpack_if(buffer, stored::is_encoded) }.ok_or(ReceiveError::NothingSent)?;
+    let sent: Result<Plan, _> = stored::decode(plan::FORMAT, packed)?;
+    let mut plan = sent.map_err(ReceiveError::SlurmdHasNone)?;
+    plan.inventory.guard_against_changes(&Tree::live());
+    Ok(plan)
+}
+
+/// Returns the stock plugin's list of device files. Slurm asks for it, to mark the allocated entries, just
+/// before it restricts a job, step or task. So this is also where we fence slurmstepd, before it opens any
+/// file for the job.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn gres_p_get_devices() -> List {
+unsafe extern "C" fn gres_p_get_devices() -> SlurmList {
     with_stock(null_mut(), |stock| {
         if step::note_device_cgroup() {
             early::fence_before_files_are_opened();
         }
-        // SAFETY: it takes no arguments.
+        // SAFETY: the function takes no arguments.
         unsafe { (stock.plugin.gres_p_get_devices)() }
     })
 }
 
+/// Notes which GPUs the job has on this node, and lets the stock plugin set the job's variables.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn gres_p_job_set_env(environment: Environment, allocated: Bits, count: u64, flags: c_int) {
-    // SAFETY: the arguments are Slurm's own.
+unsafe extern "C" fn gres_p_job_set_env(
+    environment: Environment,
+    allocated: Bits,
+    count: u64,
+    flags: c_uint,
+) {
+    // SAFETY: the arguments are Slurm's own, and the bit string is null or valid.
     with_stock((), |stock| unsafe {
         note_allocation(allocated, count);
         (stock.plugin.gres_p_job_set_env)(environment, allocated, count, flags);
     });
 }
 
+/// Notes which GPUs the step has on this node, and lets the stock plugin set the step's variables.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_step_set_env(
     environment: Environment,
     allocated: Bits,
     count: u64,
-    flags: c_int,
+    flags: c_uint,
 ) {
-    // SAFETY: the arguments are Slurm's own.
+    // SAFETY: the arguments are Slurm's own, and the bit string is null or valid.
     with_stock((), |stock| unsafe {
         note_allocation(allocated, count);
         (stock.plugin.gres_p_step_set_env)(environment, allocated, count, flags);
     });
 }
 
+/// Records, for the guard, Slurm's indices of the allocated GPUs and how many Slurm says there are.
+///
 /// # Safety
-/// `allocated` must be null or a bit string.
+/// `allocated` must be null or one of Slurm's bit strings.
 unsafe fn note_allocation(allocated: Bits, count: u64) {
-    // SAFETY: as the caller promised.
-    let indices = host::internals().map(|slurm| unsafe { slurm.set_bits(allocated) }).unwrap_or_default();
+    // SAFETY: the caller promises null or a bit string.
+    let indices = host::internals().map(|slurm| unsafe { slurm.indices_in(allocated) }).unwrap_or_default();
     step::note_allocation(&indices, count);
 }
 
+/// Notes which of the step's GPUs a task is bound to, and lets the stock plugin set the task's variables.
+/// Slurm calls it only if the step binds GPUs, as with `--gpu-bind` or `--gpus-per-task`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_task_set_env(
     environment: Environment,
     allocated: Bits,
     count: u64,
     usable: Bits,
-    flags: c_int,
+    flags: c_uint,
 ) {
     // SAFETY: the arguments are Slurm's own, and both bit strings are null or valid.
     with_stock((), |stock| unsafe {
         if let Ok(slurm) = host::internals() {
-            step::note_binding(binding(&slurm.set_bits(allocated), &slurm.set_bits(usable)));
+            step::note_binding(task_binding(&slurm.indices_in(allocated), &slurm.indices_in(usable)));
         }
         (stock.plugin.gres_p_task_set_env)(environment, allocated, count, usable, flags);
     });
 }
 
-/// For each of the step's units, whether the task is bound to it. Empty if it is bound to all, since
-/// Slurm then numbers the two sets differently.
-fn binding(allocated: &[i64], usable: &[i64]) -> Vec<bool> {
+/// Returns, for each of the step's `allocated` units, whether it is among the task's `usable` ones. The
+/// result is empty if the task is bound to all of them, because Slurm then numbers the two sets differently.
+fn task_binding(allocated: &[i64], usable: &[i64]) -> Vec<bool> {
     if usable.len() < allocated.len() {
         allocated.iter().map(|bit| usable.contains(bit)).collect()
     } else {
@@ -159,49 +207,55 @@ fn binding(allocated: &[i64], usable: &[i64]) -> Vec<bool> {
     }
 }
 
-/// For `--gpu-freq`. Slurm sets the clocks of the first GPUs that its library can open, and afterwards
-/// resets those whose bits are set. Both are the step's once it is fenced and the bits count from 0.
+/// Lets the stock plugin set the clocks for `--gpu-freq`, and makes sure that they are those of the step's GPUs.
+///
+/// Slurm sets the clocks of the first GPUs that the vendor's library can open, and afterwards resets those
+/// whose bits are set in `usable`. So we fence the step first, and renumber the bits to count from 0.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_step_hardware_init(mut usable: Bits, frequency: *mut c_char) {
     with_stock((), |stock| {
         if let (Ok(Duty::Enforce(plan)), Ok(slurm)) = (step::duty(), host::internals()) {
-            // SAFETY: it is Slurm's own bit string.
-            let count = unsafe { slurm.set_bits(usable) }.len() as u32;
-            // The guard will refuse a step that cannot be fenced.
+            // SAFETY: the bit string is Slurm's own.
+            let count = unsafe { slurm.indices_in(usable) }.len() as u32;
+            // No clocks are set for a step that cannot be fenced. The guard will refuse it.
             if count == 0 || early::fence_step(&plan).is_err() {
                 return;
             }
             host::restart_rocm_smi();
-            // It is not freed, since the function for that differs between releases.
-            usable = slurm.bits(count, &format!("0-{}", count - 1));
+            // This bit string is never freed, because the function for that differs between releases.
+            usable = slurm.allocate_bits(count, &format!("0-{}", count - 1));
         }
-        // SAFETY: the arguments are Slurm's own, or a bit string like its own.
+        // SAFETY: the arguments are Slurm's own, or a bit string from Slurm's own allocator.
         unsafe { (stock.plugin.gres_p_step_hardware_init)(usable, frequency) }
     });
 }
 
+/// Lets the stock plugin reset the clocks that it has set for the step.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_step_hardware_fini() {
-    // SAFETY: it takes no arguments.
+    // SAFETY: the function takes no arguments.
     with_stock((), |stock| unsafe { (stock.plugin.gres_p_step_hardware_fini)() });
 }
 
+/// Returns the stock plugin's record of a job's GPUs, which Slurm later gives to [`gres_p_prep_set_env`].
 #[unsafe(no_mangle)]
-unsafe extern "C" fn gres_p_prep_build_env(job: *mut c_void) -> *mut c_void {
+unsafe extern "C" fn gres_p_prep_build_env(job: JobState) -> PrologState {
     // SAFETY: the argument is Slurm's own.
     with_stock(null_mut(), |stock| unsafe { (stock.build_prolog_state)(job) })
 }
 
-/// The stock plugin gives every vendor the same list, which is wrong on a node with two.
+/// Lets the stock plugin set the GPU variables of a Prolog or Epilog, and then corrects them, except in an
+/// audit. The stock plugin gives every vendor the same list, which is wrong on a node with two vendors.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn gres_p_prep_set_env(environment: Environment, state: *mut c_void, node_index: c_int) {
+unsafe extern "C" fn gres_p_prep_set_env(environment: Environment, state: PrologState, node_index: c_int) {
     with_stock(None, |stock| {
-        // SAFETY: the arguments are Slurm's own. The environment holds only what gres plugins set.
+        // SAFETY: the arguments are Slurm's own.
         let environment = unsafe {
             (stock.set_prolog_variables)(environment, state, node_index);
             PrologEnvironment::new(host::internals().ok()?, environment)
         };
         let plan = Plan::current().ok().filter(|plan| !plan.is_audit)?;
+        // The job cannot forge this variable: the environment holds only what gres plugins have set.
         let indices = environment.get(c"SLURM_JOB_GPUS")?;
         let variables = plan.node_wide_variables(&indices, &Devices::current().numbering)?;
         variables.iter().for_each(|variable| environment.apply(variable));
@@ -209,27 +263,29 @@ unsafe extern "C" fn gres_p_prep_set_env(environment: Environment, state: *mut c
     });
 }
 
-/// 22.05's name.
+/// Calls [`gres_p_prep_build_env`], which Slurm 22.05 looks up under this name.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn gres_p_epilog_build_env(job: *mut c_void) -> *mut c_void {
-    // SAFETY: only the name differs.
+unsafe extern "C" fn gres_p_epilog_build_env(job: JobState) -> PrologState {
+    // SAFETY: the two functions differ only in their names.
     unsafe { gres_p_prep_build_env(job) }
 }
 
-/// 22.05's name.
+/// Calls [`gres_p_prep_set_env`], which Slurm 22.05 looks up under this name.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn gres_p_epilog_set_env(environment: Environment, state: *mut c_void, node_index: c_int) {
-    // SAFETY: only the name differs.
+unsafe extern "C" fn gres_p_epilog_set_env(environment: Environment, state: PrologState, node_index: c_int) {
+    // SAFETY: the two functions differ only in their names.
     unsafe { gres_p_prep_set_env(environment, state, node_index) }
 }
 
-/// Required up to 24.05. GPUs have no further data to give, as in the stock plugin.
+/// Answers that we have no further data about a job's GPUs, as the stock plugin does. Up to 24.05, Slurm
+/// requires this entry point.
 #[unsafe(no_mangle)]
-extern "C" fn gres_p_get_job_info(_: *mut c_void, _: u32, _: c_int, _: *mut c_void) -> c_int {
+extern "C" fn gres_p_get_job_info(_: JobState, _: u32, _: c_uint, _: *mut c_void) -> c_int {
     libc::EINVAL
 }
 
+/// Answers that we have no further data about a step's GPUs. Up to 24.05, Slurm requires this entry point too.
 #[unsafe(no_mangle)]
-extern "C" fn gres_p_get_step_info(_: *mut c_void, _: u32, _: c_int, _: *mut c_void) -> c_int {
+extern "C" fn gres_p_get_step_info(_: StepState, _: u32, _: c_uint, _: *mut c_void) -> c_int {
     libc::EINVAL
 }

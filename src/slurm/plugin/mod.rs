@@ -7,6 +7,7 @@
 #[allow(unsafe_code)]
 mod abi;
 mod audit;
+mod bindings;
 mod early;
 #[allow(unsafe_code)]
 mod gres_entry;

@@ -10,6 +10,10 @@ use super::step::{self, Duty};
 use super::{audit, guard, host};
 use crate::ffi::guarded;
 
+abi::assert_declared_types! {
+    slurm_spank_init, slurm_spank_user_init, slurm_spank_task_post_fork, slurm_spank_task_init, slurm_spank_exit,
+}
+
 type Action = fn(&Context, &Plan) -> Result<(), Refusal>;
 
 /// An audit never stops a step. `on_refusal` has the last word on one that the guard stops.
