@@ -6,6 +6,7 @@ mod check;
 mod cluster;
 mod fence;
 mod hardware;
+mod headers;
 mod health;
 mod library;
 mod list;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
     hardware::register(&mut suite);
     health::register(&mut suite);
     captures::register(&mut suite);
+    headers::register(&mut suite);
     library::register(&mut suite);
     packages::register(&mut suite);
     check::register(&mut suite);

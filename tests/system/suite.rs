@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use testbed::hardware::Hardware;
 use testbed::machine::{Machine, Output, Platform};
-use testbed::supplies;
+use testbed::supplies::{self, Root};
 
 /// Pairs each function with its name.
 macro_rules! named {
@@ -81,6 +81,19 @@ impl Suite {
                 };
                 test(&PathBuf::from(data).join("captures"));
                 None
+            });
+        }
+    }
+
+    /// Adds tests that are given the folder with the source of `root`'s Slurm.
+    pub fn with_slurm_source(&mut self, root: &Root, tests: &[Named<fn(&Path)>]) {
+        for &(name, test) in tests {
+            let root = root.clone();
+            self.add(format!("headers::{}::{name}", root.name()), move || {
+                supplies::obstacle_to_slurm_source().or_else(|| {
+                    test(&root.slurm_source());
+                    None
+                })
             });
         }
     }

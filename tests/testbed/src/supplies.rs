@@ -56,6 +56,24 @@ impl Root {
         let made = format!("{:?}", fs::metadata(&root).unwrap().modified().unwrap());
         cached(&format!("{}-guest", self.name()), "make-guest.sh", &[root.to_str().unwrap()], &made)
     }
+
+    /// Returns the folder with Debian's source of this system's Slurm, which the first call fetches.
+    pub fn slurm_source(&self) -> PathBuf {
+        let root = self.folder();
+        let made = format!("{:?}", fs::metadata(&root).unwrap().modified().unwrap());
+        let name = format!("{}-slurm-source", self.name());
+        cached(&name, "make-slurm-source.sh", &[root.to_str().unwrap()], &made)
+    }
+}
+
+/// Says why [`Root::slurm_source`] cannot work here, if it cannot.
+pub fn obstacle_to_slurm_source() -> Option<String> {
+    if !rustix::process::geteuid().is_root() {
+        return Some("it needs root".to_owned());
+    }
+    let is_missing = |program: &&str| Command::new(program).arg("--version").output().is_err();
+    let missing = ["mmdebstrap", "dpkg-source"].into_iter().find(is_missing)?;
+    Some(format!("{missing} is not installed"))
 }
 
 /// It is made again when `arguments` or `age` change.
