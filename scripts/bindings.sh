@@ -13,7 +13,7 @@ generate() {
 	local header=$1 libc_type=$2
 	echo "//! Made from $header by $installed. Do not edit: change the header and run \`make bindings\`."
 	echo
-	echo '#![allow(dead_code, non_camel_case_types)]'
+	echo '#![allow(dead_code, non_camel_case_types, unused_imports)]'
 	echo
 	echo "use libc::$libc_type;"
 	echo

@@ -1,6 +1,6 @@
 //! Made from c_headers/gpufence.h by bindgen 0.60.1. Do not edit: change the header and run `make bindings`.
 
-#![allow(dead_code, non_camel_case_types)]
+#![allow(dead_code, non_camel_case_types, unused_imports)]
 
 use libc::pid_t;
 
