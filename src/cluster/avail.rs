@@ -1,4 +1,4 @@
-//! How many GPUs are present, free and usable, and what keeps the rest.
+//! Counts the GPUs that are present, free and usable, and says why the other free ones cannot be used.
 
 use std::collections::BTreeMap;
 
@@ -8,51 +8,61 @@ use super::model::{BarKind, Cluster, Gpus, Node, Part, Scheduler};
 use super::resource::{CPU, MIB, Resource};
 use crate::text::words::{counted, some_of};
 
-/// With less than this free, a node can start no useful GPU job.
-const LEAST_CPU: u64 = CPU;
-const LEAST_MEMORY: u64 = 256 * MIB;
+/// A node with less CPU than this free can start no useful GPU job, so its free GPUs are stranded.
+const MIN_FREE_CPU: u64 = CPU;
+/// A node with less memory than this free can start no useful GPU job either.
+const MIN_FREE_MEMORY: u64 = 256 * MIB;
 
+/// The report of `gpufence avail`, in the shape of its JSON.
 #[derive(Serialize)]
 pub struct Availability {
+    /// The version of the JSON format.
     schema: u32,
     scheduler: Scheduler,
-    pub types: Vec<OfType>,
-    pub nodes: Vec<OfNode>,
+    pub types: Vec<TypeSummary>,
+    pub nodes: Vec<NodeSummary>,
+    /// Warnings that the input may be incomplete.
     pub notes: Vec<String>,
 }
 
-/// `present = busy + free`, and `free = usable + stranded + barred`.
+/// The number of GPUs in each state. `present = busy + free`, and `free = usable + stranded + barred`.
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Counts {
     pub present: u64,
     pub free: u64,
+    /// Free GPUs that a job could get now.
     pub usable: u64,
     pub busy: u64,
+    /// Free GPUs on a node that has run out of something else that a job needs, such as CPUs.
     pub stranded: u64,
+    /// Free GPUs that are unhealthy, or on a node that is drained, tainted or the like.
     pub barred: u64,
 }
 
+/// The GPUs of one type across the whole cluster.
 #[derive(Default, Serialize)]
-pub struct OfType {
+pub struct TypeSummary {
     #[serde(rename = "type")]
     pub name: String,
     #[serde(flatten)]
     pub counts: Counts,
-    /// The largest first.
+    /// The free GPUs that jobs cannot use, grouped by cause, with the largest group first.
     pub unusable: Vec<Unusable>,
 }
 
+/// The GPUs of one type on one node.
 #[derive(Serialize)]
-pub struct OfNode {
+pub struct NodeSummary {
     pub node: String,
     #[serde(rename = "type")]
     pub type_name: String,
     #[serde(flatten)]
     pub counts: Counts,
+    /// Why some of the free GPUs cannot be used.
     pub causes: Vec<String>,
 }
 
-/// Free GPUs that one cause keeps from jobs.
+/// A group of free GPUs that jobs cannot use, all for the same cause.
 #[derive(Serialize)]
 pub struct Unusable {
     pub count: u64,
@@ -61,106 +71,146 @@ pub struct Unusable {
     pub nodes: Vec<String>,
 }
 
+/// Why jobs cannot use some free GPUs.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Cause {
-    /// `barred` or `stranded`.
-    pub state: &'static str,
+    pub state: UnusableState,
+    /// The cause in words, such as `drained (bad fan)`.
     pub cause: String,
-    /// Those that lift the bar, as JSON.
+    /// The tolerations, each as JSON text, that a pod needs for the taints among the causes.
     pub tolerations: Vec<String>,
 }
 
+/// Which of the [`Counts`] an unusable GPU belongs to.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum UnusableState {
+    Barred,
+    Stranded,
+}
+
+/// The running totals for one GPU type, while the nodes are being counted.
+#[derive(Default)]
+struct TypeTally {
+    counts: Counts,
+    unusable: BTreeMap<Cause, Unusable>,
+}
+
+/// Counts the cluster's GPUs, both by type and by node and type.
 pub fn availability(cluster: &Cluster) -> Availability {
-    let mut types = BTreeMap::<&str, (Counts, BTreeMap<Cause, (u64, Vec<String>)>)>::new();
+    let mut tallies = BTreeMap::<&str, TypeTally>::new();
     let mut nodes = Vec::new();
     for node in &cluster.nodes {
-        let shortage = shortage(node);
-        let mut of_node = BTreeMap::<&str, (Counts, Vec<String>)>::new();
-        for (part, gpus) in node.parts.iter().flat_map(|part| part.gpus.iter().map(move |gpus| (part, gpus)))
-        {
-            let (counts, unusable) = account(part, gpus, shortage);
-            let (of_type, row) =
-                (types.entry(&gpus.type_name).or_default(), of_node.entry(&gpus.type_name).or_default());
-            of_type.0.add(counts);
-            row.0.add(counts);
-            for (cause, count) in unusable {
-                if !row.1.contains(&cause.cause) {
-                    row.1.push(cause.cause.clone());
+        let shortage = exhausted_resource(node);
+        let mut rows = BTreeMap::<&str, NodeSummary>::new();
+        for part in &node.parts {
+            for gpus in &part.gpus {
+                let tally = tallies.entry(&gpus.type_name).or_default();
+                let row = rows.entry(&gpus.type_name).or_insert_with(|| NodeSummary {
+                    node: node.name.clone(),
+                    type_name: gpus.type_name.clone(),
+                    counts: Counts::default(),
+                    causes: Vec::new(),
+                });
+                let (counts, unusable) = count_gpus(part, gpus, shortage);
+                tally.counts.add(counts);
+                row.counts.add(counts);
+                for (cause, count) in unusable {
+                    if !row.causes.contains(&cause.cause) {
+                        row.causes.push(cause.cause.clone());
+                    }
+                    tally.add_unusable(node, cause, count);
                 }
-                let (sum, names) = of_type.1.entry(cause).or_default();
-                *sum = sum.saturating_add(count);
-                names.extend((names.last() != Some(&node.name)).then(|| node.name.clone()));
             }
         }
-        let rows = of_node.into_iter();
-        nodes.extend(rows.map(|(name, (counts, causes))| OfNode {
-            node: node.name.clone(),
-            type_name: name.to_owned(),
-            counts,
-            causes,
-        }));
+        nodes.extend(rows.into_values());
     }
-    let types = types.into_iter().map(|(name, (counts, causes))| {
-        let mut unusable: Vec<_> =
-            causes.into_iter().map(|(cause, (count, nodes))| Unusable { count, cause, nodes }).collect();
+    let types = tallies.into_iter().map(|(name, tally)| tally.into_summary(name)).collect();
+    Availability { schema: 1, scheduler: cluster.scheduler, types, nodes, notes: cluster.caveats.clone() }
+}
+
+impl TypeTally {
+    /// Adds `count` GPUs of a node to the group for `cause`. All calls for one node must come together.
+    fn add_unusable(&mut self, node: &Node, cause: Cause, count: u64) {
+        let group =
+            self.unusable.entry(cause.clone()).or_insert(Unusable { count: 0, cause, nodes: Vec::new() });
+        group.count = group.count.saturating_add(count);
+        if group.nodes.last() != Some(&node.name) {
+            group.nodes.push(node.name.clone());
+        }
+    }
+
+    /// Turns the totals into the report for the type `name`, with the largest group of unusable GPUs first.
+    fn into_summary(self, name: &str) -> TypeSummary {
+        let mut unusable: Vec<_> = self.unusable.into_values().collect();
         unusable.sort_by_key(|group| std::cmp::Reverse(group.count));
-        OfType { name: name.to_owned(), counts, unusable }
-    });
-    Availability {
-        schema: 1,
-        scheduler: cluster.scheduler,
-        types: types.collect(),
-        nodes,
-        notes: cluster.gaps.clone(),
+        TypeSummary { name: name.to_owned(), counts: self.counts, unusable }
     }
 }
 
-fn account(part: &Part, gpus: &Gpus, shortage: Option<&str>) -> (Counts, Vec<(Cause, u64)>) {
+/// Counts the GPUs of one type on one part, and says how many of the free ones are unusable for each cause.
+/// `shortage` says what the part's node has run out of.
+fn count_gpus(part: &Part, gpus: &Gpus, shortage: Option<&str>) -> (Counts, Vec<(Cause, u64)>) {
     let stock = part.stock_of(&gpus.resource);
-    let cause = |state, cause: &str| Cause { state, cause: cause.to_owned(), tolerations: Vec::new() };
-    let obstacle = if part.bars.is_empty() {
-        shortage
-            .or(part.is_taken.then_some("a job has the vnode to itself"))
-            .map(|text| cause("stranded", text))
-    } else {
-        let taints =
-            part.bars.iter().filter(|bar| bar.kind == BarKind::Tainted).filter_map(|bar| bar.taint.as_ref());
-        let bars: Vec<_> = part.bars.iter().map(|bar| bar.describe()).collect();
-        Some(Cause {
-            tolerations: taints.map(|taint| taint.toleration().to_string()).collect(),
-            ..cause("barred", &bars.join(", "))
-        })
-    };
-    // A pod may still hold a GPU that has become unhealthy.
     let present = stock.total.saturating_add(gpus.unhealthy);
+    // A pod may still hold a GPU that has become unhealthy, so `used` may exceed the healthy total.
     let busy = stock.used.min(present);
-    let unhealthy = (cause("barred", "unhealthy, by the device plugin"), present - busy - stock.free());
-    let mut unusable: Vec<_> =
-        obstacle.map(|cause| (cause, stock.free())).into_iter().chain([unhealthy]).collect();
+    let free = present - busy;
+
+    let mut unusable = Vec::from_iter(why_unusable(part, shortage).map(|cause| (cause, stock.free())));
+    let unhealthy = Cause::new(UnusableState::Barred, "unhealthy, according to the device plugin");
+    unusable.push((unhealthy, free - stock.free()));
     unusable.retain(|&(_, count)| count > 0);
-    let sum = |state| {
+
+    let count_in = |state| {
         unusable.iter().filter(|(cause, _)| cause.state == state).map(|(_, count)| count).sum::<u64>()
     };
-    let (free, stranded, barred) = (present - busy, sum("stranded"), sum("barred"));
+    let (stranded, barred) = (count_in(UnusableState::Stranded), count_in(UnusableState::Barred));
     (Counts { present, free, usable: free - stranded - barred, busy, stranded, barred }, unusable)
 }
 
-/// What the node has run out of, on the parts that could give it.
-fn shortage(node: &Node) -> Option<&'static str> {
-    let is_spent = |resource: &Resource, least: u64| {
+/// Returns why jobs cannot use a part's free, healthy GPUs, or `None` if they can. A bar is reported in
+/// preference to the node's `shortage`.
+fn why_unusable(part: &Part, shortage: Option<&str>) -> Option<Cause> {
+    if part.bars.is_empty() {
+        let text = shortage.or(part.is_occupied.then_some("a job has the vnode to itself"))?;
+        return Some(Cause::new(UnusableState::Stranded, text));
+    }
+    let taints =
+        part.bars.iter().filter(|bar| bar.kind == BarKind::Tainted).filter_map(|bar| bar.taint.as_ref());
+    let bars: Vec<_> = part.bars.iter().map(|bar| bar.describe()).collect();
+    Some(Cause {
+        state: UnusableState::Barred,
+        cause: bars.join(", "),
+        tolerations: taints.map(|taint| taint.toleration().to_string()).collect(),
+    })
+}
+
+impl Cause {
+    /// Makes a cause that no toleration overcomes.
+    fn new(state: UnusableState, text: &str) -> Self {
+        Self { state, cause: text.to_owned(), tolerations: Vec::new() }
+    }
+}
+
+/// Returns a message if the node has run out of CPUs, memory or pod slots. Only the parts that accept new
+/// jobs count as having any free.
+fn exhausted_resource(node: &Node) -> Option<&'static str> {
+    let is_exhausted = |resource: &Resource, least: u64| {
         let all = node.parts.iter().map(|part| part.stock_of(resource).total).fold(0, u64::saturating_add);
-        let open = node.parts.iter().filter(|part| part.bars.is_empty() && !part.is_taken);
+        let open = node.parts.iter().filter(|part| part.bars.is_empty() && !part.is_occupied);
         open.map(|part| part.stock_of(resource).free()).fold(0, u64::saturating_add) < least.min(all)
     };
     let limits = [
-        (Resource::Cpu, LEAST_CPU, "no CPU is free"),
-        (Resource::Memory, LEAST_MEMORY, "no memory is free"),
+        (Resource::Cpu, MIN_FREE_CPU, "no CPU is free"),
+        (Resource::Memory, MIN_FREE_MEMORY, "no memory is free"),
         (Resource::Other("pods".to_owned()), 1, "no pod slot is free"),
     ];
-    limits.into_iter().find(|(resource, least, _)| is_spent(resource, *least)).map(|(_, _, text)| text)
+    limits.into_iter().find(|(resource, least, _)| is_exhausted(resource, *least)).map(|(_, _, text)| text)
 }
 
 impl Counts {
+    /// Adds each of the other's counts to the same count here.
     fn add(&mut self, other: Self) {
         let Self { present, free, usable, busy, stranded, barred } = self;
         for (sum, more) in [present, free, usable, busy, stranded, barred].into_iter().zip(other.columns()) {
@@ -168,14 +218,20 @@ impl Counts {
         }
     }
 
+    /// Returns the counts in the order of the table's columns.
     pub fn columns(self) -> [u64; 6] {
         [self.present, self.free, self.usable, self.busy, self.stranded, self.barred]
     }
 }
 
 impl Unusable {
+    /// Describes the group for the user, such as `2 GPUs barred on n1: drained (bad fan)`.
     pub fn describe(&self) -> String {
         let Cause { state, cause, .. } = &self.cause;
+        let state = match state {
+            UnusableState::Barred => "barred",
+            UnusableState::Stranded => "stranded",
+        };
         format!("{} {state} on {}: {cause}", counted(self.count, "GPU"), some_of(&self.nodes))
     }
 }

@@ -1,9 +1,11 @@
-//! A whole cluster as its scheduler reports it: which GPUs are free, and why a job waits.
+//! Reads a whole cluster as its scheduler reports it, to say which GPUs are free and why a job waits.
 //!
-//! A reader for each scheduler turns its commands' output into the [`model`] and a [`request`].
-//! [`avail`] and [`why`] know only those, and share one routine for what [`fit`]s.
+//! [`read`] runs the scheduler's commands or opens their saved output. One parser for each scheduler turns
+//! that output into a [`model`] of the nodes and, for a waiting job, a `request`. [`avail`] and [`why`] work
+//! only on those two, and `fit` decides whether a request can be placed on the nodes.
 
 pub mod avail;
+pub mod error;
 mod fit;
 pub(crate) mod input;
 mod kubernetes;

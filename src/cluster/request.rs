@@ -1,4 +1,5 @@
-//! A waiting job: what it asks for, and how its scheduler words the changes that would start it.
+//! Describes a waiting job in terms that suit every scheduler: what it asks for, and the changes that would
+//! let it start.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -9,63 +10,83 @@ use super::model::{Bar, Exclusivity, Part, Taint};
 use super::resource::{Amounts, Resource};
 use crate::text::words::some_of;
 
+/// The job or pod that the user asked about.
 pub struct Job {
     pub name: String,
-    /// What it does instead, such as `is running`, if it does not wait.
+    /// `None` if the job is waiting. Otherwise its state, worded to follow "it", such as `is running`.
     pub not_waiting: Option<String>,
     pub request: Request,
-    pub objection: Option<Objection>,
-    pub dialect: Box<dyn Dialect>,
+    /// The reason that the scheduler gives for not starting the job, if it gives one.
+    pub pending_reason: Option<PendingReason>,
+    /// Writes commands in the syntax of this job's scheduler.
+    pub fix_writer: Box<dyn FixWriter>,
 }
 
-/// The scheduler's own reason.
-pub enum Objection {
-    /// That it lacks room.
-    Room(String),
+/// The scheduler's reason for not starting a job, in its own words.
+pub enum PendingReason {
+    /// The scheduler looked for resources and did not find enough.
+    NoRoom(String),
+    /// Any other reason, such as a hold, a limit or the job's priority.
     Policy(String),
 }
 
+/// Everything that a job needs from the cluster in order to start.
 #[derive(Clone, Default)]
 pub struct Request {
     pub chunks: Vec<Chunk>,
     pub arrangement: Arrangement,
+    /// The exclusivity that the job asks for. With `None`, each part's default applies.
     pub exclusivity: Option<Exclusivity>,
     pub tolerations: Vec<Toleration>,
-    /// Where the scheduler may also divide the job otherwise than `chunks` do.
-    pub leeway: Option<Leeway>,
-    /// What it uses that we do not model, and that can only keep it from a node.
+    /// Set if the scheduler may also divide the job among nodes differently from `chunks`.
+    pub flexibility: Option<Flexibility>,
+    /// The features that the job uses and we do not model, worded for the user. They can only rule nodes out,
+    /// so with any of them "there is no room" stays true, but "there is room" is uncertain.
     pub unmodelled: Vec<String>,
-    /// Why it may start where we see no room.
+    /// If the job might start even where we see no room, the reason, worded for the user.
     pub may_overbook: Option<String>,
 }
 
+/// How the pieces of a job may be spread over nodes.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Arrangement {
+    /// Any node may take any number of pieces.
     #[default]
     Free,
+    /// All pieces must be on the same node.
     OneNode,
+    /// Every piece needs a different node.
     NodeEach,
 }
 
-/// `count` like pieces, each within one node.
+/// A number of identical pieces of a job. Each piece must fit within one node.
+///
+/// For example, PBS's `2:ncpus=4` is one chunk of two pieces. A pod is one chunk of one piece.
 #[derive(Clone, Default)]
 pub struct Chunk {
+    /// The number of pieces.
     pub count: u64,
+    /// The resources that each piece needs.
     pub amounts: Amounts,
-    /// It needs all that the node has of these.
+    /// The resources of which a piece needs all that the node has, as with Slurm's `--exclusive`.
     pub whole: Vec<Resource>,
+    /// The conditions on labels that a part must all meet.
     pub conditions: Vec<Condition>,
-    /// If there are any, one of these sets must hold too.
+    /// Further sets of conditions. Unless this is empty, a part must also meet at least one whole set.
     pub alternatives: Vec<Vec<Condition>>,
 }
 
+/// The limits within which Slurm may divide a job unevenly, or over more nodes than the job's minimum.
 #[derive(Clone)]
-pub struct Leeway {
-    pub least_per_node: Amounts,
+pub struct Flexibility {
+    /// The least that a node must have free to take any share of the job.
+    pub min_per_node: Amounts,
+    /// What the job needs from all of its nodes together.
     pub total: Amounts,
     pub max_nodes: u64,
 }
 
+/// A requirement on one label of a part, such as `partition=gpu`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Condition {
     pub key: String,
@@ -73,6 +94,7 @@ pub struct Condition {
     pub scope: Scope,
 }
 
+/// What a condition requires of a label's values. The variants match Kubernetes's node affinity operators.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Test {
     In(BTreeSet<String>),
@@ -83,15 +105,18 @@ pub enum Test {
     Below(i64),
 }
 
-/// What a label describes, and so which parts of a node should have it in common.
+/// What a label describes, and therefore which parts of a node ought to have it in common.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
+    /// The label describes the machine, so every part should have it.
     Node,
-    /// Parts without GPUs need the values of all those with.
+    /// The label names a GPU type. Parts without GPUs should have the values of all the parts with GPUs.
     GpuType,
+    /// The label describes just one part, as a vnode's name does.
     Part,
 }
 
+/// A job's permission to run on nodes with certain taints, in Kubernetes's format.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Toleration {
@@ -101,40 +126,45 @@ pub struct Toleration {
     pub effect: String,
 }
 
-/// A change after which a job would fit.
-pub enum Fix<'a> {
-    /// On the named part.
-    Lift(&'a str, &'a Bar),
+/// A change to the cluster or to the request, after which the job would fit.
+pub enum Change<'a> {
+    /// Remove this bar from the named part, for example by resuming a drained node.
+    RemoveBar(&'a str, &'a Bar),
+    /// Make the job tolerate these taints.
     Tolerate(Vec<&'a Taint>),
-    Label {
-        key: &'a str,
-        value: &'a str,
-        parts: Vec<&'a Part>,
-    },
-    /// The job's one chunk, as it should be.
-    Ask(&'a Chunk),
+    /// Add a label to these parts.
+    AddLabel { key: &'a str, value: &'a str, parts: Vec<&'a Part> },
+    /// Replace the job's only chunk with this one.
+    Request(&'a Chunk),
 }
 
+/// Instructions with which the user can make a [`Change`].
 #[derive(Debug, PartialEq, Serialize)]
-pub struct Cure {
+pub struct Fix {
+    /// A sentence that says what to do, and who may do it.
     pub what: String,
+    /// The command or options, ready to paste into a shell.
     pub paste: String,
 }
 
-pub trait Dialect {
-    fn cure(&self, fix: &Fix) -> Option<Cure>;
+/// Turns a change into a command for one scheduler.
+pub trait FixWriter {
+    /// Returns the instructions for making `change`, or `None` if we have no command to offer for it.
+    fn fix_for(&self, change: &Change) -> Option<Fix>;
 }
 
 impl Condition {
+    /// Makes a condition on a label that describes the whole node.
     pub fn new(key: &str, test: Test) -> Self {
         Self { key: key.to_owned(), test, scope: Scope::Node }
     }
 
+    /// Makes a condition that the label `key` has at least one of `values`.
     pub fn one_of<'a>(key: &str, values: impl IntoIterator<Item = &'a str>) -> Self {
         Self::new(key, Test::In(values.into_iter().map(str::to_owned).collect()))
     }
 
-    /// The value that it asks for, if there is just one.
+    /// Returns the value that the condition requires, if it accepts exactly one.
     pub fn value(&self) -> Option<&str> {
         match &self.test {
             Test::In(values) if values.len() == 1 => values.first().map(String::as_str),
@@ -142,8 +172,9 @@ impl Condition {
         }
     }
 
+    /// Whether the part's labels meet this condition.
     pub fn holds_on(&self, part: &Part) -> bool {
-        let mut values = part.values(&self.key);
+        let mut values = part.label_values(&self.key);
         match &self.test {
             Test::In(wanted) => values.any(|value| wanted.contains(value)),
             Test::NotIn(unwanted) => !values.any(|value| unwanted.contains(value)),
@@ -156,6 +187,7 @@ impl Condition {
 }
 
 impl fmt::Display for Condition {
+    /// Words the condition to follow "has" or "lacks", such as `a zone other than b`.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (key, list) = (&self.key, |values: &BTreeSet<String>| some_of(&Vec::from_iter(values)));
         match (&self.test, self.value()) {
@@ -171,6 +203,7 @@ impl fmt::Display for Condition {
 }
 
 impl Toleration {
+    /// Whether this toleration matches the taint. An empty key or effect matches any, as in Kubernetes.
     pub fn covers(&self, taint: &Taint) -> bool {
         let has_value = match self.operator.as_str() {
             "" | "Equal" => self.value == taint.value,
@@ -183,13 +216,15 @@ impl Toleration {
 }
 
 impl Chunk {
+    /// Whether a piece of this chunk needs at least one GPU.
     pub fn wants_gpus(&self) -> bool {
         self.amounts.iter().any(|(resource, &amount)| resource.is_gpu() && amount > 0)
     }
 }
 
-impl Cure {
-    pub fn new(what: impl Into<String>, paste: String) -> Option<Self> {
-        Some(Self { what: what.into(), paste })
+impl Fix {
+    /// Makes a fix from its explanation and the text to paste.
+    pub fn new(what: impl Into<String>, paste: String) -> Self {
+        Self { what: what.into(), paste }
     }
 }

@@ -1,42 +1,48 @@
-//! What jobs use up.
+//! Names the resources that jobs consume, and parses and prints amounts of them.
 
 use std::collections::BTreeMap;
 
 use crate::text::words::counted;
 
-/// CPUs are counted in thousandths, as Kubernetes does.
+/// The amount that stands for one CPU. CPUs are counted in thousandths, as Kubernetes counts them.
 pub const CPU: u64 = 1000;
+/// The amount that stands for one MiB. Memory is counted in bytes.
 pub const MIB: u64 = 1 << 20;
 
+/// Something that a node has a limited amount of, and that jobs consume.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Resource {
-    /// GPUs of any type, in Slurm and PBS.
+    /// GPUs of any type, in Slurm and PBS. In Slurm a typed GPU counts both here and under its type.
     AnyGpu,
-    /// A Slurm type, or an extended resource of Kubernetes.
+    /// GPUs of one Slurm type, such as `h100`, or one Kubernetes resource, such as `nvidia.com/gpu`.
     Gpu(String),
     Cpu,
     Memory,
+    /// Any other resource, by the scheduler's name for it.
     Other(String),
 }
 
+/// An amount for each of several resources.
 pub type Amounts = BTreeMap<Resource, u64>;
 
+/// Adds `amount` to the entry for `resource`, creating the entry if necessary.
 pub fn add(amounts: &mut Amounts, resource: Resource, amount: u64) {
     let sum = amounts.entry(resource).or_default();
     *sum = sum.saturating_add(amount);
 }
 
 impl Resource {
+    /// Whether this resource is a GPU, with or without a type.
     pub fn is_gpu(&self) -> bool {
         matches!(self, Self::AnyGpu | Self::Gpu(_))
     }
 
-    /// That of a type or of a site's own resource.
+    /// Returns the name of a GPU type or of an `Other` resource. CPUs, memory and untyped GPUs have none.
     pub fn name(&self) -> Option<&str> {
         if let Self::Gpu(name) | Self::Other(name) = self { Some(name) } else { None }
     }
 
-    /// Such as `2 CPUs` or `6 GiB of memory`.
+    /// Describes an amount of this resource for the user, such as `2 CPUs` or `6 GiB of memory`.
     pub fn describe(&self, amount: u64) -> String {
         let is_size =
             |name: &str| ["mem", "storage", "hugepages", "scratch"].iter().any(|word| name.contains(word));
@@ -45,38 +51,56 @@ impl Resource {
             Self::Gpu(name) if name.contains('/') => format!("{amount} {name}"),
             Self::Gpu(name) => counted(amount, &format!("{name} GPU")),
             Self::Cpu => counted(amount as f64 / CPU as f64, "CPU"),
-            Self::Memory => format!("{} of memory", size(amount)),
+            Self::Memory => format!("{} of memory", describe_size(amount)),
             Self::Other(name) if name == "pods" => counted(amount, "pod slot"),
-            Self::Other(name) if is_size(name) => format!("{} of {name}", size(amount)),
+            Self::Other(name) if is_size(name) => format!("{} of {name}", describe_size(amount)),
             Self::Other(name) => format!("{amount} {name}"),
+        }
+    }
+
+    /// Names the resource without an amount, to follow "has no".
+    pub fn noun(&self) -> &str {
+        match self {
+            Self::AnyGpu => "GPUs",
+            Self::Cpu => "CPUs",
+            Self::Memory => "memory",
+            Self::Other(name) if name == "pods" => "pod slots",
+            Self::Gpu(name) | Self::Other(name) => name,
         }
     }
 }
 
-/// Leaves out the count of all GPUs where types say more.
-pub fn telling<T>(mut items: Vec<T>, resource: impl Fn(&T) -> Option<&Resource>) -> Vec<T> {
+/// Removes the items about GPUs of any type if another item is about a specific type, so that a message does
+/// not mention the same GPUs twice. `resource` tells which resource an item is about.
+pub fn prefer_gpu_types<T>(mut items: Vec<T>, resource: impl Fn(&T) -> Option<&Resource>) -> Vec<T> {
     if items.iter().any(|item| matches!(resource(item), Some(Resource::Gpu(_)))) {
         items.retain(|item| resource(item) != Some(&Resource::AnyGpu));
     }
     items
 }
 
+/// Describes a request's amounts, such as `1 GPU and 4 CPUs`. Leaves out zeros, and the slot that every pod
+/// needs.
 pub fn describe_all(amounts: &Amounts) -> String {
     let wanted = amounts
         .iter()
         .filter(|(resource, amount)| **amount > 0 && **resource != Resource::Other("pods".into()));
-    let wanted = telling(wanted.collect(), |(resource, _)| Some(resource));
+    let wanted = prefer_gpu_types(wanted.collect(), |(resource, _)| Some(resource));
     crate::text::words::all_of(wanted.into_iter().map(|(resource, &amount)| resource.describe(amount)))
 }
 
-fn size(bytes: u64) -> String {
+/// Describes a number of bytes in the largest binary unit that suits it, such as `1.5 GiB`.
+fn describe_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
     let value = bytes as f64 / (1u64 << (10 * power)) as f64;
     format!("{} {}", (value * 100.0).round() / 100.0, ["B", "KiB", "MiB", "GiB", "TiB"][power as usize])
 }
 
-/// A decimal number times `factor / divisor`, rounded up.
-pub fn scaled(number: &str, factor: u128, divisor: u128) -> Option<u64> {
+/// Parses a decimal number such as `1.5`, multiplies it by `factor / divisor` and rounds up.
+///
+/// A result too large for `u64` becomes `u64::MAX`. Returns `None` if the text is not a number, or if the
+/// exact calculation overflows.
+pub fn parse_scaled(number: &str, factor: u128, divisor: u128) -> Option<u64> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let mut digits = whole.bytes().chain(fraction.bytes()).peekable();
     digits.peek()?;
@@ -87,7 +111,7 @@ pub fn scaled(number: &str, factor: u128, divisor: u128) -> Option<u64> {
     Some(value.checked_mul(factor)?.div_ceil(divisor).try_into().unwrap_or(u64::MAX))
 }
 
-/// Splits `1.5Gi` after the number.
+/// Splits a text such as `1.5Gi` into its number and its unit.
 pub fn split_unit(text: &str) -> (&str, &str) {
     text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()))
 }

@@ -1,19 +1,22 @@
-//! What a pod requests. Every pod is read this far, so it borrows from the input.
+//! Works out the resources that a pod requests. Every pod in the cluster is parsed this far, so for speed
+//! these types borrow their strings from the input.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::cluster::input::Outcome;
+use crate::cluster::error::{KubernetesError, Result};
 use crate::cluster::resource::{self, Amounts, CPU, Resource};
 
+/// A JSON string that is borrowed from the input unless it contains escapes.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
-/// By the name of the resource. The API server prints strings, and manifests may have numbers.
+/// Unparsed amounts, by the name of the resource.
 pub type Quantities<'a> = BTreeMap<Text<'a>, Quantity<'a>>;
 
+/// An unparsed amount such as `500m`. The API server prints strings, but a manifest may have numbers.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "a quantity must be a string or a number")]
 pub enum Quantity<'a> {
@@ -21,7 +24,7 @@ pub enum Quantity<'a> {
     Number(f64),
 }
 
-/// A pod, or any other object as far as it has these fields.
+/// The fields of a pod that we use. Any other object can be parsed as this too, and missing fields are empty.
 #[derive(Default, Deserialize)]
 #[serde(default, bound = "'de: 'a")]
 pub struct Object<'a> {
@@ -31,6 +34,7 @@ pub struct Object<'a> {
     pub status: Status<'a>,
 }
 
+/// An object's name and namespace.
 #[derive(Default, Deserialize)]
 #[serde(default, bound = "'de: 'a")]
 pub struct Metadata<'a> {
@@ -38,17 +42,22 @@ pub struct Metadata<'a> {
     pub namespace: Option<Text<'a>>,
 }
 
+/// The fields of a pod's `spec` that say where it runs and what it holds.
 #[derive(Default, Deserialize)]
 #[serde(default, bound = "'de: 'a", rename_all = "camelCase")]
 pub struct Spec<'a> {
+    /// The node to which the pod is bound. Empty while the pod waits for the scheduler.
     pub node_name: Text<'a>,
     pub restart_policy: Option<Text<'a>>,
     pub containers: Vec<Container<'a>>,
     pub init_containers: Vec<Container<'a>>,
+    /// What the pod's container runtime needs in addition to the containers.
     pub overhead: Quantities<'a>,
+    /// The requests and limits that are set for the pod as a whole.
     pub resources: Resources<'a>,
 }
 
+/// The fields of a pod's `status` that give its state, and what its containers hold at present.
 #[derive(Default, Deserialize)]
 #[serde(default, bound = "'de: 'a", rename_all = "camelCase")]
 pub struct Status<'a> {
@@ -58,6 +67,7 @@ pub struct Status<'a> {
     init_container_statuses: Vec<Container<'a>>,
 }
 
+/// One of a pod's status conditions, such as `PodScheduled`.
 #[derive(Default, Deserialize)]
 #[serde(default, bound = "'de: 'a")]
 pub struct Condition<'a> {
@@ -66,16 +76,18 @@ pub struct Condition<'a> {
     pub message: Text<'a>,
 }
 
-/// As specified, or as its status has it.
+/// A container, either as the pod's `spec` describes it or as its `status` reports it.
 #[derive(Default, Deserialize)]
 #[serde(default, bound = "'de: 'a", rename_all = "camelCase")]
 pub struct Container<'a> {
     name: Text<'a>,
+    /// `Always` makes an init container a sidecar, which keeps running beside the main containers.
     restart_policy: Text<'a>,
     pub resources: Resources<'a>,
     allocated_resources: Quantities<'a>,
 }
 
+/// The requests and limits of a container or a pod.
 #[derive(Default, Deserialize)]
 #[serde(default, bound = "'de: 'a")]
 pub struct Resources<'a> {
@@ -83,6 +95,8 @@ pub struct Resources<'a> {
     pub limits: Quantities<'a>,
 }
 
+/// Converts Kubernetes's name for a resource, recognising the names that the vendors' device plugins give to
+/// GPUs and their partitions.
 pub fn resource_named(name: &str) -> Resource {
     let is_gpu = match name.split_once('/') {
         Some(("nvidia.com", kind)) => ["gpu", "gpu.shared"].contains(&kind) || kind.starts_with("mig-"),
@@ -98,7 +112,8 @@ pub fn resource_named(name: &str) -> Resource {
     }
 }
 
-pub fn amounts(quantities: &Quantities) -> Outcome<Amounts> {
+/// Parses each quantity into an amount of its resource.
+pub fn parse_amounts(quantities: &Quantities) -> Result<Amounts> {
     let amount = |(name, quantity): (&Text, &Quantity)| {
         let text = match quantity {
             Quantity::Text(text) => Cow::Borrowed(&*text.0),
@@ -106,15 +121,22 @@ pub fn amounts(quantities: &Quantities) -> Outcome<Amounts> {
         };
         let resource = resource_named(&name.0);
         let amount = parse_quantity(&text, if resource == Resource::Cpu { CPU.into() } else { 1 });
-        Ok((resource, amount.ok_or_else(|| format!("`{text:.40}` is not a quantity of {:.80}", name.0))?))
+        Ok((
+            resource,
+            amount.ok_or_else(|| KubernetesError::InvalidQuantity {
+                text: text.to_string(),
+                resource: name.0.to_string(),
+            })?,
+        ))
     };
     quantities.iter().map(amount).collect()
 }
 
+/// Parses a quantity such as `1.5Gi`, `100m` or `12e2`, multiplies it by `factor` and rounds up.
 fn parse_quantity(text: &str, factor: u128) -> Option<u64> {
     let (number, unit) = resource::split_unit(text.strip_prefix('+').unwrap_or(text));
     if let Some(power) = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].iter().position(|binary| *binary == unit) {
-        return resource::scaled(number, factor << (10 * (power + 1)), 1);
+        return resource::parse_scaled(number, factor << (10 * (power + 1)), 1);
     }
     let decimal =
         ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"].iter().position(|decimal| *decimal == unit);
@@ -122,29 +144,31 @@ fn parse_quantity(text: &str, factor: u128) -> Option<u64> {
         decimal.map(|place| 3 * place as i32 - 9).or_else(|| unit.strip_prefix(['e', 'E'])?.parse().ok())?;
     let power = 10u128.checked_pow(exponent.unsigned_abs())?;
     if exponent < 0 {
-        resource::scaled(number, factor, power)
+        resource::parse_scaled(number, factor, power)
     } else {
-        resource::scaled(number, factor.checked_mul(power)?, 1)
+        resource::parse_scaled(number, factor.checked_mul(power)?, 1)
     }
 }
 
-fn raise(amounts: &mut Amounts, others: Amounts) {
+/// Raises each entry of `amounts` to the matching entry of `others`, where that is larger.
+fn keep_larger(amounts: &mut Amounts, others: Amounts) {
     for (resource, other) in others {
         let amount = amounts.entry(resource).or_default();
         *amount = other.max(*amount);
     }
 }
 
-fn sum(amounts: &mut Amounts, others: Amounts) {
+/// Adds each entry of `others` to the matching entry of `amounts`.
+fn add_all(amounts: &mut Amounts, others: Amounts) {
     others.into_iter().for_each(|(resource, amount)| resource::add(amounts, resource, amount));
 }
 
 impl Resources<'_> {
-    /// A missing request is the limit.
-    pub fn requested(&self) -> Outcome<Amounts> {
-        let mut requested = amounts(&self.requests)?;
+    /// Returns the requested amounts. For a resource with a limit but no request, the limit is the request.
+    pub fn requested(&self) -> Result<Amounts> {
+        let mut requested = parse_amounts(&self.requests)?;
         if self.limits.keys().any(|name| !self.requests.contains_key(name)) {
-            amounts(&self.limits)?
+            parse_amounts(&self.limits)?
                 .into_iter()
                 .for_each(|(resource, limit)| _ = requested.entry(resource).or_insert(limit));
         }
@@ -153,51 +177,63 @@ impl Resources<'_> {
 }
 
 impl Object<'_> {
+    /// Returns the pod's name as `NAMESPACE/NAME`.
     pub fn full_name(&self) -> String {
         format!("{}/{}", self.namespace(), self.metadata.name.0)
     }
 
+    /// Returns the pod's namespace, which is `default` if none is given.
     pub fn namespace(&self) -> &str {
         self.metadata.namespace.as_ref().map_or("default", |name| &name.0)
     }
 
+    /// Whether the pod has finished, and so holds no resources any more.
     pub fn has_ended(&self) -> bool {
         ["Succeeded", "Failed"].contains(&&*self.status.phase.0)
     }
 
-    /// As the scheduler reckons it, with the pod's slot.
-    pub fn request(&self) -> Outcome<Amounts> {
+    /// Returns what the pod takes from a node, calculated as the scheduler does.
+    ///
+    /// That is the sum of its containers and sidecars, or the peak while an init container runs if that is
+    /// larger. Requests for the pod as a whole replace those figures. Its overhead and one pod slot are
+    /// added.
+    pub fn request(&self) -> Result<Amounts> {
         let (mut running, mut sidecars, mut peak) = (Amounts::new(), Amounts::new(), Amounts::new());
         for container in &self.spec.containers {
-            sum(&mut running, self.of_container(container, &self.status.container_statuses)?);
+            add_all(&mut running, self.container_request(container, &self.status.container_statuses)?);
         }
         for container in &self.spec.init_containers {
             if container.restart_policy.0 == "Always" {
-                sum(&mut sidecars, self.of_container(container, &self.status.init_container_statuses)?);
+                add_all(
+                    &mut sidecars,
+                    self.container_request(container, &self.status.init_container_statuses)?,
+                );
             } else {
                 let mut beside_sidecars = container.resources.requested()?;
-                sum(&mut beside_sidecars, sidecars.clone());
-                raise(&mut peak, beside_sidecars);
+                add_all(&mut beside_sidecars, sidecars.clone());
+                keep_larger(&mut peak, beside_sidecars);
             }
         }
-        sum(&mut running, sidecars);
-        raise(&mut running, peak);
-        running.extend(amounts(&self.spec.resources.requests)?);
-        sum(&mut running, amounts(&self.spec.overhead)?);
+        add_all(&mut running, sidecars);
+        keep_larger(&mut running, peak);
+        running.extend(parse_amounts(&self.spec.resources.requests)?);
+        add_all(&mut running, parse_amounts(&self.spec.overhead)?);
         running.insert(Resource::Other("pods".to_owned()), 1);
         Ok(running)
     }
 
-    /// During a resize the largest figure counts, unless the node has refused the new one.
-    fn of_container(&self, container: &Container, statuses: &[Container]) -> Outcome<Amounts> {
+    /// Returns what one container counts for. During a resize, that is the largest of what it asks for, what
+    /// it has and what is allocated to it. If the node has refused the resize, what it asks for does not
+    /// count.
+    fn container_request(&self, container: &Container, statuses: &[Container]) -> Result<Amounts> {
         let status = statuses.iter().take(256).find(|status| status.name == container.name);
         let Some(status) = status.filter(|status| !status.resources.requests.is_empty()) else {
             return container.resources.requested();
         };
         let is_refused = self.status.conditions.iter().any(|condition| condition.reason.0 == "Infeasible");
         let mut largest = if is_refused { Amounts::new() } else { container.resources.requested()? };
-        raise(&mut largest, amounts(&status.resources.requests)?);
-        raise(&mut largest, amounts(&status.allocated_resources)?);
+        keep_larger(&mut largest, parse_amounts(&status.resources.requests)?);
+        keep_larger(&mut largest, parse_amounts(&status.allocated_resources)?);
         Ok(largest)
     }
 }

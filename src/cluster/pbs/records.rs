@@ -1,11 +1,15 @@
-//! PBS's objects as lists of attributes, from its JSON or its plain text.
+//! Parses PBS's vnodes, jobs and other objects into lists of attributes, from its JSON or its plain text.
 //!
-//! Its JSON is not always valid: keys repeat, and a value such as `nan` comes without quotes.
+//! We cannot use an ordinary JSON parser, because PBS's JSON is not always valid: keys repeat, and a value
+//! such as `nan` comes without quotes.
 
-use crate::cluster::input::{self, Input, Outcome};
+use crate::cluster::error::{Error, PbsError, Result};
+use crate::cluster::input::{self, Input};
 
+/// How deeply JSON may nest within one object. This bounds the parser's recursion.
 const MAX_DEPTH: usize = 8;
 
+/// The kinds of object that PBS's commands print.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Vnode,
@@ -13,24 +17,28 @@ pub enum Kind {
     Queue,
     Server,
     Resource,
-    /// Nothing that we use.
+    /// An object that we do not use, such as a scheduler.
     Other,
 }
 
-/// Keys are as in the plain text, such as `resources_available.ncpus`. Of a repeated key the last counts.
+/// The keys and values of one object, in the order read. Keys are written as in the plain text, such as
+/// `resources_available.ncpus`. If a key repeats, the last value counts.
 #[derive(Default)]
 pub struct Attributes(pub Vec<(String, String)>);
 
 impl Kind {
-    pub fn of_json_key(key: &str) -> Option<Self> {
+    /// Returns the kind of the objects that PBS lists under this top-level JSON key.
+    pub fn from_json_key(key: &str) -> Option<Self> {
         let kinds =
             [("nodes", Self::Vnode), ("Jobs", Self::Job), ("Queue", Self::Queue), ("Server", Self::Server)];
-        kinds.into_iter().find(|&(own, _)| own == key).map(|(_, kind)| kind)
+        kinds.into_iter().find(|&(name, _)| name == key).map(|(_, kind)| kind)
     }
 
-    /// A busy server has very many jobs, with many attributes each.
-    fn keeps(self, key: &[u8]) -> bool {
-        const OF_JOBS: [&[u8]; 7] = [
+    /// Whether we store this attribute for an object of this kind. For jobs we store only those that we use,
+    /// because a busy server has very many jobs, with many attributes each.
+    fn keeps_attribute(self, key: &[u8]) -> bool {
+        /// The attributes of a job that we use.
+        const JOB_ATTRIBUTES: [&[u8]; 7] = [
             b"job_state",
             b"queue",
             b"comment",
@@ -40,12 +48,14 @@ impl Kind {
             b"Resource_List",
         ];
         self != Self::Job
-            || OF_JOBS
+            || JOB_ATTRIBUTES
                 .iter()
-                .any(|own| key.strip_prefix(*own).is_some_and(|rest| rest.is_empty() || rest[0] == b'.'))
+                .any(|kept| key.strip_prefix(*kept).is_some_and(|rest| rest.is_empty() || rest[0] == b'.'))
     }
 
-    fn of_heading(line: &str) -> (Self, &str) {
+    /// Splits the first line of an object in plain text into its kind and name. A vnode's heading is just its
+    /// name.
+    fn from_heading(line: &str) -> (Self, &str) {
         let kinds = [
             ("Job Id:", Self::Job),
             ("Queue", Self::Queue),
@@ -62,21 +72,25 @@ impl Kind {
 }
 
 impl Attributes {
+    /// Returns the last value of `key`.
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.iter().rev().find(|(own, _)| own == key).map(|(_, value)| value.as_str())
+        self.0.iter().rev().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
     }
 
-    /// Those under `prefix`, such as `default_chunk.`.
+    /// Returns the attributes whose keys start with `prefix`, such as `default_chunk.`, with the prefix
+    /// removed.
     pub fn below(&self, prefix: &str) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().filter_map(move |(key, value)| Some((key.strip_prefix(prefix)?, value.as_str())))
     }
 
+    /// Whether the attribute `key` has this value, ignoring case.
     pub fn is(&self, key: &str, value: &str) -> bool {
-        self.get(key).is_some_and(|own| own.eq_ignore_ascii_case(value))
+        self.get(key).is_some_and(|actual| actual.eq_ignore_ascii_case(value))
     }
 }
 
-/// A heading and then an indented `key = value`, or what `qmgr` prints.
+/// Whether `start` looks like PBS's plain text: a heading followed by an indented `key = value`, or the
+/// directives that `qmgr` prints.
 pub fn recognises(start: &[u8]) -> bool {
     let start = String::from_utf8_lossy(&start[..start.len().min(4096)]);
     let mut lines = start.lines().filter(|line| !line.trim().is_empty() && !line.starts_with('#'));
@@ -84,51 +98,57 @@ pub fn recognises(start: &[u8]) -> bool {
         || lines.next().is_some_and(|second| second.starts_with([' ', '\t']) && second.contains(" = "))
 }
 
-pub fn read_text(input: &mut Input, mut take: impl FnMut(Kind, String, Attributes)) -> Outcome<()> {
+/// Parses the plain text of `pbsnodes`, `qstat -f` or `qmgr`, and calls `visit` with each object's kind, name
+/// and attributes. Each `set` directive of `qmgr` is passed as an object with one attribute.
+pub fn read_text(input: &mut Input, mut visit: impl FnMut(Kind, String, Attributes)) -> Result<()> {
     let mut current: Option<(Kind, String, Attributes)> = None;
-    let mut is_kept = false;
-    input.for_lines(|line| {
+    let mut is_last_attribute_kept = false;
+    input.for_each_line(|line| {
         let attribute = line.strip_prefix(' ').and_then(|line| line.trim_start().split_once(" = "));
         match (&mut current, attribute, line.strip_prefix('\t')) {
             _ if line.trim().is_empty() || line.starts_with('#') || line.starts_with("create ") => {}
             (Some((kind, _, attributes)), Some((key, value)), _) => {
-                is_kept = kind.keeps(key.as_bytes());
-                attributes.0.extend(is_kept.then(|| (key.to_owned(), value.to_owned())));
+                is_last_attribute_kept = kind.keeps_attribute(key.as_bytes());
+                if is_last_attribute_kept {
+                    attributes.0.push((key.to_owned(), value.to_owned()));
+                }
             }
-            // A long value is folded with a tab.
-            (Some((_, _, attributes)), _, Some(more)) => attributes
-                .0
-                .last_mut()
-                .filter(|_| is_kept)
-                .into_iter()
-                .for_each(|(_, value)| value.push_str(more)),
+            // PBS continues a long value on lines that start with a tab.
+            (Some((_, _, attributes)), _, Some(continuation)) => {
+                if let Some((_, value)) = attributes.0.last_mut().filter(|_| is_last_attribute_kept) {
+                    value.push_str(continuation);
+                }
+            }
             _ if line.starts_with("set ") => {
-                setting(line).into_iter().for_each(|(kind, name, attributes)| take(kind, name, attributes))
+                if let Some((kind, name, attributes)) = parse_set_directive(line) {
+                    visit(kind, name, attributes);
+                }
             }
-            // A job's variable can span lines.
+            // A job's environment variable can span lines, so only the next job's heading ends a job.
             (Some((Kind::Job, ..)), ..) if !line.starts_with("Job Id:") => {}
             _ if line.starts_with([' ', '\t']) => {}
             _ => {
-                let (kind, name) = Kind::of_heading(line);
+                let (kind, name) = Kind::from_heading(line);
                 if name.contains(' ') {
-                    return Err(format!(
-                        "`{line:.40}` is not the heading of a vnode, job, queue or resource"
-                    ));
+                    return Err(PbsError::InvalidHeading(line.to_owned()).into());
                 }
-                current
-                    .replace((kind, name.to_owned(), Attributes::default()))
-                    .into_iter()
-                    .for_each(|(kind, name, attributes)| take(kind, name, attributes));
+                let finished = current.replace((kind, name.to_owned(), Attributes::default()));
+                if let Some((kind, name, attributes)) = finished {
+                    visit(kind, name, attributes);
+                }
             }
         }
         Ok(())
     })?;
-    current.into_iter().for_each(|(kind, name, attributes)| take(kind, name, attributes));
+    if let Some((kind, name, attributes)) = current {
+        visit(kind, name, attributes);
+    }
     Ok(())
 }
 
-/// A line of `qmgr -c 'print server'`.
-fn setting(line: &str) -> Option<(Kind, String, Attributes)> {
+/// Parses a line of `qmgr -c 'print server'`, such as `set queue q started = True`, into an object with that
+/// one attribute. Returns `None` unless it is about the server, a queue or a resource.
+fn parse_set_directive(line: &str) -> Option<(Kind, String, Attributes)> {
     let (subject, value) = line.split_once(" = ")?;
     let (kind, name, key) = match subject.split(' ').collect::<Vec<_>>()[..] {
         [_, "server", key] => (Kind::Server, "", key),
@@ -139,60 +159,68 @@ fn setting(line: &str) -> Option<(Kind, String, Attributes)> {
     Some((kind, name.to_owned(), Attributes(vec![(key.to_owned(), value.trim_matches('"').to_owned())])))
 }
 
-/// The object that comes next, by its members' names.
+/// Consumes a JSON object whose members are PBS objects of one `kind`, and calls `visit` with each one's
+/// kind, name and attributes.
 pub fn read_json(
     kind: Kind,
     input: &mut Input,
-    mut take: impl FnMut(Kind, String, Attributes),
-) -> Outcome<()> {
-    input.for_members(b"{}", |input| {
-        let name = input.key()?;
-        let attributes = input.record(|input| {
-            let mut scanner = Scanner { bytes: input.rest(), at: 0, kind, attributes: Attributes::default() };
-            match scanner.value(Some(""), 0) {
-                Some(()) => Ok(Some((scanner.attributes, scanner.at))),
-                None if scanner.at >= scanner.bytes.len() => Ok(None),
+    mut visit: impl FnMut(Kind, String, Attributes),
+) -> Result<()> {
+    input.for_each_member(b"{}", |input| {
+        let name = input.read_key()?;
+        let attributes = input.read_record(|input| {
+            let mut scanner =
+                Scanner { bytes: input.rest(), offset: 0, kind, attributes: Attributes::default() };
+            match scanner.read_value(Some(""), 0) {
+                Some(()) => Ok(Some((scanner.attributes, scanner.offset))),
+                None if scanner.offset >= scanner.bytes.len() => Ok(None),
                 None => {
                     let line = input.line_number()
-                        + memchr::memchr_iter(b'\n', &scanner.bytes[..scanner.at]).count();
-                    Err(format!("line {line}: it is not JSON as PBS prints it"))
+                        + memchr::memchr_iter(b'\n', &scanner.bytes[..scanner.offset]).count();
+                    Err(Error::from(PbsError::InvalidJson).at_line(line))
                 }
             }
         })?;
-        take(kind, name, attributes);
+        visit(kind, name, attributes);
         Ok(())
     })
 }
 
-/// Its methods fail with `at` on the mistake, or at the end if the input is only too short.
+/// A lenient JSON parser that flattens one PBS object into attributes.
+///
+/// Its methods return `None` on failure. `offset` is then on the mistake, or at the end of `bytes` if the
+/// object merely continues past them.
 struct Scanner<'a> {
     bytes: &'a [u8],
-    at: usize,
+    offset: usize,
     kind: Kind,
     attributes: Attributes,
 }
 
 impl<'a> Scanner<'a> {
+    /// Skips white space and returns the next byte without consuming it.
     fn peek(&mut self) -> Option<u8> {
-        self.at += self.bytes[self.at..].iter().take_while(|byte| byte.is_ascii_whitespace()).count();
-        self.bytes.get(self.at).copied()
+        self.offset += self.bytes[self.offset..].iter().take_while(|byte| byte.is_ascii_whitespace()).count();
+        self.bytes.get(self.offset).copied()
     }
 
-    fn eat(&mut self, byte: u8) -> Option<bool> {
+    /// Consumes the next byte after any white space if it is `byte`, and returns whether it was.
+    fn consume_if(&mut self, byte: u8) -> Option<bool> {
         let is_there = self.peek()? == byte;
-        self.at += usize::from(is_there);
+        self.offset += usize::from(is_there);
         Some(is_there)
     }
 
-    fn scalar(&mut self) -> Option<&'a [u8]> {
-        let is_quoted = self.eat(b'"')?;
-        let rest = &self.bytes[self.at..];
+    /// Consumes a string or an unquoted word, and returns its text without quotes. Escapes are not decoded.
+    fn read_scalar(&mut self) -> Option<&'a [u8]> {
+        let is_quoted = self.consume_if(b'"')?;
+        let rest = &self.bytes[self.offset..];
         let length = if is_quoted {
             input::string_length(rest)
         } else {
             rest.iter().position(|byte| b",:{}[]\"\n".contains(byte))
         };
-        self.at += length.map_or(rest.len(), |length| length + usize::from(is_quoted));
+        self.offset += length.map_or(rest.len(), |length| length + usize::from(is_quoted));
         Some(if is_quoted {
             &rest[..length?]
         } else {
@@ -200,33 +228,42 @@ impl<'a> Scanner<'a> {
         })
     }
 
-    /// Without a key, the value is only skipped.
-    fn value(&mut self, key: Option<&str>, depth: usize) -> Option<()> {
+    /// Consumes any JSON value and stores the scalars in it as attributes under `key`. The names of nested
+    /// members are appended to the key, with dots. If `key` is `None`, the value is only skipped.
+    fn read_value(&mut self, key: Option<&str>, depth: usize) -> Option<()> {
         let close = match self.peek()? {
             b'{' => b'}',
             b'[' => b']',
             _ => {
-                let value = self.scalar()?;
-                self.attributes
-                    .0
-                    .extend(key.map(|key| (key.to_owned(), input::unescape(value).into_owned())));
+                let value = self.read_scalar()?;
+                if let Some(key) = key {
+                    self.attributes.0.push((key.to_owned(), input::unescape(value).into_owned()));
+                }
+                // The PBS object itself must not be a scalar.
                 return (depth > 0).then_some(());
             }
         };
-        (depth < MAX_DEPTH).then(|| self.at += 1)?;
-        while !self.eat(close)? {
+        if depth >= MAX_DEPTH {
+            return None;
+        }
+        self.offset += 1;
+        while !self.consume_if(close)? {
             if close == b']' {
-                self.value(key, depth + 1)?;
+                self.read_value(key, depth + 1)?;
             } else {
-                let name = self.scalar()?;
-                self.eat(b':')?.then_some(())?;
-                let key = key.filter(|_| depth > 0 || self.kind.keeps(name));
-                let key = key.map(|key| {
-                    format!("{key}{}{}", if depth > 0 { "." } else { "" }, String::from_utf8_lossy(name))
-                });
-                self.value(key.as_deref(), depth + 1)?;
+                let name = self.read_scalar()?;
+                if !self.consume_if(b':')? {
+                    return None;
+                }
+                let parent = key.filter(|_| depth > 0 || self.kind.keeps_attribute(name));
+                let dot = if depth > 0 { "." } else { "" };
+                let member_key =
+                    parent.map(|parent| format!("{parent}{dot}{}", String::from_utf8_lossy(name)));
+                self.read_value(member_key.as_deref(), depth + 1)?;
             }
-            (self.eat(b',')? || self.peek()? == close).then_some(())?;
+            if !self.consume_if(b',')? && self.peek()? != close {
+                return None;
+            }
         }
         Some(())
     }

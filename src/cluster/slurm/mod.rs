@@ -1,19 +1,23 @@
-//! Reads `scontrol --details show node`, `job`, `partition` and `config`.
+//! Parses the output of `scontrol --details show node`, `job`, `partition` and `config`.
 
+mod fixes;
 mod job;
+mod node;
 mod record;
 
 use std::collections::BTreeMap;
 
-use super::input::{Input, Outcome, Query};
-use super::model::{Bar, BarKind, Cluster, Gpus, Holder, Node, Part, Scheduler, Taint};
+use super::error::{Error, Result, SlurmError};
+use super::input::{Input, Query};
+use super::model::{Cluster, Holder, Lifetime, Node, Part, Scheduler};
 use super::request::Job;
 use super::resource::{self, Amounts, CPU, MIB, Resource};
 use crate::slurm::gres::Gres;
 use crate::text::hostlist::HostList;
 use record::Record;
 
-const STARTS: [&str; 7] = [
+/// The texts with which a record of `scontrol show`, or its message that there are none, begins.
+const RECORD_STARTS: [&str; 7] = [
     "NodeName=",
     "JobId=",
     "PartitionName=",
@@ -22,32 +26,38 @@ const STARTS: [&str; 7] = [
     "No partitions in",
     "No nodes in",
 ];
-/// The key of the taint that only a job with a reservation tolerates.
+/// The key of the taint that we give to reserved nodes. Only a job with a reservation tolerates it.
 const RESERVATION: &str = "reservation";
 
+/// What has been read so far from Slurm's output.
 #[derive(Default)]
 pub struct Reports<'a> {
+    /// The id of the job that the user asked about.
     wanted: Option<&'a str>,
     nodes: BTreeMap<String, Part>,
     holders: Vec<Holder>,
+    /// The record of the wanted job, once it has been found.
     job: Option<Record>,
     site: job::Site,
 }
 
+/// Whether `start` is the beginning of a record of `scontrol show`.
 pub fn recognises(start: &[u8]) -> bool {
-    STARTS.iter().any(|known| start.starts_with(known.as_bytes()))
+    RECORD_STARTS.iter().any(|known| start.starts_with(known.as_bytes()))
 }
 
 impl<'a> Reports<'a> {
+    /// Starts with nothing read. `wanted` is the id of the job to look for.
     pub fn new(wanted: Option<&'a str>) -> Self {
         Self { wanted, ..Self::default() }
     }
 
+    /// Returns the commands to run. Jobs, partitions and settings are needed only if a job is wanted.
     pub fn queries(&self) -> Vec<Query> {
-        let mut queries = vec![Query::needed("scontrol --all --details show node", None)];
+        let mut queries = vec![Query::required("scontrol --all --details show node", None)];
         if self.wanted.is_some() {
-            // The job comes by itself first, so that no other job's name can pose as it.
-            queries.push(Query::needed("scontrol --all --details show job --", self.wanted));
+            // Ask for the job by itself first, so that text in another job's name cannot pass for its record.
+            queries.push(Query::required("scontrol --all --details show job --", self.wanted));
             queries.extend(
                 ["job", "partition", "config"]
                     .map(|what| Query::optional(&format!("scontrol --all --details show {what}"))),
@@ -56,18 +66,20 @@ impl<'a> Reports<'a> {
         queries
     }
 
-    pub fn read(&mut self, input: &mut Input) -> Outcome<()> {
+    /// Parses all the records and settings in one file or command output.
+    pub fn read(&mut self, input: &mut Input) -> Result<()> {
         let mut record = Record::default();
-        let was_found = self.job.is_some();
-        let mut has_jobs = false;
-        input.for_lines(|line| {
+        let found_in_earlier_input = self.job.is_some();
+        let mut is_among_jobs = false;
+        input.for_each_line(|line| {
             if recognises(line.as_bytes()) {
-                // A job's name can hold line ends, and so pose as a node.
-                if std::mem::replace(&mut has_jobs, line.starts_with("JobId=")) && !has_jobs {
-                    return Err("something else follows the jobs; save them last, or in a file of their own"
-                        .to_owned());
+                // A job's name can contain line ends, and so pass for a node. Only jobs may follow a job.
+                let starts_job = line.starts_with("JobId=");
+                if is_among_jobs && !starts_job {
+                    return Err(SlurmError::RecordAfterJobs.into());
                 }
-                self.take(&mut record, was_found)?;
+                is_among_jobs = starts_job;
+                self.add_record(&mut record, found_in_earlier_input)?;
             }
             match line.split_once(" = ").filter(|_| record.kind().is_empty()) {
                 Some((key, value)) => _ = self.site.settings.insert(key.trim().to_owned(), value.to_owned()),
@@ -75,23 +87,25 @@ impl<'a> Reports<'a> {
             }
             Ok(())
         })?;
-        self.take(&mut record, was_found)
+        self.add_record(&mut record, found_in_earlier_input)
     }
 
-    fn take(&mut self, record: &mut Record, was_found: bool) -> Outcome<()> {
+    /// Stores a complete record as a node, a partition, a running job or the wanted job, and empties
+    /// `record`. If an earlier input had the wanted job, that record of it is kept.
+    fn add_record(&mut self, record: &mut Record, found_in_earlier_input: bool) -> Result<()> {
         let name = record.get(record.kind()).unwrap_or_default().to_owned();
-        let taken = match record.kind() {
-            "NodeName" => self.take_node(record, &name),
+        let outcome = match record.kind() {
+            "NodeName" => self.add_node(record, &name),
             "PartitionName" => {
                 self.site.partitions.insert(name.clone(), std::mem::take(record));
                 Ok(())
             }
             "JobId" if record.get("JobState") == Some("RUNNING") && !self.is_wanted(record) => {
-                self.take_holder(record, &name);
+                self.add_holder(record, &name);
                 Ok(())
             }
-            "JobId" if self.is_wanted(record) && !was_found => {
-                // Of an array, the tasks that wait.
+            "JobId" if self.is_wanted(record) && !found_in_earlier_input => {
+                // An array has several records. Prefer the first that is pending.
                 if self.job.as_ref().is_none_or(|known| known.get("JobState") != Some("PENDING")) {
                     self.job = Some(std::mem::take(record));
                 }
@@ -100,9 +114,18 @@ impl<'a> Reports<'a> {
             _ => Ok(()),
         };
         record.clear();
-        taken.map_err(|problem| format!("in the record of {name:.64} before here, {problem}"))
+        outcome.map_err(|cause| Error::InSlurmRecord { name, cause: cause.into() })
     }
 
+    /// Stores a node, and notes its threads per core for working out the memory of jobs.
+    fn add_node(&mut self, record: &Record, name: &str) -> Result<()> {
+        self.nodes.insert(name.to_owned(), node::parse_node(record, name)?);
+        self.site.max_threads = self.site.max_threads.max(record.number("ThreadsPerCore")?.unwrap_or(1));
+        Ok(())
+    }
+
+    /// Whether this is a record of the wanted job. The user may name a job or a whole array (`7`), one task
+    /// of an array (`7_3`), or one component of a heterogeneous job (`7+1`).
     fn is_wanted(&self, job: &Record) -> bool {
         let Some(wanted) = self.wanted else { return false };
         match wanted.split_once(['_', '+']) {
@@ -121,63 +144,22 @@ impl<'a> Reports<'a> {
         }
     }
 
-    /// In place of a job that `sbatch` would refuse.
-    pub fn suppose(&mut self, gres: &str) -> Outcome<()> {
+    /// Makes the wanted job an imaginary one that asks for `gres` and one CPU on one node. This stands in for
+    /// a job that `sbatch` would refuse.
+    pub fn set_imaginary_job(&mut self, gres: &str) -> Result<()> {
         if gres.contains(char::is_whitespace) || Gres::parse_list(gres).is_empty() {
-            return Err(format!("{gres:?} is not like gpu:h100:2"));
+            return Err(SlurmError::InvalidGres(gres.to_owned()).into());
         }
         let line = format!("JobId=--gres={gres} JobState=PENDING NumNodes=1-1 NumCPUs=1 TresPerNode={gres}");
         self.job.insert(Record::default()).add_line(&line);
         Ok(())
     }
 
-    fn take_node(&mut self, record: &Record, name: &str) -> Outcome<()> {
-        let mut part = Part { name: name.to_owned(), ..Part::default() };
-        part.label("name", name);
-        for (key, field) in [("partition", "Partitions"), ("feature", "AvailableFeatures")] {
-            record
-                .get(field)
-                .into_iter()
-                .flat_map(|list| list.split(','))
-                .for_each(|value| part.label(key, value));
-        }
-        let cpus = record.number("CPUEfctv")?.or(record.number("CPUTot")?).ok_or("CPUTot is missing")?;
-        let memory = record
-            .bytes("RealMemory")?
-            .unwrap_or(0)
-            .saturating_sub(record.bytes("MemSpecLimit")?.unwrap_or(0));
-        let gres = Gres::parse_list(record.get("Gres").unwrap_or_default());
-        let mut totals = gres_amounts(&gres);
-        totals.extend([(Resource::Cpu, cpus.saturating_mul(CPU)), (Resource::Memory, memory)]);
-        part.set_totals(totals);
-        part.use_up(&Resource::Cpu, record.number("CPUAlloc")?.unwrap_or(0).saturating_mul(CPU), false);
-        part.use_up(&Resource::Memory, record.bytes("AllocMem")?.unwrap_or(0), false);
-        self.site.max_threads = self.site.max_threads.max(record.number("ThreadsPerCore")?.unwrap_or(1));
-
-        let typed = part
-            .stock
-            .keys()
-            .filter_map(|resource| Some((resource.name().filter(|_| resource.is_gpu())?, resource)));
-        part.gpus = typed
-            .map(|(name, resource)| Gpus {
-                type_name: name.to_owned(),
-                resource: resource.clone(),
-                unhealthy: 0,
-            })
-            .collect();
-        if part.gpus.is_empty() && gres.iter().any(Gres::is_gpu) {
-            part.gpus.push(Gpus { type_name: "gpu".to_owned(), resource: Resource::AnyGpu, unhealthy: 0 });
-        }
-        if !gres.is_empty() {
-            use_gres(&mut part, record)?;
-        }
-        part.bars = bars(record);
-        self.nodes.insert(name.to_owned(), part);
-        Ok(())
-    }
-
-    /// `--details` adds lines such as `Nodes=n[1-2] CPU_IDs=0-3 Mem=100 GRES=gpu:2(IDX:0-1)`.
-    fn take_holder(&mut self, job: &Record, id: &str) {
+    /// Records what a running job holds on each of its nodes.
+    ///
+    /// This comes from the lines that `--details` adds, such as `Nodes=n[1-2] CPU_IDs=0-3 Mem=100
+    /// GRES=gpu:2(IDX:0-1)`.
+    fn add_holder(&mut self, job: &Record, id: &str) {
         let mut shares = Vec::<(&str, Amounts)>::new();
         for (key, value) in job.pairs() {
             match (key, shares.last_mut()) {
@@ -192,30 +174,30 @@ impl<'a> Reports<'a> {
                 _ => {}
             }
         }
-        self.holders.extend(shares.into_iter().map(|(place, amounts)| Holder {
+        self.holders.extend(shares.into_iter().map(|(nodes, amounts)| Holder {
             name: format!("job {id}"),
-            place: place.to_owned(),
+            location: nodes.to_owned(),
             amounts: amounts.into_iter().collect(),
-            is_lasting: false,
+            lifetime: Lifetime::Finite,
         }));
     }
 
-    pub fn finish(self) -> Outcome<(Cluster, Option<Job>)> {
+    /// Builds the cluster and the wanted job. Fails if no node was read, or if the job was not found.
+    pub fn finish(self) -> Result<(Cluster, Option<Job>)> {
         if self.nodes.is_empty() {
-            return Err(
-                "there is no node in the input; add the output of `scontrol --details show node`".to_owned()
-            );
+            return Err(SlurmError::NoNodes.into());
         }
         if let (Some(wanted), None) = (self.wanted, &self.job) {
-            return Err(format!("there is no job {wanted} in the input"));
+            return Err(Error::NoSuchJob(wanted.to_owned()));
         }
-        let job = self.job.map(|record| job::job(&record, &self.site, self.wanted)).transpose()?;
-        let nodes = self.nodes.into_values().map(Node::whole).collect();
-        Ok((Cluster { scheduler: Scheduler::Slurm, nodes, holders: self.holders, gaps: Vec::new() }, job))
+        let job = self.job.map(|record| job::parse_job(&record, &self.site, self.wanted)).transpose()?;
+        let nodes = self.nodes.into_values().map(Node::from_part).collect();
+        Ok((Cluster { scheduler: Scheduler::Slurm, nodes, holders: self.holders, caveats: Vec::new() }, job))
     }
 }
 
-/// A GRES with a type counts for its name as well.
+/// Converts a list of GRES to amounts. A GRES with a type counts both under its type and under its name
+/// alone.
 fn gres_amounts(list: &[Gres]) -> Amounts {
     let mut amounts = Amounts::new();
     for Gres { name, type_name, count, .. } in list {
@@ -231,67 +213,11 @@ fn gres_amounts(list: &[Gres]) -> Amounts {
     amounts
 }
 
-fn use_gres(part: &mut Part, record: &Record) -> Outcome<()> {
-    let Some(text) = record.get("GresUsed") else {
-        let is_idle = part.stock_of(&Resource::Cpu).used == 0;
-        return if is_idle {
-            Ok(())
-        } else {
-            Err("GresUsed is missing; run scontrol with --details".to_owned())
-        };
-    };
-    let mut used = Gres::parse_list(text);
-    // A GPU that serves shards or MPS is lost to jobs that want it whole.
-    for (share, detail) in Gres::with_details(text).filter(|(gres, _)| gres.is_shared()) {
-        let count = match detail.strip_prefix("IDX:") {
-            Some(list) => count_in_list(list),
-            None => detail.split(',').filter(|load| !load.starts_with("0/")).count() as u64,
-        };
-        used.push(Gres { name: "gpu".to_owned(), count, ..share });
-    }
-    if let [only] = &part.gpus[..] {
-        used.iter_mut()
-            .filter(|gres| gres.is_gpu())
-            .for_each(|gres| gres.type_name = only.resource.name().map(str::to_owned));
-    }
-    gres_amounts(&used).iter().for_each(|(resource, &amount)| part.use_up(resource, amount, false));
-    Ok(())
-}
-
-/// Of the numbers in `0-3,8`.
+/// Counts the numbers in a list of ranges. For example, `0-3,8` has five.
 fn count_in_list(list: &str) -> u64 {
     let length = |range: &str| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         Some(last.parse::<u32>().ok()?.checked_sub(first.parse().ok()?)? as u64 + 1)
     };
     list.split(',').filter_map(length).sum()
-}
-
-fn bars(record: &Record) -> Vec<Bar> {
-    let state = record.get("State").unwrap_or_default();
-    let has = |flags: &[&str]| {
-        state.split('+').any(|own| flags.contains(&own.trim_end_matches(['*', '~', '#', '%', '$', '@', '!'])))
-    };
-    // Slurm adds who set it, and when.
-    let reason = record.get("Reason").map(|reason| reason.rsplit_once(" [").map_or(reason, |(text, _)| text));
-    let mut bars = Vec::new();
-    if has(&["DRAIN", "DRAINED", "DRAINING", "FAIL", "INVALID_REG"]) {
-        bars.push(Bar::new(BarKind::Drained, reason));
-    } else if has(&[
-        "DOWN",
-        "NOT_RESPONDING",
-        "UNKNOWN",
-        "FUTURE",
-        "REBOOT_ISSUED",
-        "POWERING_DOWN",
-        "BLOCKED",
-    ]) && !has(&["POWERING_UP"])
-    {
-        bars.push(Bar::new(BarKind::Down, reason.or(Some(state))));
-    }
-    if has(&["RESERVED", "MAINT", "MAINTENANCE"]) {
-        let taint = Some(Taint { key: RESERVATION.to_owned(), ..Taint::default() });
-        bars.push(Bar { taint, ..Bar::new(BarKind::Reserved, record.get("ReservationName")) });
-    }
-    bars
 }

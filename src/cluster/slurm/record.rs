@@ -1,9 +1,10 @@
-//! One record of `scontrol show`, on many lines or on one.
+//! Splits one record of `scontrol show` into its `Key=value` fields, whether it spans many lines or one.
 
-use crate::cluster::input::Outcome;
+use crate::cluster::error::{Result, SlurmError};
 use crate::cluster::resource::{self, MIB};
 
-/// Their values may hold anything, and each ends its line.
+/// The keys whose values a user can set to anything, even to text that looks like further fields. In output
+/// with several lines to a record, each of these values runs to the end of its line.
 const FREE_TEXT: [&str; 12] = [
     "JobName",
     "Comment",
@@ -19,89 +20,114 @@ const FREE_TEXT: [&str; 12] = [
     "OS",
 ];
 
+/// The fields of one node, job or partition.
 #[derive(Default)]
 pub struct Record {
+    /// The record's lines, each followed by a space.
     text: String,
-    /// Where each key starts, where its value does, and where that ends.
-    fields: Vec<[usize; 3]>,
+    fields: Vec<Field>,
+}
+
+/// The position of one `Key=value` in a record's text, as byte offsets.
+struct Field {
+    key_start: usize,
+    value_start: usize,
+    value_end: usize,
 }
 
 impl Record {
+    /// Empties the record but keeps its memory, so that it can be reused for the next one.
     pub fn clear(&mut self) {
         self.text.clear();
         self.fields.clear();
     }
 
+    /// Adds the fields on one line to the record. Words in a free-text value stay part of that value, so that
+    /// a job's name or comment cannot forge a field.
     pub fn add_line(&mut self, line: &str) {
-        let (mut at, is_node) = (self.text.len(), self.kind() == "NodeName" || line.starts_with("NodeName="));
-        let is_whole_record =
+        let is_node = self.kind() == "NodeName" || line.starts_with("NodeName=");
+        let is_one_line_record =
             self.fields.is_empty() && (line.contains(" JobState=") || line.contains(" CPUTot="));
+        let mut word_start = self.text.len();
         self.text.push_str(line);
         self.text.push(' ');
-        let mut is_in_text = false;
+        let mut is_in_free_text = false;
         for word in line.split(' ') {
+            let word_end = word_start + word.len();
             let key = word
                 .split_once('=')
                 .map(|(key, _)| key)
                 .filter(|key| key.starts_with(|c: char| c.is_ascii_uppercase()));
-            // A job's name comes before all that matters, and on one line only this key ends it.
-            let is_in_name =
-                || self.fields.last().is_some_and(|&[start, ..]| self.text[start..].starts_with("JobName="));
-            match key.filter(|&key| !is_in_text || (is_whole_record && (key == "UserId" || !is_in_name()))) {
+            // With `--oneliner`, free text has to end at the next key. A job's name comes before all the
+            // fields that matter, so it ends only at `UserId`, which always follows it.
+            let ends_free_text =
+                |key: &str| is_one_line_record && (key == "UserId" || !self.ends_with_job_name());
+            match key.filter(|key| !is_in_free_text || ends_free_text(key)) {
                 Some(key) => {
-                    self.fields.push([at, at + key.len() + 1, at + word.len()]);
-                    is_in_text = FREE_TEXT.contains(&key) || (is_node && key == "Reason");
+                    self.fields.push(Field {
+                        key_start: word_start,
+                        value_start: word_start + key.len() + 1,
+                        value_end: word_end,
+                    });
+                    is_in_free_text = FREE_TEXT.contains(&key) || (is_node && key == "Reason");
                 }
-                None if is_in_text => {
-                    self.fields.last_mut().into_iter().for_each(|field| field[2] = at + word.len())
+                None if is_in_free_text => {
+                    if let Some(field) = self.fields.last_mut() {
+                        field.value_end = word_end;
+                    }
                 }
                 None => {}
             }
-            at += word.len() + 1;
+            word_start = word_end + 1;
         }
     }
 
-    pub fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.fields
-            .iter()
-            .map(|&[key, value, end]| (&self.text[key..value - 1], self.text[value..end].trim_end()))
+    /// Whether the last field added so far is `JobName`.
+    fn ends_with_job_name(&self) -> bool {
+        self.fields.last().is_some_and(|field| self.text[field.key_start..].starts_with("JobName="))
     }
 
-    /// Its first key.
+    /// Returns the key and value of every field, in order. A key may occur more than once.
+    pub fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.fields.iter().map(|&Field { key_start, value_start, value_end }| {
+            (&self.text[key_start..value_start - 1], self.text[value_start..value_end].trim_end())
+        })
+    }
+
+    /// Returns the record's first key, such as `NodeName` or `JobId`, or an empty string if it has no fields.
     pub fn kind(&self) -> &str {
         self.pairs().next().map_or("", |(key, _)| key)
     }
 
+    /// Returns the first value of `key`. Slurm's ways of writing "unset", such as `(null)`, give `None`.
     pub fn get(&self, key: &str) -> Option<&str> {
         self.pairs()
-            .find(|&(own, _)| own == key)
+            .find(|&(name, _)| name == key)
             .map(|(_, value)| value)
             .filter(|value| !["", "(null)", "N/A"].contains(value))
     }
 
-    /// Of a range such as `2-4`, the start.
-    pub fn number(&self, key: &str) -> Outcome<Option<u64>> {
-        let parse = |text: &str| {
-            text.split('-')
-                .next()
-                .and_then(|start| start.parse().ok())
-                .ok_or_else(|| format!("{key}={text:.40} is no number"))
-        };
-        self.get(key).map(parse).transpose()
+    /// Parses the value of `key` as a number. For a range such as `2-4`, returns its start.
+    pub fn number(&self, key: &str) -> Result<Option<u64>> {
+        let Some(value) = self.get(key) else { return Ok(None) };
+        let number = value.split('-').next().and_then(|start| start.parse().ok());
+        let invalid = || SlurmError::InvalidNumber { key: key.to_owned(), value: value.to_owned() };
+        Ok(Some(number.ok_or_else(invalid)?))
     }
 
-    pub fn bytes(&self, key: &str) -> Outcome<Option<u64>> {
-        self.get(key)
-            .map(|text| parse_size(text).ok_or_else(|| format!("{key}={text:.40} is no size")))
-            .transpose()
+    /// Parses the value of `key` as a size, such as `4G`, and returns it in bytes.
+    pub fn bytes(&self, key: &str) -> Result<Option<u64>> {
+        let Some(value) = self.get(key) else { return Ok(None) };
+        let invalid = || SlurmError::InvalidSize { key: key.to_owned(), value: value.to_owned() };
+        Ok(Some(parse_size(value).ok_or_else(invalid)?))
     }
 }
 
-/// A bare number is in MiB.
+/// Converts a size in Slurm's notation to bytes. A number without a unit is in MiB.
 fn parse_size(text: &str) -> Option<u64> {
     let (number, unit) = resource::split_unit(text);
-    let power = ["K", "M", "G", "T", "P"].iter().position(|own| *own == unit);
-    resource::scaled(number, if unit.is_empty() { MIB.into() } else { 1 << (10 * (power? + 1)) }, 1)
+    let power = ["K", "M", "G", "T", "P"].iter().position(|known| *known == unit);
+    resource::parse_scaled(number, if unit.is_empty() { MIB.into() } else { 1 << (10 * (power? + 1)) }, 1)
 }
 
 #[cfg(test)]

@@ -1,169 +1,215 @@
-//! The changes, to the cluster or to the request, after which a job would fit.
+//! Finds the changes, to the cluster or to the request, after which a job would fit.
 
 use std::collections::BTreeSet;
 
-use crate::cluster::fit::{self, Load, Obstacle, Share, View};
+use crate::cluster::fit::{self, Load, Obstacle, Placement, Scenario};
 use crate::cluster::model::{BarKind, Node, Part};
-use crate::cluster::request::{Chunk, Condition, Fix, Request};
+use crate::cluster::request::{Change, Chunk, Condition, Request};
 use crate::cluster::resource::{Amounts, CPU, MIB, Resource};
 use crate::text::words::{all_of, respelling, some_of};
 
-/// What stands between the cluster as it is and `shares`, which were found in a more lenient view.
-pub fn fixes<'a>(shares: &[Share<'a>], request: &Request) -> Vec<Fix<'a>> {
-    let (mut fixes, mut taints, mut labelled) = (Vec::new(), Vec::new(), BTreeSet::new());
-    let (strict, lenient) =
-        (View::default().with(Load::None), View { shares_labels: true, ..View::default() });
-    for &Share { node, part, chunk } in shares {
-        for obstacle in strict.obstacles(node, part, request, chunk) {
+/// Returns the changes that would let the job use `placements`, which were found under a scenario that
+/// ignores bars or copies labels.
+pub fn needed_changes<'a>(placements: &[Placement<'a>], request: &Request) -> Vec<Change<'a>> {
+    let mut changes = Vec::new();
+    let mut taints = Vec::new();
+    let mut labels_seen = BTreeSet::new();
+    let idle = Scenario::default().with_load(Load::Idle);
+    for &Placement { node, part, chunk } in placements {
+        for obstacle in idle.obstacles(node, part, request, chunk) {
             match obstacle {
                 Obstacle::Bar(bar) if bar.kind == BarKind::Tainted => {
                     taints.extend(bar.taint.as_ref().filter(|taint| !taints.contains(taint)));
                 }
-                Obstacle::Bar(bar) => fixes.push(Fix::Lift(&part.name, bar)),
-                // All of the node's parts that need the label, and not only those that this job would use.
-                Obstacle::Unmet(condition)
-                    if labelled.insert((&node.name, &condition.key, condition.value())) =>
-                {
-                    let needs_it = |part: &&Part| {
-                        !condition.holds_on(part)
-                            && lenient.unmet(node, part, chunk).all(|other| other != condition)
-                    };
-                    let parts = node.parts.iter().filter(needs_it).collect();
-                    fixes.extend(condition.value().map(|value| Fix::Label {
-                        key: &condition.key,
-                        value,
-                        parts,
-                    }));
+                Obstacle::Bar(bar) => changes.push(Change::RemoveBar(&part.name, bar)),
+                Obstacle::Unmet(condition) => {
+                    if labels_seen.insert((&node.name, &condition.key, condition.value())) {
+                        changes.extend(label_change(node, chunk, condition));
+                    }
                 }
-                _ => {}
+                Obstacle::Occupied => {}
             }
         }
     }
-    fixes.extend((!taints.is_empty()).then_some(Fix::Tolerate(taints)));
-    fixes
+    if !taints.is_empty() {
+        changes.push(Change::Tolerate(taints));
+    }
+    changes
 }
 
-/// The cause that `fixes` would mend.
-pub fn describe(fixes: &[Fix], shares: &[Share]) -> String {
-    let nodes = node_names(shares);
-    let causes = fixes.iter().map(|fix| match fix {
-        Fix::Lift(name, bar) => format!("{name} is {}", bar.describe()),
-        Fix::Tolerate(taints) => {
+/// Returns the change that adds the label which `condition` requires. It covers every part of the node where
+/// the label was forgotten, and not only those that this job would use.
+fn label_change<'a>(node: &'a Node, chunk: &Chunk, condition: &'a Condition) -> Option<Change<'a>> {
+    let labels_copied = Scenario { shares_labels: true, ..Scenario::default() };
+    let needs_label = |part: &&Part| {
+        !condition.holds_on(part)
+            && labels_copied.unmet_conditions(node, part, chunk).all(|unmet| unmet != condition)
+    };
+    let parts = node.parts.iter().filter(needs_label).collect();
+    Some(Change::AddLabel { key: &condition.key, value: condition.value()?, parts })
+}
+
+/// Describes the problems that `changes` would remove, such as `n1 is drained (bad fan)`.
+pub fn describe(changes: &[Change], placements: &[Placement]) -> String {
+    let nodes = node_names(placements);
+    let causes = changes.iter().map(|change| match change {
+        Change::RemoveBar(name, bar) => format!("{name} is {}", bar.describe()),
+        Change::Tolerate(taints) => {
             let keys = all_of(taints.iter().map(|taint| taint.key.clone()));
             format!("it does not tolerate the taint {keys} of {}", some_of(&nodes))
         }
-        Fix::Label { key, value, parts } => {
+        Change::AddLabel { key, value, parts } => {
             let names: Vec<_> = parts.iter().map(|part| &part.name).collect();
             format!(
                 "it needs {key}={value} on every vnode that it uses, and that is missing on the vnodes {}",
                 some_of(&names)
             )
         }
-        Fix::Ask(_) => String::new(),
+        Change::Request(_) => String::new(),
     });
     some_of(&causes.collect::<Vec<_>>())
 }
 
-pub fn node_names<'a>(shares: &[Share<'a>]) -> Vec<&'a str> {
+/// Returns the names of the nodes in `placements`, in order and without repeats.
+pub fn node_names<'a>(placements: &[Placement<'a>]) -> Vec<&'a str> {
     let mut seen = BTreeSet::new();
-    shares.iter().map(|share| share.node.name.as_str()).filter(|name| seen.insert(*name)).collect()
+    placements
+        .iter()
+        .map(|placement| placement.node.name.as_str())
+        .filter(|name| seen.insert(*name))
+        .collect()
 }
 
-/// The job's one chunk, cut down as little as will make it fit.
-pub fn largest(nodes: &[&Node], request: &Request, view: View) -> Option<Chunk> {
+/// Returns the job's chunk, reduced as little as possible so that it fits under `scenario`.
+///
+/// If some pieces fit, only their number is reduced. Otherwise the result is one smaller piece, for the node
+/// that can take the most of it. Returns `None` for a job with several chunks, or if nothing fits.
+pub fn largest_that_fits(nodes: &[&Node], request: &Request, scenario: Scenario) -> Option<Chunk> {
     let [chunk] = &request.chunks[..] else { return None };
-    if let fit::Fit::No { placed: count @ 1.., .. } = view.fit_as_cut(nodes, request) {
+    if let fit::Fit::No { placed: count @ 1.., .. } = scenario.fit_chunks(nodes, request) {
         return Some(Chunk { count, ..chunk.clone() });
     }
-    let on_node = |node: &&Node| {
-        let open = view.open_parts(node, request, chunk);
-        let mut needs = fit::needs(chunk, &open);
-        let is_idle = |resource: &&Resource| {
-            open.iter().all(|part| view.free(part, resource) == part.stock_of(resource).total)
-        };
-        let whole: Vec<_> = chunk.whole.iter().filter(is_idle).cloned().collect();
-        needs.retain(|resource, _| !whole.contains(resource));
-        needs.extend(chunk.amounts.clone().into_iter().filter(|(resource, _)| whole.contains(resource)));
-        let cut = |(resource, &need): (&Resource, &u64)| {
-            let free = view.free_in(&open, resource);
-            let step = match resource {
-                Resource::Cpu => CPU / 10,
-                Resource::Memory => MIB,
-                _ => 1,
-            };
-            Some((resource.clone(), if need <= free { need } else { free - free % step }))
-                .filter(|&(_, amount)| amount > 0)
-        };
-        let amounts: Amounts = needs.iter().map(cut).collect::<Option<_>>().filter(|_| !open.is_empty())?;
-        let kept: f64 = amounts
-            .values()
-            .zip(needs.values())
-            .map(|(&amount, &need)| amount as f64 / need as f64)
-            .product();
-        Some((kept, Chunk { count: 1, amounts, whole, ..chunk.clone() }))
-    };
-    nodes
-        .iter()
-        .filter_map(on_node)
-        .rev()
-        .max_by(|first, second| first.0.total_cmp(&second.0))
-        .map(|(_, chunk)| chunk)
+    let pieces = nodes.iter().filter_map(|node| shrink_to_node(node, request, chunk, scenario));
+    // Among equals `max_by` returns the last, and we want the first.
+    let best = pieces.rev().max_by(|first, second| first.fraction_kept.total_cmp(&second.fraction_kept))?;
+    Some(best.chunk)
 }
 
-/// A type or a label's value that no node has: the cause, and the chunk with the likeliest spelling.
-pub fn unknown_name(nodes: &[&Node], chunk: &Chunk) -> Option<(String, Option<Chunk>)> {
-    let parts = || nodes.iter().flat_map(|node| &node.parts);
-    let explain = |what: String, typed: &str, known: BTreeSet<&str>| {
-        let right = respelling(typed, known.iter().copied()).map(str::to_owned);
-        let hint = match &right {
-            Some(right) => format!("; the nearest is {right}"),
-            None if known.is_empty() => String::new(),
-            None => format!("; the nodes have {}", some_of(&Vec::from_iter(known))),
-        };
-        (format!("no node has {what}{hint}"), right)
-    };
+/// One piece of a chunk, reduced to fit on a certain node.
+struct ShrunkPiece {
+    chunk: Chunk,
+    /// The product, over all resources, of the fraction of the request that remains. 1 means no reduction.
+    fraction_kept: f64,
+}
 
-    let stocked = parts().flat_map(|part| {
-        part.stock.iter().filter(|(_, stock)| stock.total > 0).map(|(resource, _)| resource)
-    });
-    let stocked: BTreeSet<_> = stocked.collect();
-    let mut absent =
-        chunk.amounts.iter().filter(|(resource, amount)| **amount > 0 && !stocked.contains(resource));
-    if let Some((resource, typed, &amount)) =
-        absent.find_map(|(resource, amount)| Some((resource, resource.name()?, amount)))
-    {
-        let alike = stocked.iter().filter(|other| other.is_gpu() || !resource.is_gpu());
-        let what = if resource.is_gpu() { format!("GPUs of the type {typed}") } else { typed.to_owned() };
-        let (cause, right) = explain(what, typed, alike.filter_map(|other| other.name()).collect());
-        let right = stocked.iter().find(|other| right.is_some() && other.name() == right.as_deref());
-        return Some((
-            cause,
-            right.map(|&right| {
-                let mut respelt = chunk.clone();
-                respelt.amounts.remove(resource);
-                respelt.amounts.insert(right.clone(), amount);
-                respelt
-            }),
-        ));
+/// Reduces one piece of the chunk to what is free on `node`. Returns `None` if the node is unusable, or has
+/// nothing left of a resource that the piece needs.
+fn shrink_to_node(node: &Node, request: &Request, chunk: &Chunk, scenario: Scenario) -> Option<ShrunkPiece> {
+    let usable = scenario.usable_parts(node, request, chunk);
+    if usable.is_empty() {
+        return None;
     }
+    // The piece can go on asking for all of a resource only if no other job holds any of it.
+    let is_idle = |resource: &&Resource| {
+        usable.iter().all(|part| scenario.free(part, resource) == part.stock_of(resource).total)
+    };
+    let whole: Vec<_> = chunk.whole.iter().filter(is_idle).cloned().collect();
+    let mut needs = fit::piece_needs(chunk, &usable);
+    needs.retain(|resource, _| !whole.contains(resource));
+    needs.extend(chunk.amounts.clone().into_iter().filter(|(resource, _)| whole.contains(resource)));
 
-    let (index, condition) = chunk
-        .conditions
-        .iter()
-        .enumerate()
-        .find(|(_, condition)| !parts().any(|part| condition.holds_on(part)))?;
-    let known = parts()
-        .flat_map(|part| part.values(&condition.key))
-        .filter(|_| condition.value().is_some())
-        .collect();
-    let (cause, right) = explain(condition.to_string(), condition.value().unwrap_or_default(), known);
-    Some((
-        cause,
-        right.map(|right| {
-            let mut respelt = chunk.clone();
-            respelt.conditions[index] =
-                Condition { scope: condition.scope, ..Condition::one_of(&condition.key, [right.as_str()]) };
-            respelt
-        }),
-    ))
+    let mut amounts = Amounts::new();
+    let mut fraction_kept = 1.0;
+    for (resource, need) in needs {
+        let free = scenario.free_in(&usable, &resource);
+        let amount = if need <= free { need } else { round_down(&resource, free) };
+        if amount == 0 {
+            return None;
+        }
+        fraction_kept *= amount as f64 / need as f64;
+        amounts.insert(resource, amount);
+    }
+    Some(ShrunkPiece { chunk: Chunk { count: 1, amounts, whole, ..chunk.clone() }, fraction_kept })
+}
+
+/// Rounds an amount down to one that a person would ask for: tenths of a CPU, or whole MiB of memory.
+fn round_down(resource: &Resource, amount: u64) -> u64 {
+    let step = match resource {
+        Resource::Cpu => CPU / 10,
+        Resource::Memory => MIB,
+        _ => 1,
+    };
+    amount - amount % step
+}
+
+/// A name in a request that no node has, which is often a typing mistake.
+pub struct UnknownName {
+    /// A sentence for the user that gives the name, and the nearest or the known names.
+    pub cause: String,
+    /// The chunk with the likeliest spelling in place of the name, if a known name is close enough.
+    pub corrected: Option<Chunk>,
+}
+
+/// Looks in the chunk for a resource, or else a label condition, that no node has.
+pub fn find_unknown_name(nodes: &[&Node], chunk: &Chunk) -> Option<UnknownName> {
+    let parts: Vec<_> = nodes.iter().flat_map(|node| &node.parts).collect();
+    find_unknown_resource(&parts, chunk).or_else(|| find_unknown_label(&parts, chunk))
+}
+
+/// Looks for a GPU type or other named resource that the chunk asks for and none of the parts has.
+fn find_unknown_resource(parts: &[&Part], chunk: &Chunk) -> Option<UnknownName> {
+    let stocks = parts.iter().flat_map(|part| &part.stock);
+    let present: BTreeSet<_> =
+        stocks.filter(|(_, stock)| stock.total > 0).map(|(resource, _)| resource).collect();
+    let mut absent =
+        chunk.amounts.iter().filter(|(resource, amount)| **amount > 0 && !present.contains(resource));
+    let (resource, name, &amount) =
+        absent.find_map(|(resource, amount)| Some((resource, resource.name()?, amount)))?;
+
+    // For a GPU type, only other GPU types are suggested.
+    let comparable = present.iter().filter(|other| other.is_gpu() || !resource.is_gpu());
+    let subject = if resource.is_gpu() { format!("GPUs of the type {name}") } else { name.to_owned() };
+    let (cause, suggestion) =
+        suggest_name(&subject, name, comparable.filter_map(|other| other.name()).collect());
+    let replacement = suggestion.and_then(|name| present.iter().find(|other| other.name() == Some(name)));
+    let corrected = replacement.map(|&replacement| {
+        let mut corrected = chunk.clone();
+        corrected.amounts.remove(resource);
+        corrected.amounts.insert(replacement.clone(), amount);
+        corrected
+    });
+    Some(UnknownName { cause, corrected })
+}
+
+/// Looks for a condition of the chunk that none of the parts meets.
+fn find_unknown_label(parts: &[&Part], chunk: &Chunk) -> Option<UnknownName> {
+    let index =
+        chunk.conditions.iter().position(|condition| !parts.iter().any(|part| condition.holds_on(part)))?;
+    let condition = &chunk.conditions[index];
+    // Another value can only be suggested if the condition asks for exactly one.
+    let known = match condition.value() {
+        Some(_) => parts.iter().flat_map(|part| part.label_values(&condition.key)).collect(),
+        None => BTreeSet::new(),
+    };
+    let (cause, suggestion) =
+        suggest_name(&condition.to_string(), condition.value().unwrap_or_default(), known);
+    let corrected = suggestion.map(|value| {
+        let mut corrected = chunk.clone();
+        corrected.conditions[index] =
+            Condition { scope: condition.scope, ..Condition::one_of(&condition.key, [value]) };
+        corrected
+    });
+    Some(UnknownName { cause, corrected })
+}
+
+/// Returns a sentence saying that no node has `subject`, and the known name that `typed` was probably meant
+/// to be. The sentence ends with that name, or with a few known names if none is close.
+fn suggest_name<'a>(subject: &str, typed: &str, known: BTreeSet<&'a str>) -> (String, Option<&'a str>) {
+    let suggestion = respelling(typed, known.iter().copied());
+    let hint = match suggestion {
+        Some(name) => format!("; the nearest is {name}"),
+        None if known.is_empty() => String::new(),
+        None => format!("; the nodes have {}", some_of(&Vec::from_iter(known))),
+    };
+    (format!("no node has {subject}{hint}"), suggestion)
 }

@@ -1,59 +1,81 @@
-//! Why a job waits, and what would start it.
+//! Explains why a job waits, and what would let it start.
 
+mod causes;
 mod changes;
 mod nearest;
 
 use serde::Serialize;
 
-use super::fit::{Fit, Load, Share, View};
+use super::fit::{Fit, Load, Placement, Scenario};
 use super::model::{Cluster, Node, Scheduler};
-use super::request::{Chunk, Fix, Objection, Request};
-pub use super::request::{Cure, Job};
+use super::request::{Change, Chunk, PendingReason, Request};
+pub use super::request::{Fix, Job};
 use super::resource::{self, Resource};
-use crate::text::words::{all_of, counted, some_of};
+use crate::text::words::{all_of, some_of};
 pub use nearest::Group;
-use nearest::{Distance, Lack};
 
-const MAX_CURES: usize = 12;
-const AS_IT_IS: View =
-    View { load: Load::Now, lifts_passing_bars: false, lifts_taints: false, shares_labels: false };
-const IN_SERVICE: View = View { lifts_passing_bars: true, ..AS_IT_IS };
-/// The least change first.
-const MENDED: [View; 4] = [
-    View { shares_labels: true, ..AS_IT_IS },
+/// The most fixes that we offer for bars, taints and labels. A changed request may come on top.
+const MAX_FIXES: usize = 12;
+/// The cluster as it is.
+const AS_IT_IS: Scenario =
+    Scenario { load: Load::Now, ignores_outages: false, ignores_taints: false, shares_labels: false };
+/// The cluster with every node back in service.
+const IN_SERVICE: Scenario = Scenario { ignores_outages: true, ..AS_IT_IS };
+/// The cluster with every node in service, every taint tolerated and every forgotten label added.
+const ALL_FIXED: Scenario =
+    Scenario { load: Load::Now, ignores_outages: true, ignores_taints: true, shares_labels: true };
+/// The scenarios in which we look for a fix, with the smallest change first.
+const FIX_SCENARIOS: [Scenario; 4] = [
+    Scenario { shares_labels: true, ..AS_IT_IS },
     IN_SERVICE,
-    View { lifts_taints: true, ..AS_IT_IS },
-    View { load: Load::Now, lifts_passing_bars: true, lifts_taints: true, shares_labels: true },
+    Scenario { ignores_taints: true, ..AS_IT_IS },
+    ALL_FIXED,
 ];
 
+/// The short answer to whether a job can start.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
+    /// There is room, and the scheduler gives no reason against the job.
     FitsNow,
+    /// The nodes could run the job if they were idle and in service, or the scheduler's policy holds it back.
     MustWait,
+    /// The present nodes cannot run the job as it is, whichever jobs end.
     Never,
+    /// The answer depends on something that we do not model.
     Unknown,
+    /// The job is running or has ended.
     NotWaiting,
 }
 
+/// The report of `gpufence why`, in the shape of its JSON.
 #[derive(Serialize)]
 pub struct Explanation {
+    /// The version of the JSON format.
     schema: u32,
     scheduler: Scheduler,
     job: String,
     pub verdict: Verdict,
-    /// Whether there is room, policy aside. `None` if we cannot tell.
+    /// Whether there is room for the job, leaving the scheduler's policy aside. `None` if we cannot tell.
     fits_now: Option<bool>,
+    /// The verdict and its main cause, in a sentence or two.
     pub headline: String,
+    /// What the job asks for, with one entry for each chunk.
     pub asks: Vec<String>,
+    /// The nodes that are nearest to having room, and what they lack.
     pub nearest: Vec<Group>,
+    /// A phrase that counts the nodes which `nearest` leaves out.
     pub other_nodes: Option<String>,
     pub notes: Vec<String>,
+    /// The largest reduced request that would fit now.
     pub largest_now: Option<String>,
-    pub cures: Vec<Cure>,
+    #[serde(rename = "cures")]
+    pub fixes: Vec<Fix>,
+    /// The scheduler's reason for not starting the job, in its own words.
     scheduler_reason: Option<String>,
 }
 
+/// Decides whether the job can start on the cluster, and gathers the causes and fixes to show to the user.
 pub fn explain(cluster: &Cluster, job: &Job) -> Explanation {
     let request = &job.request;
     let mut explanation = Explanation {
@@ -68,22 +90,23 @@ pub fn explain(cluster: &Cluster, job: &Job) -> Explanation {
         other_nodes: None,
         notes: Vec::new(),
         largest_now: None,
-        cures: Vec::new(),
+        fixes: Vec::new(),
         scheduler_reason: job
-            .objection
+            .pending_reason
             .as_ref()
-            .map(|(Objection::Room(text) | Objection::Policy(text))| text.clone()),
+            .map(|(PendingReason::NoRoom(text) | PendingReason::Policy(text))| text.clone()),
     };
     let nodes: Vec<_> = cluster.nodes.iter().collect();
-    // If the scheduler finds no room, it has tried the other ways to divide the job.
-    let has_tried = matches!(job.objection, Some(Objection::Room(_)));
-    let fit = if has_tried { AS_IT_IS.fit_as_cut(&nodes, request) } else { AS_IT_IS.fit(&nodes, request) };
+    // If the scheduler reports no room, it has already tried the other ways to divide the job.
+    let has_tried = matches!(job.pending_reason, Some(PendingReason::NoRoom(_)));
+    let fit = if has_tried { AS_IT_IS.fit_chunks(&nodes, request) } else { AS_IT_IS.fit(&nodes, request) };
     let (verdict, statement) = match (&job.not_waiting, fit) {
         (Some(state), _) => (Verdict::NotWaiting, format!("does not wait: it {state}")),
-        (_, Fit::Yes(shares)) => explanation.with_room(cluster, job, &shares),
-        (_, Fit::Maybe) => explanation.in_doubt("it fits only if it is divided otherwise over the nodes"),
+        (_, Fit::Yes(placements)) => explanation.explain_room(cluster, job, &placements),
+        (_, Fit::Maybe) => explanation
+            .unknown_verdict("it fits only if the scheduler divides it differently among the nodes"),
         (_, Fit::No { chunk, placed }) => {
-            explanation.without_room(cluster, job, &request.chunks[chunk], placed)
+            explanation.explain_lack_of_room(cluster, job, &request.chunks[chunk], placed)
         }
     };
     let subject = if cluster.scheduler == Scheduler::Kubernetes { "Pod" } else { "Job" };
@@ -91,7 +114,8 @@ pub fn explain(cluster: &Cluster, job: &Job) -> Explanation {
 }
 
 impl Explanation {
-    fn own_words(&self) -> String {
+    /// Returns a sentence that quotes the scheduler's reason, or says that it gives none.
+    fn quote_scheduler(&self) -> String {
         let name = self.scheduler.name();
         let said = self
             .scheduler_reason
@@ -100,37 +124,44 @@ impl Explanation {
         said.unwrap_or_else(|| format!("{name} gives no reason"))
     }
 
-    fn in_doubt(&self, cause: &str) -> (Verdict, String) {
+    /// Returns the verdict `Unknown`, and a headline that blames `cause`, which is something we do not model.
+    fn unknown_verdict(&self, cause: &str) -> (Verdict, String) {
         (
             Verdict::Unknown,
-            format!("may or may not fit: {cause}, which gpufence does not model. {}", self.own_words()),
+            format!("may or may not fit: {cause}, which gpufence does not model. {}", self.quote_scheduler()),
         )
     }
 
-    fn with_room(&mut self, cluster: &Cluster, job: &Job, shares: &[Share]) -> (Verdict, String) {
-        let (nodes, said) = (some_of(&changes::node_names(shares)), self.own_words());
-        self.notes.clone_from(&cluster.gaps);
+    /// Fills in the explanation for a job that fits on `placements`. Returns the verdict, and the headline
+    /// without its subject. The job may still wait, because of policy or of something that we do not model.
+    fn explain_room(&mut self, cluster: &Cluster, job: &Job, placements: &[Placement]) -> (Verdict, String) {
+        let (nodes, said) = (some_of(&changes::node_names(placements)), self.quote_scheduler());
+        self.notes.clone_from(&cluster.caveats);
         if !job.request.unmodelled.is_empty() {
             let used = all_of(job.request.unmodelled.iter().cloned());
-            return self.in_doubt(&format!("there is room on {nodes}, but it depends on {used}"));
+            return self.unknown_verdict(&format!("there is room on {nodes}, but it depends on {used}"));
         }
         self.fits_now = Some(true);
-        match job.objection {
+        match job.pending_reason {
             None => (Verdict::FitsNow, format!("fits now, on {nodes}")),
-            Some(Objection::Policy(_)) => (
+            Some(PendingReason::Policy(_)) => (
                 Verdict::MustWait,
                 format!(
                     "must wait for a cause that gpufence does not model, although there is room on {nodes}. {said}"
                 ),
             ),
-            Some(Objection::Room(_)) => {
-                self.notes.push("Either the scheduler has not looked since, or policy that gpufence does not model applies, such as priority, limits, reservations or affinity.".to_owned());
+            Some(PendingReason::NoRoom(_)) => {
+                self.notes.push("Either the scheduler has not looked at it again since room became free, or it applies a policy that gpufence does not model, such as priority, limits, reservations or affinity.".to_owned());
                 (Verdict::Unknown, format!("seems to fit now, on {nodes}, but {said}"))
             }
         }
     }
 
-    fn without_room(
+    /// Fills in the nearest nodes, notes and fixes for a job that does not fit now. Returns the verdict, and
+    /// the headline without its subject.
+    ///
+    /// `chunk` is the first chunk that did not fit, and `placed` is how many of its pieces did.
+    fn explain_lack_of_room(
         &mut self,
         cluster: &Cluster,
         job: &Job,
@@ -138,54 +169,73 @@ impl Explanation {
         placed: u64,
     ) -> (Verdict, String) {
         let request = &job.request;
-        let distances = nearest::rank(cluster, request, chunk);
-        let nodes: Vec<_> = distances.iter().map(|distance| distance.node).collect();
-        (self.nearest, self.other_nodes) = nearest::fold(cluster, &distances);
-        if let Some(Objection::Policy(_)) = job.objection {
-            self.notes
-                .push(format!("Policy that gpufence does not model also applies. {}.", self.own_words()));
+        let candidates = nearest::rank(cluster, request, chunk);
+        let nodes: Vec<_> = candidates.iter().map(|candidate| candidate.node).collect();
+        (self.nearest, self.other_nodes) = nearest::group_nodes(cluster, &candidates);
+        if let Some(PendingReason::Policy(_)) = job.pending_reason {
+            self.notes.push(format!(
+                "Policy that gpufence does not model also applies. {}.",
+                self.quote_scheduler()
+            ));
         }
 
-        let can_ever_run = !IN_SERVICE.with(Load::None).fit(&nodes, request).is_no();
-        let mend = |load| MENDED.iter().find_map(|view| view.with(load).fit(&nodes, request).shares());
-        let mended =
-            mend(Load::Now).or_else(|| (!can_ever_run).then(|| mend(Load::None))?).unwrap_or_default();
-        let fixes = changes::fixes(&mended, request);
-        // Nodes with a role of their own are no place to send a job that has others.
-        let is_for_a_role = |fix: &Fix| matches!(fix, Fix::Tolerate(taints) if taints.iter().any(|taint| taint.key.starts_with("node-role.")));
-        if !(can_ever_run && fixes.iter().any(is_for_a_role)) {
-            self.cures.extend(fixes.iter().filter_map(|fix| job.dialect.cure(fix)).take(MAX_CURES));
-            self.cures.dedup();
+        let can_ever_run = !IN_SERVICE.with_load(Load::Idle).fit(&nodes, request).is_refused();
+        let mut placements = place_after_fixes(&nodes, request, Load::Now);
+        if placements.is_none() && !can_ever_run {
+            placements = place_after_fixes(&nodes, request, Load::Idle);
         }
-        let largest = changes::largest(&nodes, request, AS_IT_IS);
+        let placements = placements.unwrap_or_default();
+        let needed = changes::needed_changes(&placements, request);
+        // Do not send a job to nodes with a special role, such as the control plane, if others could run it.
+        if !(can_ever_run && needed.iter().any(tolerates_node_role)) {
+            self.fixes
+                .extend(needed.iter().filter_map(|change| job.fix_writer.fix_for(change)).take(MAX_FIXES));
+            self.fixes.dedup();
+        }
+        let largest = changes::largest_that_fits(&nodes, request, AS_IT_IS);
         self.largest_now = largest.as_ref().map(describe_chunk);
 
-        let (verdict, cause, ask) = if can_ever_run {
-            self.notes.push(outlook(cluster.scheduler, &nodes, request));
-            let is_only_barred = !fixes.is_empty() && fixes.iter().all(|fix| matches!(fix, Fix::Lift(..)));
+        let (verdict, cause, new_request) = if can_ever_run {
+            self.notes.push(causes::whether_waiting_helps(cluster.scheduler, &nodes, request));
+            let is_only_barred =
+                !needed.is_empty() && needed.iter().all(|change| matches!(change, Change::RemoveBar(..)));
             let cause = if is_only_barred {
-                changes::describe(&fixes, &mended)
+                changes::describe(&needed, &placements)
             } else {
-                shortage(&distances, chunk, placed)
+                causes::describe_shortage(&candidates, chunk, placed)
             };
             (Verdict::MustWait, cause, largest)
-        } else if !fixes.is_empty() {
-            (Verdict::Never, changes::describe(&fixes, &mended), largest)
-        } else if let Some((cause, respelt)) = changes::unknown_name(&nodes, chunk) {
-            (Verdict::Never, cause, respelt.filter(|_| request.chunks.len() == 1))
+        } else if !needed.is_empty() {
+            (Verdict::Never, changes::describe(&needed, &placements), largest)
+        } else if let Some(unknown) = changes::find_unknown_name(&nodes, chunk) {
+            (Verdict::Never, unknown.cause, unknown.corrected.filter(|_| request.chunks.len() == 1))
         } else {
-            let ask = largest.or_else(|| changes::largest(&nodes, request, IN_SERVICE.with(Load::None)));
-            (Verdict::Never, excess(&distances, request, chunk), ask)
+            let smaller = largest
+                .or_else(|| changes::largest_that_fits(&nodes, request, IN_SERVICE.with_load(Load::Idle)));
+            (Verdict::Never, causes::describe_oversized_job(&candidates, request, chunk), smaller)
         };
-        self.cures.extend(ask.and_then(|chunk| job.dialect.cure(&Fix::Ask(&chunk))));
+        self.fixes.extend(new_request.and_then(|chunk| job.fix_writer.fix_for(&Change::Request(&chunk))));
         if let Some(overbooking) = request.may_overbook.as_ref().filter(|_| can_ever_run) {
-            return self.in_doubt(&format!("{cause}, but {overbooking}"));
+            return self.unknown_verdict(&format!("{cause}, but {overbooking}"));
         }
         self.fits_now = Some(false);
         (verdict, format!("{}: {cause}", if can_ever_run { "must wait" } else { "can never run as asked" }))
     }
 }
 
+/// Returns where the job would run under `load` in the first of [`FIX_SCENARIOS`] in which it fits.
+fn place_after_fixes<'a>(nodes: &[&'a Node], request: &'a Request, load: Load) -> Option<Vec<Placement<'a>>> {
+    FIX_SCENARIOS.iter().find_map(|scenario| scenario.with_load(load).fit(nodes, request).placements())
+}
+
+/// Whether the change would make a pod tolerate a `node-role.` taint, which sets nodes aside for a special
+/// role.
+fn tolerates_node_role(change: &Change) -> bool {
+    matches!(change, Change::Tolerate(taints) if taints.iter().any(|taint| taint.key.starts_with("node-role.")))
+}
+
+/// Describes what a chunk asks for, such as `2 times 1 GPU and 4 CPUs, where partition=p`. Only conditions
+/// that require a single value are mentioned.
 fn describe_chunk(chunk: &Chunk) -> String {
     let whole = chunk.whole.iter().map(|resource| {
         if *resource == Resource::Cpu { "all of a node's CPUs" } else { "all of a node's memory" }
@@ -198,76 +248,4 @@ fn describe_chunk(chunk: &Chunk) -> String {
     );
     let place = if conditions.is_empty() { conditions } else { format!(", where {conditions}") };
     format!("{times}{}{place}", if amounts.is_empty() { "no resources" } else { &amounts })
-}
-
-fn outlook(scheduler: Scheduler, nodes: &[&Node], request: &Request) -> String {
-    let (job, fits) = (scheduler.word_for_job(), |view: View| !view.fit(nodes, request).is_no());
-    if fits(AS_IT_IS.with(Load::Lasting)) {
-        format!("Waiting can help: there will be room when enough running {job}s have ended.")
-    } else if fits(IN_SERVICE.with(Load::Lasting)) {
-        "Waiting helps only if a node comes back into service.".to_owned()
-    } else {
-        format!("Waiting will not help: the {job}s that hold what it needs do not end by themselves.")
-    }
-}
-
-/// For a job that the cluster could run if it were idle.
-fn shortage(distances: &[Distance], chunk: &Chunk, placed: u64) -> String {
-    let found = if placed > 0 {
-        format!("there is room for {placed} of its {} pieces", chunk.count)
-    } else {
-        "no node has room".to_owned()
-    };
-    let could_serve =
-        |distance: &&Distance| !distance.lacks.is_empty() && !distance.lacks.iter().any(Lack::is_hopeless);
-    let Some(nearest) = distances.iter().find(could_serve) else {
-        return format!("{found} beside the rest of the job");
-    };
-    let is_beside_gpus = |lack: &Lack| matches!(lack.resource(), Some(Resource::Cpu | Resource::Memory));
-    let (name, lacks) = (&nearest.node.name, all_of(nearest.describe()));
-    if chunk.wants_gpus() && nearest.lacks.iter().all(is_beside_gpus) {
-        format!("{found}; the free GPUs of {name} are stranded, as it {lacks}")
-    } else {
-        format!("{found}; the nearest, {name}, {lacks}")
-    }
-}
-
-/// For a job that is too large for the idle cluster.
-fn excess(distances: &[Distance], request: &Request, chunk: &Chunk) -> String {
-    let view = MENDED[3].with(Load::None);
-    let pools: Vec<_> = distances
-        .iter()
-        .map(|distance| view.open_parts(distance.node, request, chunk))
-        .filter(|open| !open.is_empty())
-        .collect();
-    if pools.is_empty() {
-        return "no node meets all of its conditions".to_owned();
-    }
-    let which = if pools.len() < distances.len() { "node that it may use" } else { "node" };
-    let least = request.leeway.as_ref().map_or(&chunk.amounts, |leeway| &leeway.least_per_node);
-    let too_much = least.iter().filter_map(|(resource, &need)| {
-        let most = pools.iter().map(|open| view.free_in(open, resource)).max()?;
-        (most < need).then_some((resource, need, most))
-    });
-    if let Some((resource, need, most)) =
-        resource::telling(too_much.collect(), |(resource, ..)| Some(resource)).first()
-    {
-        return format!(
-            "it asks for {} on one node, and no {which} has more than {}",
-            resource.describe(*need),
-            resource.describe(*most)
-        );
-    }
-    let able = distances.iter().filter(|distance| !distance.lacks.iter().any(Lack::is_hopeless)).count();
-    match request.leeway.as_ref().filter(|leeway| leeway.max_nodes > 1) {
-        Some(leeway) => format!(
-            "the nodes that it may use cannot supply {} between them",
-            resource::describe_all(&leeway.total)
-        ),
-        None if able == 0 => format!("no {which} has {} together", resource::describe_all(&chunk.amounts)),
-        None => format!(
-            "it needs more than the {} that could take a piece of it can supply",
-            counted(able, "node")
-        ),
-    }
 }

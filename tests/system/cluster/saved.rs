@@ -17,6 +17,7 @@ pub const TESTS: &[Named<fn()>] = named![
     files_are_read_however_they_were_saved,
     slurms_spellings_of_gres_are_read,
     slurms_spellings_of_exclusive_are_read,
+    a_job_that_is_too_large_is_told_what_the_nodes_have,
     other_input_is_refused_with_the_file_and_the_cause,
     names_and_comments_stay_text,
     thousands_of_nodes_fold_into_a_few_lines,
@@ -182,6 +183,28 @@ fn slurms_spellings_of_exclusive_are_read() {
     }
 }
 
+fn a_job_that_is_too_large_is_told_what_the_nodes_have() {
+    let explanation = run_on(&["why", "--gres=gpu:h100:3"], &[SLURM_NODES]).stdout;
+    assert_contains(&explanation, "old: has no h100\n");
+    assert_contains(&explanation, "new: has only 2 h100 GPUs in total\n");
+
+    let node = |name| {
+        format!("{name}\n  state = free\n  resources_available.ncpus = 64\n  resources_available.ngpus = 8\n")
+    };
+    let nodes = [node("a"), node("b")];
+    for (node_count, select, place, expected) in [
+        (1, "2:ngpus=8", "free", "it needs 16 GPUs, and the only node that qualifies has 8.\n"),
+        (2, "3:ngpus=8", "free", "it needs 24 GPUs, and the 2 nodes that qualify together have 16.\n"),
+        (2, "3:ngpus=1", "scatter", "it needs 3 separate nodes, and only 2 nodes can take a piece of it.\n"),
+        (2, "3:ngpus=5", "free", "its pieces cannot all be placed on the 2 nodes that qualify"),
+    ] {
+        let job = format!(
+            "Job Id: 1.s\n  job_state = Q\n  schedselect = {select}\n  Resource_List.place = {place}\n"
+        );
+        assert_contains(&run_on(&["why", "1"], &[nodes[..node_count].concat(), job]).stdout, expected);
+    }
+}
+
 fn other_input_is_refused_with_the_file_and_the_cause() {
     let pbs_nodes = fs::read_to_string(sample("label_missing/pbsnodes-av.json")).unwrap();
     let posing = format!("JobId=1 JobName=x\n\n{SLURM_NODES}");
@@ -237,7 +260,7 @@ fn thousands_of_nodes_fold_into_a_few_lines() {
         "must wait: no node has room; the free GPUs of n0 are stranded, as it lacks 1.5 CPUs.\n",
     );
     assert_contains(&explanation, "n0, n1200, n1600 and 7 more: each lacks 1.5 CPUs\n");
-    assert_contains(&explanation, "Not shown: 3940 nodes further off\n");
+    assert_contains(&explanation, "Not shown: 3940 nodes no closer to having room\n");
     assert!(explanation.lines().count() < 25, "{explanation}");
     assert_contains(
         &run_on(&["avail"], &[pods(4000)]).stdout,

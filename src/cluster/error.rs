@@ -1,0 +1,164 @@
+//! The ways in which reading a scheduler's output can fail.
+//!
+//! Each message is complete by itself. An error that wraps another keeps it in a field and prints it as part
+//! of its own message. It does not also return it from `source()`, or the command would print it twice.
+
+use std::io;
+use std::path::PathBuf;
+
+use super::input::{MAX_BYTES, MAX_RECORD_BYTES};
+use super::model::Scheduler;
+use crate::text::lines;
+use crate::text::words::some_of;
+
+/// The result of reading a scheduler's output.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a scheduler's output could not be obtained or understood.
+///
+/// The first few variants only say where a problem is, and hold the problem itself as `cause`.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}: {cause}", path.display())]
+    InFile { path: PathBuf, cause: Box<Error> },
+    #[error("`{command}`: {cause}")]
+    InCommand { command: String, cause: Box<Error> },
+    #[error("line {line}: {cause}")]
+    AtLine { line: usize, cause: Box<Error> },
+    #[error("job {id}: {cause}")]
+    InJob { id: String, cause: Box<Error> },
+    #[error("vnode {name}: {cause}")]
+    InVnode { name: String, cause: Box<Error> },
+    #[error("in the record of {name:.64} before here, {cause}")]
+    InSlurmRecord { name: String, cause: Box<Error> },
+    #[error("{name:.253}: {cause}")]
+    InKubernetesObject { name: String, cause: Box<Error> },
+
+    #[error("found none of {} on PATH; --from reads their saved output", .0.join(", "))]
+    NoClientFound(Vec<&'static str>),
+    #[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "))]
+    AllClientsFailed(Vec<Error>),
+    #[error("{0}")]
+    Io(io::Error),
+    #[error("it is empty")]
+    Empty,
+    #[error("it is larger than the limit of {} GiB", MAX_BYTES >> 30)]
+    TooLarge,
+    #[error("a record or line is longer than the limit of {} MiB", MAX_RECORD_BYTES >> 20)]
+    RecordTooLong,
+    #[error("the output ends in the middle of this record")]
+    TruncatedRecord,
+    #[error("the output ends too early")]
+    Truncated,
+    #[error("{}", lines::ONLY_CARRIAGE_RETURNS)]
+    OnlyCarriageReturns,
+    #[error("it is not JSON: expected `{expected}`")]
+    NotJson { expected: char },
+    #[error("{:.200}", without_position(.0))]
+    Json(serde_json::Error),
+    #[error(
+        "it is not the output of `scontrol show`, `pbsnodes -av`, `qstat -f`, `qmgr` or `kubectl get -o json`"
+    )]
+    UnknownFormat,
+    #[error("it is from {}, and what came before from {}", found.name(), earlier.name())]
+    MixedSchedulers { found: Scheduler, earlier: Scheduler },
+    #[error("there is nothing to read")]
+    NoInput,
+    #[error("there is no job {0} in the input")]
+    NoSuchJob(String),
+    #[error("--gres is for Slurm")]
+    GresWithoutSlurm,
+
+    #[error(transparent)]
+    Slurm(#[from] SlurmError),
+    #[error(transparent)]
+    Pbs(#[from] PbsError),
+    #[error(transparent)]
+    Kubernetes(#[from] KubernetesError),
+}
+
+/// A problem in the output of `scontrol`, or in the argument of `--gres`.
+#[derive(Debug, thiserror::Error)]
+pub enum SlurmError {
+    #[error("it is Slurm's JSON; give the plain output of `scontrol --details show node` and `job`")]
+    JsonOutput,
+    #[error("something else follows the jobs; save them last, or in a file of their own")]
+    RecordAfterJobs,
+    #[error("there is no node in the input; add the output of `scontrol --details show node`")]
+    NoNodes,
+    #[error("CPUTot is missing")]
+    NoCpuCount,
+    #[error("GresUsed is missing; run scontrol with --details")]
+    NoGresUsed,
+    #[error("the job has no JobState")]
+    NoJobState,
+    #[error("{key}={value:.40} is no number")]
+    InvalidNumber { key: String, value: String },
+    #[error("{key}={value:.40} is no size")]
+    InvalidSize { key: String, value: String },
+    #[error("{0}")]
+    InvalidHostList(Box<dyn std::error::Error + Send + Sync>),
+    #[error("{0:?} is not like gpu:h100:2")]
+    InvalidGres(String),
+}
+
+/// A problem in the output of `pbsnodes`, `qstat` or `qmgr`.
+#[derive(Debug, thiserror::Error)]
+pub enum PbsError {
+    #[error("it is not JSON as PBS prints it")]
+    InvalidJson,
+    #[error("`{0:.40}` is not the heading of a vnode, job, queue or resource")]
+    InvalidHeading(String),
+    #[error("pbsnodes was run without -v; give the output of `pbsnodes -av -F json`")]
+    MergedVnodes,
+    #[error("there is no vnode in the input; give the output of `pbsnodes -av -F json`")]
+    NoVnodes,
+    #[error("it has no state")]
+    NoVnodeState,
+    #[error("it has no job_state")]
+    NoJobState,
+    #[error("its select has more than the limit of {limit} kinds of chunk")]
+    TooManyChunks { limit: usize },
+    #[error("`{text:.40}` in its select is no count")]
+    InvalidChunkCount { text: String, cause: std::num::ParseIntError },
+    #[error("{resource}={value:.40} is no amount")]
+    InvalidAmount { resource: String, value: String },
+}
+
+/// A problem in the output of `kubectl get` or `oc get`, or in finding the named pod there.
+#[derive(Debug, thiserror::Error)]
+pub enum KubernetesError {
+    #[error("there is no node in the input; it should be that of `kubectl get nodes,pods -A -o json`")]
+    NoNodes,
+    #[error("there is no pod {0}")]
+    NoSuchPod(String),
+    #[error("several pods have that name; choose from {}", some_of(.0))]
+    AmbiguousPod(Vec<String>),
+    #[error("{0}")]
+    InvalidPod(serde_json::Error),
+    #[error("spec{pointer}: {cause}")]
+    InvalidField { pointer: String, cause: serde_json::Error },
+    #[error("`{text:.40}` is not a quantity of {resource:.80}")]
+    InvalidQuantity { text: String, resource: String },
+    #[error("Gt and Lt need a number")]
+    ComparisonWithoutNumber,
+    #[error("`{0:.40}` is no operator of node affinity")]
+    UnknownOperator(String),
+}
+
+impl Error {
+    /// Wraps this error with the number of the input line where it was found.
+    pub(super) fn at_line(self, line: usize) -> Self {
+        Self::AtLine { line, cause: Box::new(self) }
+    }
+
+    /// Wraps this error with the id of the job whose request could not be understood.
+    pub(super) fn in_job(self, id: &str) -> Self {
+        Self::InJob { id: id.to_owned(), cause: Box::new(self) }
+    }
+}
+
+/// Returns serde's message without its line and column, which count from the record and not from the file.
+fn without_position(error: &serde_json::Error) -> String {
+    error.to_string().split(" at line ").next().unwrap_or_default().to_owned()
+}

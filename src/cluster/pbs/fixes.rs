@@ -1,0 +1,78 @@
+//! Writes the `qmgr` and `qalter` commands that would let a PBS job start.
+
+use crate::cluster::model::BarKind;
+use crate::cluster::request::{Change, Chunk, Fix, FixWriter};
+use crate::cluster::resource::{CPU, Resource};
+use crate::text::words::quoted;
+
+/// What we need to know about a job and its server in order to write commands for them.
+pub struct PbsFixWriter {
+    pub job_id: String,
+    /// The name of the resource that counts GPUs, such as `ngpus`.
+    pub count_resource: String,
+    /// The settings in the job's `select` that take no resources, such as `mpiprocs=4`. A new `select` keeps them.
+    pub launch_settings: Vec<String>,
+    /// Whether scheduling is turned on. If it is off, a fix must not turn it on.
+    pub is_scheduling: bool,
+}
+
+impl FixWriter for PbsFixWriter {
+    /// Writes a command that brings an offline vnode back, labels vnodes, or changes the job's `select`.
+    fn fix_for(&self, change: &Change) -> Option<Fix> {
+        match change {
+            Change::RemoveBar(vnode, bar) if bar.kind == BarKind::Offline => {
+                let command = self.set_node_command(&[vnode], "state -=", "offline")?;
+                Some(Fix::new("As a manager, when the vnode is ready", command))
+            }
+            Change::AddLabel { key, value, parts } => {
+                let names: Vec<_> = parts.iter().map(|part| part.name.as_str()).collect();
+                let attribute =
+                    if *key == "queue" { "queue".to_owned() } else { format!("resources_available.{key}") };
+                let has_other_values = parts.iter().any(|part| part.label_values(key).next().is_some());
+                let operator = if has_other_values { "+=" } else { "=" };
+                let command = self.set_node_command(&names, &format!("{attribute} {operator}"), value)?;
+                Some(Fix::new("As a manager, label the vnodes", command))
+            }
+            Change::Request(chunk) => {
+                let select = quoted(&format!("select={}", self.format_select(chunk)));
+                Some(Fix::new("Change its request", format!("qalter -l {select} {}", quoted(&self.job_id))))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl PbsFixWriter {
+    /// Returns the `qmgr` command that sets an attribute on vnodes. `assignment` is the attribute and its
+    /// operator, such as `state -=`.
+    ///
+    /// Returns `None` if a name or value contains characters of `qmgr`'s syntax, which it has no way to escape.
+    fn set_node_command(&self, vnodes: &[&str], assignment: &str, value: &str) -> Option<String> {
+        let is_syntax = |c: char| "\"';,#\\".contains(c) || c.is_control();
+        if assignment.contains(is_syntax)
+            || vnodes.iter().chain([&value]).any(|text| text.contains(is_syntax) || text.contains(' '))
+        {
+            return None;
+        }
+        let directive = quoted(&format!("set node {} {assignment} {value}", vnodes.join(",")));
+        // Start a scheduling cycle at once. The scheduler would otherwise look again only after ten minutes.
+        let then_schedule = if self.is_scheduling { " && qmgr -c 'set server scheduling=true'" } else { "" };
+        Some(format!("qmgr -c {directive}{then_schedule}"))
+    }
+
+    /// Writes a chunk as the value of `select`, such as `1:ngpus=1:ncpus=4`.
+    fn format_select(&self, chunk: &Chunk) -> String {
+        let mut words = vec![chunk.count.to_string()];
+        words.extend(chunk.amounts.iter().map(|(resource, amount)| match resource {
+            Resource::Cpu => format!("ncpus={}", amount / CPU),
+            Resource::Memory => format!("mem={}kb", amount >> 10),
+            other => format!("{}={amount}", other.name().unwrap_or(&self.count_resource)),
+        }));
+        // We added the condition on the queue ourselves. Any other without a single value is a false boolean.
+        for condition in chunk.conditions.iter().filter(|condition| condition.key != "queue") {
+            words.push(format!("{}={}", condition.key, condition.value().unwrap_or("False")));
+        }
+        words.extend(self.launch_settings.iter().cloned());
+        words.join(":")
+    }
+}
