@@ -20,7 +20,7 @@ JOB_TIMEOUT = 20
 HOST_TIMEOUT = 120
 SERVER_TIMEOUT = 10
 # The library may put a vnode back in service if its comment starts and ends with these two texts.
-# src/node/outage.rs has the same words.
+# crates/engine/src/node/outage.rs has the same words.
 PREFIX = "gpufence: "
 RETURNS_BY_ITSELF = " (returns by itself)"
 

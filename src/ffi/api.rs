@@ -1,4 +1,5 @@
-//! What all of the C API has in common. `c_headers/gpufence.h` is its manual.
+//! What all functions of the C API share: their log, and the strings that they take and return.
+//! `c_headers/gpufence.h` is the manual of that API.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
@@ -14,12 +15,15 @@ macro_rules! assert_declared_type {
 }
 pub(crate) use assert_declared_type;
 
+/// One line of the log, with its level.
 pub type Message = (log::Level, String);
 
 thread_local! {
+    /// What this thread has logged during its present call of the API, if it is in one.
     static MESSAGES: RefCell<Option<Vec<Message>>> = const { RefCell::new(None) };
 }
 
+/// A logger that keeps each message for the API's caller.
 struct Collector;
 
 impl log::Log for Collector {
@@ -35,7 +39,8 @@ impl log::Log for Collector {
     fn flush(&self) {}
 }
 
-/// Runs an entry point's body for a host that has no logger to call. `None` means that it panicked.
+/// Runs an entry point's body for a host that has no logger to call. Returns its result, or `None` if it panicked,
+/// and all that it logged.
 pub fn collecting_log<T>(body: impl FnOnce() -> T) -> (Option<T>, Vec<Message>) {
     if log::set_logger(&Collector).is_ok() {
         log::set_max_level(log::LevelFilter::Info);
@@ -45,20 +50,23 @@ pub fn collecting_log<T>(body: impl FnOnce() -> T) -> (Option<T>, Vec<Message>) 
     (outcome, MESSAGES.take().unwrap_or_default())
 }
 
-/// The caller gives it back through `gpufence_free`.
+/// Turns `text` into a C string that the caller owns, and must give back through `gpufence_free`.
 pub fn hand_over(text: String) -> *mut c_char {
     CString::new(text).map_or(std::ptr::null_mut(), CString::into_raw)
 }
 
+/// Copies a C string, with any bytes that are not UTF-8 replaced. Returns `None` for null.
+///
 /// # Safety
-/// `text` is null or a C string.
+/// `text` must be null or a C string.
 pub unsafe fn copy_of(text: *const c_char) -> Option<String> {
-    // SAFETY: as the caller promised.
+    // SAFETY: the caller promises a C string, and null has been ruled out.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
 assert_declared_type!(gpufence_free);
 
+/// Frees a string that this library has returned. Null is allowed.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufence_free(text: *mut c_char) {
     if !text.is_null() {

@@ -4,20 +4,24 @@ use std::ffi::c_char;
 
 use super::Listing;
 use crate::ffi::api::{assert_declared_type, collecting_log, hand_over};
-use crate::node::Node;
+use crate::machine::Machine;
 
 assert_declared_type!(gpufence_inventory_json);
 
+/// Returns what `gpufence list --json` prints, or an object with an `error`. The caller frees the text.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufence_inventory_json() -> *mut c_char {
     let failure = |cause: &str| serde_json::json!({"schema": 1, "error": cause}).to_string();
     let (report, messages) = collecting_log(|| {
-        let node = Node::for_scheduler();
-        if let Some(mistake) = node.config.mistake.as_ref().filter(|_| node.config.is_unknown()) {
-            return Err(mistake.to_string());
+        let machine = Machine::for_library();
+        if let Some(mistake) =
+            machine.config.node.mistake.as_ref().filter(|_| machine.config.node.is_unknown())
+        {
+            return failure(&mistake.to_string());
         }
-        serde_json::to_string(&Listing::of_this_machine(&node).report()).map_err(|error| error.to_string())
+        let report = serde_json::to_string(&Listing::of_this_machine(&machine).report());
+        report.unwrap_or_else(|error| failure(&error.to_string()))
     });
-    let panic_text = || Err(messages.last().map(|(_, text)| text.clone()).unwrap_or_default());
-    hand_over(report.unwrap_or_else(panic_text).unwrap_or_else(|cause| failure(&cause)))
+    // After a panic, the last message is its text.
+    hand_over(report.unwrap_or_else(|| failure(messages.last().map_or("", |(_, text)| text))))
 }

@@ -1,61 +1,100 @@
-//! An inventory with the jobs that hold its units, as `gpufence list` and the C API show it.
+//! A node's GPUs with the jobs that hold their units, as `gpufence list` and the C API show them.
 
 #[allow(unsafe_code)]
 mod entry;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use engine::ledger::Entry;
+use engine::node::Overview;
+use model::inventory::{
+    ComputeMode, DeviceFile, Gpu, Health, Inventory, MemoryMode, PciAddress, UnitKind, UnitRef, Vendor,
+};
 use serde::Serialize;
 
-use crate::fence::verify::try_unit_here;
-use crate::inventory::{DeviceFile, Gpu, Inventory, PciAddress, UnitKind, UnitRef, Vendor};
-use crate::ledger::{self, Entry};
-use crate::node::Node;
+use crate::machine::Machine;
 
+/// What is shown of one machine.
 pub struct Listing {
-    pub inventory: Inventory,
-    /// Whether it shows only what the calling job can open.
-    pub is_of_job: bool,
-    live_jobs: Vec<Entry>,
+    pub overview: Overview,
+    /// The running jobs that hold units.
+    holders: Vec<Entry>,
+    /// Why each damaged entry of the ledger cannot be read. Its job may hold a unit that is shown as free.
+    ledger_damage: Vec<String>,
 }
 
 impl Listing {
-    pub fn of_this_machine(node: &Node) -> Self {
-        let (inventory, is_of_job) = node.for_display();
-        let mut inventory = if is_of_job { own_part(inventory) } else { inventory };
-        let entries = ledger::entries()
-            .filter_map(|entry| entry.inspect_err(|error| inventory.warnings.push(error.to_string())).ok());
-        let live_jobs = entries.filter(|entry| !entry.gpus.is_empty() && entry.is_live()).collect();
-        Self { inventory, is_of_job, live_jobs }
+    /// Lists this machine, or inside a job that job's own units.
+    pub fn of_this_machine(machine: &Machine) -> Self {
+        let (overview, mut entries) = (machine.node().overview(), machine.engine.ledger().entries());
+        entries.readable.retain(|entry| entry.holds_units() && machine.engine.is_live(entry));
+        let ledger_damage = entries.damaged.iter().map(ToString::to_string).collect();
+        Self { overview, holders: entries.readable, ledger_damage }
     }
 
+    /// Lists a machine from its capture, which says nothing of jobs.
     pub fn of_another_machine(inventory: Inventory) -> Self {
-        Self { inventory, is_of_job: false, live_jobs: Vec::new() }
+        Self { overview: Overview::of(inventory), holders: Vec::new(), ledger_damage: Vec::new() }
     }
 
-    /// Such as `pbs:12.server`. Jobs that Slurm lets share a unit are separated by commas.
+    /// Names the job that holds `unit`, as in `pbs:12.server`. Jobs that Slurm lets share it are separated by commas.
     pub fn holder(&self, unit: UnitRef) -> Option<String> {
-        let holders = self.live_jobs.iter().filter(|entry| entry.overlap(unit).is_some());
+        let holders = self.holders.iter().filter(|entry| entry.overlap(unit).is_some());
         let names = Vec::from_iter(holders.map(|entry| entry.job.to_string()).collect::<BTreeSet<_>>());
         (!names.is_empty()).then(|| names.join(","))
     }
 
+    /// Returns the node's faults and warnings, and then the damage to its ledger.
+    pub fn problems(&self) -> Vec<String> {
+        [self.overview.problems(), self.ledger_damage.clone()].concat()
+    }
+
+    /// Returns the listing in the form that is printed as JSON.
     pub fn report(&self) -> Report<'_> {
-        Report::of(self)
+        let gpus = self.overview.gpus().iter().map(|gpu| self.gpu_report(gpu)).collect();
+        Report { schema: 1, counts: self.overview.counts(), gpus, warnings: self.problems() }
+    }
+
+    /// Returns one GPU's part of the report.
+    fn gpu_report<'a>(&self, gpu: &'a Gpu) -> GpuReport<'a> {
+        GpuReport {
+            name: &gpu.name,
+            vendor: gpu.vendor,
+            pci: gpu.pci,
+            uuid: gpu.uuid.as_deref(),
+            numa_node: gpu.numa_node,
+            health: gpu.health(),
+            reason: gpu.why_not_offered(),
+            offered: gpu.is_offered(),
+            tiles: gpu.tiles,
+            withheld: gpu.withheld,
+            temperature_c: gpu.temperature_c,
+            compute_mode: gpu.compute_mode.as_ref(),
+            memory_mode: gpu.memory_mode.as_ref(),
+            links: &gpu.links,
+            units: gpu.unit_refs().map(|unit| self.unit_report(unit)).collect(),
+        }
+    }
+
+    /// Returns one unit's part of the report.
+    fn unit_report<'a>(&self, found @ UnitRef { unit, .. }: UnitRef<'a>) -> UnitReport<'a> {
+        UnitReport {
+            name: &unit.name,
+            type_name: &unit.type_name,
+            kind: unit.kind,
+            memory_bytes: unit.memory_bytes,
+            uuid: unit.uuid.as_deref(),
+            minor: unit.files.iter().next().map(|file| file.number().minor),
+            kfd_node: unit.kfd_node,
+            device_files: unit.all_files().map(DeviceFile::path).collect(),
+            shares_memory_with: found.sharing_memory().map(|other| other.unit.name.as_str()).collect(),
+            holder: self.holder(found),
+        }
     }
 }
 
-fn own_part(mut inventory: Inventory) -> Inventory {
-    for gpu in &mut inventory.gpus {
-        gpu.units.retain(|unit| try_unit_here(unit).is_ok());
-        // The snapshot's reading is old.
-        gpu.temperature_c = None;
-    }
-    inventory.gpus.retain(|gpu| !gpu.units.is_empty());
-    Inventory { gpus: inventory.gpus, ..Inventory::default() }
-}
-
-/// The public form of an inventory. Fields may be added; none changes while `schema` is 1.
+/// The JSON form of a listing, which docs/commands.md describes. Fields may be added, but none changes while
+/// `schema` is 1.
 #[derive(Serialize)]
 pub struct Report<'a> {
     schema: u32,
@@ -64,6 +103,7 @@ pub struct Report<'a> {
     warnings: Vec<String>,
 }
 
+/// One GPU in a [`Report`].
 #[derive(Serialize)]
 struct GpuReport<'a> {
     name: &'a str,
@@ -71,18 +111,19 @@ struct GpuReport<'a> {
     pci: PciAddress,
     uuid: Option<&'a str>,
     numa_node: Option<u32>,
-    health: &'static str,
+    health: Health,
     reason: Option<&'a str>,
     offered: bool,
     withheld: bool,
     tiles: Option<u32>,
     temperature_c: Option<f64>,
-    compute_mode: Option<&'a str>,
-    memory_mode: Option<&'a str>,
+    compute_mode: Option<&'a ComputeMode>,
+    memory_mode: Option<&'a MemoryMode>,
     links: &'a [PciAddress],
     units: Vec<UnitReport<'a>>,
 }
 
+/// One unit in a [`Report`].
 #[derive(Serialize)]
 struct UnitReport<'a> {
     name: &'a str,
@@ -96,45 +137,4 @@ struct UnitReport<'a> {
     device_files: Vec<String>,
     shares_memory_with: Vec<&'a str>,
     holder: Option<String>,
-}
-
-impl<'a> Report<'a> {
-    fn of(listing: &'a Listing) -> Self {
-        let inventory = &listing.inventory;
-        let unit = |held @ UnitRef { unit, .. }: UnitRef<'a>| UnitReport {
-            name: &unit.name,
-            type_name: &unit.type_name,
-            kind: unit.kind,
-            memory_bytes: unit.memory_bytes,
-            uuid: unit.uuid.as_deref(),
-            minor: unit.files.first().map(|file| file.number().minor),
-            kfd_node: unit.kfd_node,
-            device_files: unit.all_files().map(DeviceFile::path).collect(),
-            shares_memory_with: held.sharing_memory().map(|other| other.unit.name.as_str()).collect(),
-            holder: listing.holder(held),
-        };
-        let gpu = |gpu: &'a Gpu| GpuReport {
-            name: &gpu.name,
-            vendor: gpu.vendor,
-            pci: gpu.pci,
-            uuid: gpu.uuid.as_deref(),
-            numa_node: gpu.numa_node,
-            health: gpu.health(),
-            reason: gpu.why_not_offered(),
-            offered: gpu.is_offered(),
-            tiles: gpu.tiles,
-            withheld: gpu.withheld,
-            temperature_c: gpu.temperature_c,
-            compute_mode: gpu.compute_mode.as_deref(),
-            memory_mode: gpu.memory_mode.as_deref(),
-            links: &gpu.links,
-            units: gpu.unit_refs().map(unit).collect(),
-        };
-        Self {
-            schema: 1,
-            counts: inventory.counts(),
-            gpus: inventory.gpus.iter().map(gpu).collect(),
-            warnings: inventory.problems(),
-        }
-    }
 }

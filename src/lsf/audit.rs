@@ -1,22 +1,18 @@
-//! Compares the ledger with what LSF says now, and ends the jobs that LSF has ended.
+//! Asks LSF about the jobs in the ledger, and tells the engine which of them are over.
 
 use std::time::Duration;
 
+use engine::ledger::{Entry, Marker};
+use engine::{Engine, JobState, Refusal};
+use kernel::process;
+use model::inventory::UnitRef;
+
 use super::bjobs::{Bjobs, Location, Record};
-use super::{Outcome, daemons, granting, resources};
-use crate::inventory::UnitRef;
-use crate::ledger::{self, Entry, Scheduler, release};
-use crate::os::process::{self, Process};
+use super::protocol::JobId;
+use super::{SCHEDULER, daemons, granting, has_lost_its_first_process, resources};
 
-/// `bjobs` may be answered by a copy of mbatchd that is up to 300 s old, and does not know a younger run.
+/// How old LSF's answer can be. `bjobs` may be answered by a copy of mbatchd that is up to 300 s old.
 const OLDEST_ANSWER: Duration = Duration::from_secs(310);
-
-#[derive(Debug, PartialEq)]
-enum Standing {
-    Running,
-    Ended,
-    Unknown,
-}
 
 /// What this host knows of a run by itself.
 struct Run {
@@ -24,43 +20,62 @@ struct Run {
     has_lost_its_first_process: bool,
 }
 
-/// Kills what a job has left running if LSF says that it is over, and follows changes of its reservation.
-pub fn audit(holder: &Entry, bjobs: &Bjobs) {
-    let is_ours = holder.job.scheduler == Scheduler::Lsf && holder.holds_units();
-    let Some(id) = holder.job.id.parse().ok().filter(|_| is_ours) else { return };
-    let audited = || -> Outcome<()> {
-        let record = bjobs.job(id)?;
-        // Nothing of an unfenced job is killed, and any process can claim to be its first.
-        let has_lost_its_first_process = holder.is_unfenced || holder.job.has_lost_its_witness();
-        let run = Run { age: process::age(holder.job.run), has_lost_its_first_process };
-        // A job from before the installation can span hosts, and this one need not be its first.
-        let locate = |record: &Record| match holder.is_unfenced && record.may_include_this_host() {
-            true => Location::Here,
-            false => record.location(),
-        };
-        match (standing(record.as_ref().map(|record| (record.stat.as_str(), locate(record))), &run), record) {
-            (Standing::Running, Some(record)) if holder.is_unfenced && may_use_gpus(&record) => Ok(()),
-            (Standing::Running | Standing::Ended, _) if holder.is_unfenced => deny(holder),
-            (Standing::Running, Some(record)) => follow_reservation(holder, &record),
-            (Standing::Ended, _) => Ok(release::dismiss_run(holder).map(drop)?),
-            _ => Ok(()),
-        }
-    };
-    audited().unwrap_or_else(|error| log::warn!("cannot check job {id}: {error}"));
+/// Asks LSF about the job that holds `entry`, if it is LSF's and holds units, and acts on the answer. A failure is
+/// only logged, and leaves the job as it is.
+pub fn audit(entry: &Entry, bjobs: &Bjobs, engine: &Engine) {
+    let is_ours = entry.job.scheduler == SCHEDULER && entry.holds_units();
+    if let Some(id) = entry.job.id.parse().ok().filter(|_| is_ours) {
+        audit_job(id, entry, bjobs, engine)
+            .unwrap_or_else(|error| log::warn!("cannot check job {id}: {error}"));
+    }
 }
 
-/// Judges a run by LSF's state and location for its job, which are `None` if LSF does not know the job.
-fn standing(of_lsf: Option<(&str, Location)>, run: &Run) -> Standing {
-    match of_lsf {
-        Some(("DONE" | "EXIT", _)) => Standing::Ended,
-        Some(("RUN" | "USUSP" | "SSUSP" | "UNKWN", Location::Here)) => Standing::Running,
-        // The job may have been requeued, or the answer may be from before this run began.
+/// Ends a job that LSF says is over, and follows changes to the reservation of one that is running. A job from
+/// before the installation is never killed, but loses its GPUs if it has no claim to them.
+fn audit_job(id: JobId, entry: &Entry, bjobs: &Bjobs, engine: &Engine) -> Result<(), Refusal> {
+    let record = bjobs.job(id, engine)?;
+    let run = Run {
+        age: if let Some(Marker::FirstProcess { started, .. }) = entry.job.marker {
+            process::age(started)
+        } else {
+            Duration::ZERO
+        },
+        // Any process can claim to be the first of an unfenced job, so the one on record proves nothing.
+        has_lost_its_first_process: entry.is_unfenced || has_lost_its_first_process(&entry.job, engine),
+    };
+    // A job from before the installation can span hosts, and this one need not be its first.
+    let locate = |record: &Record| match entry.is_unfenced && record.may_include_this_host() {
+        true => Location::Here,
+        false => record.location(),
+    };
+    let state = state_by_lsf(record.as_ref().map(|record| (record.stat.as_str(), locate(record))), &run);
+    match (state, record) {
+        (JobState::Running, Some(record)) if entry.is_unfenced && may_use_gpus(&record) => Ok(()),
+        (JobState::Running | JobState::Ended, _) if entry.is_unfenced => {
+            engine.deny_unfenced(
+                entry,
+                &daemons::sbatchd().ok_or(Refusal::blaming_node("sbatchd is not running"))?,
+            )?;
+            log::info!("{} has no claim to a GPU, so they are closed to it", entry.job);
+            Ok(())
+        }
+        (JobState::Running, Some(record)) => follow_reservation(entry, &record, engine),
+        (state, _) => engine.reconcile_job(entry, state),
+    }
+}
+
+/// Judges a run by the state and location that LSF gives for its job, which are `None` if LSF does not know it.
+fn state_by_lsf(answer: Option<(&str, Location)>, run: &Run) -> JobState {
+    match answer {
+        Some(("DONE" | "EXIT", _)) => JobState::Ended,
+        Some(("RUN" | "USUSP" | "SSUSP" | "UNKWN", Location::Here)) => JobState::Running,
+        // These mean that the job has been requeued, unless the answer is from before this run began.
         None | Some(("PEND" | "PSUSP", _) | ("RUN" | "USUSP" | "SSUSP", Location::Elsewhere))
             if run.has_lost_its_first_process && run.age > OLDEST_ANSWER =>
         {
-            Standing::Ended
+            JobState::Ended
         }
-        _ => Standing::Unknown,
+        _ => JobState::Unknown,
     }
 }
 
@@ -70,33 +85,20 @@ fn may_use_gpus(record: &Record) -> bool {
     ["gpu", "gres_"].iter().any(|word| requirement.contains(word))
 }
 
-/// Closes the GPUs to a job from before the installation that has no claim to any, and frees them.
-fn deny(holder: &Entry) -> Outcome<()> {
-    let sbatchd = daemons::sbatchd().ok_or("sbatchd is not running")?;
-    ledger::host::deny_like(&sbatchd, &Process::families(&holder.live_leaders()))?;
-    log::info!("{} has no claim to a GPU, so they are closed to it", holder.job);
-    ledger::forget(&holder.job);
-    Ok(())
-}
-
-/// Units that `bmod` has unreserved stay the job's, since it may have them open, and leave the elim's total.
-fn follow_reservation(holder: &Entry, record: &Record) -> Outcome<()> {
-    let mut left = granting::reserved(record).unwrap_or_default();
+/// Notes which of a job's units its reservation no longer covers, as after `bmod`. They stay the job's, since it may
+/// have them open, but they leave the elim's total.
+fn follow_reservation(entry: &Entry, record: &Record, engine: &Engine) -> Result<(), Refusal> {
+    let mut still_reserved = granting::reserved(record).unwrap_or_default();
     let is_unreserved = |held: &UnitRef| {
-        let count = left.entry(resources::of_type(&held.unit.type_name)).or_default();
+        let count = still_reserved.entry(resources::of_type(&held.unit.type_name)).or_default();
         count.checked_sub(1).map(|rest| *count = rest).is_none()
     };
-    let unreserved: Vec<_> =
-        holder.units().filter(is_unreserved).map(|held| held.unit.name.clone()).collect();
-    if unreserved != holder.taken_back {
-        log::warn!(
-            "job {} holds these units beyond its reservation: [{}]",
-            holder.job.id,
-            unreserved.join(", ")
-        );
-        ledger::amend(&holder.job, |entry| entry.taken_back = unreserved)?;
+    let unreserved: Vec<_> = entry.units().filter(is_unreserved).map(|held| held.unit.name.clone()).collect();
+    if unreserved == entry.taken_back {
+        return Ok(());
     }
-    Ok(())
+    log::warn!("job {} holds these units beyond its reservation: [{}]", entry.job.id, unreserved.join(", "));
+    engine.take_back(&entry.job, |_| unreserved)
 }
 
 #[cfg(test)]
@@ -111,16 +113,16 @@ mod tests {
         };
         let answers = || [None, Some(("PEND", Location::Unknown)), Some(("RUN", Location::Elsewhere))];
         for (run, expected) in [
-            (run(9, true), Standing::Unknown),
-            (run(999, false), Standing::Unknown),
-            (run(999, true), Standing::Ended),
+            (run(9, true), JobState::Unknown),
+            (run(999, false), JobState::Unknown),
+            (run(999, true), JobState::Ended),
         ] {
-            assert!(answers().into_iter().all(|answer| standing(answer, &run) == expected));
+            assert!(answers().into_iter().all(|answer| state_by_lsf(answer, &run) == expected));
         }
         let old = run(999, true);
-        assert_eq!(standing(Some(("RUN", Location::Unknown)), &old), Standing::Unknown);
-        assert_eq!(standing(Some(("ZOMBI", Location::Here)), &old), Standing::Unknown);
-        assert_eq!(standing(Some(("RUN", Location::Here)), &old), Standing::Running);
-        assert_eq!(standing(Some(("EXIT", Location::Unknown)), &run(9, false)), Standing::Ended);
+        assert_eq!(state_by_lsf(Some(("RUN", Location::Unknown)), &old), JobState::Unknown);
+        assert_eq!(state_by_lsf(Some(("ZOMBI", Location::Here)), &old), JobState::Unknown);
+        assert_eq!(state_by_lsf(Some(("RUN", Location::Here)), &old), JobState::Running);
+        assert_eq!(state_by_lsf(Some(("EXIT", Location::Unknown)), &run(9, false)), JobState::Ended);
     }
 }

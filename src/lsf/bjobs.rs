@@ -9,16 +9,18 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
+use engine::{Blame, Engine, Refusal};
+use kernel::command;
+use kernel::files::ReadError;
+use kernel::process::Process;
+use kernel::users::{self, User, UserError};
 use serde::Deserialize;
 
 use super::protocol::JobId;
-use super::{PATIENCE, volclava};
+use super::{COMMAND_TIMEOUT, volclava};
 use crate::config::LsfConfig;
-use crate::ffi;
-use crate::os::deadline;
-use crate::os::process::Process;
-use crate::os::tree::ReadError;
 
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
 /// The environment variables that say where LSF is installed. `bjobs` is given no others.
@@ -27,8 +29,8 @@ const FOLDER_VARIABLES: [&str; 4] = ["LSF_ENVDIR", "LSF_SERVERDIR", "LSF_BINDIR"
 /// Why `bjobs` could not be found or run, or gave no usable answer.
 #[derive(Debug, thiserror::Error)]
 pub enum BjobsError {
-    #[error("lsf.user names no user: {0}")]
-    NoSuchUser(String),
+    #[error("lsf.user cannot be used: {0}")]
+    BadUser(#[from] UserError),
     #[error(transparent)]
     Unreadable(#[from] ReadError),
     #[error("cannot tell where LSF's commands are")]
@@ -46,6 +48,12 @@ pub enum BjobsError {
     NoRequirement,
     #[error("internal error")]
     Panicked,
+}
+
+impl From<BjobsError> for Refusal {
+    fn from(error: BjobsError) -> Self {
+        Self::new(Blame::NotYetKnown, error)
+    }
 }
 
 /// What `bjobs` reports about one job. The fields have the names of its output columns.
@@ -130,8 +138,8 @@ pub struct Bjobs {
     program: PathBuf,
     /// The values of `FOLDER_VARIABLES`.
     folders: BTreeMap<&'static str, PathBuf>,
-    /// The user and group ids to run it with, or `None` for those of this process.
-    user: Option<(u32, u32)>,
+    /// The user to run it as, or `None` for that of this process.
+    user: Option<User>,
     is_volclava: bool,
 }
 
@@ -149,9 +157,9 @@ impl Bjobs {
 
         let lsf_conf = folders.get("LSF_ENVDIR").map_or(Path::new("/etc"), PathBuf::as_path).join("lsf.conf");
         let user = match &config.user {
-            Some(name) => ffi::user_and_group(name).ok_or_else(|| BjobsError::NoSuchUser(name.clone()))?,
+            Some(name) => users::find(name)?,
             None => fs::metadata(&lsf_conf)
-                .map(|file| (file.uid(), file.gid()))
+                .map(|file| User { id: file.uid(), group: file.gid() })
                 .map_err(|cause| ReadError { path: lsf_conf, cause })?,
         };
         let beside_sbatchd = || Some(sbatchd.program()?.parent()?.with_file_name("bin"));
@@ -174,26 +182,26 @@ impl Bjobs {
 
     /// Runs `bjobs -V`, and notes whether the installation is volclava rather than IBM's LSF.
     fn detect_volclava(self) -> Result<Self, BjobsError> {
-        let (stdout, stderr) = self.run(&["-V"])?;
+        let (stdout, stderr) = self.run(&["-V"], COMMAND_TIMEOUT)?;
         Ok(Self { is_volclava: volclava::is_named_in(&(stdout + &stderr)), ..self })
     }
 
-    /// Asks LSF about the job `id`. Returns `None` if LSF does not know it.
-    pub fn job(&self, id: JobId) -> Result<Option<Record>, BjobsError> {
-        let id = id.to_string();
+    /// Asks LSF about the job `id`, within the deadline of `engine`. Returns `None` if LSF does not know the job.
+    pub fn job(&self, id: JobId, engine: &Engine) -> Result<Option<Record>, BjobsError> {
+        let (id, timeout) = (id.to_string(), engine.time_for(COMMAND_TIMEOUT));
         if self.is_volclava {
-            return self.job_from_volclava(&id);
+            return self.job_from_volclava(&id, timeout);
         }
         // Without -X, bjobs prints the name of a condensed host group in place of the host's.
-        self.record(&["-X"], "user stat exec_host effective_resreq", &id)
+        self.record(&["-X"], "user stat exec_host effective_resreq", &id, timeout)
     }
 
     /// Asks volclava about the job `id`. Its JSON output lacks the requirement and the later hosts, so those
     /// come from `bjobs -UF`, which runs at the same time.
-    fn job_from_volclava(&self, id: &str) -> Result<Option<Record>, BjobsError> {
+    fn job_from_volclava(&self, id: &str, timeout: Duration) -> Result<Option<Record>, BjobsError> {
         let (record, long_form) = std::thread::scope(|scope| {
-            let long_form = scope.spawn(|| self.run(&["-UF", id]));
-            (self.record(&[], "user stat exec_host", id), long_form.join())
+            let long_form = scope.spawn(|| self.run(&["-UF", id], timeout));
+            (self.record(&[], "user stat exec_host", id, timeout), long_form.join())
         });
         let Some(mut record) = record? else { return Ok(None) };
         let (long_form, _) = long_form.map_err(|_| BjobsError::Panicked)??;
@@ -205,8 +213,14 @@ impl Bjobs {
 
     /// Runs `bjobs -json` for the given output `fields` of one job, and parses the answer. Returns `None` if
     /// LSF does not know the job.
-    fn record(&self, options: &[&str], fields: &str, id: &str) -> Result<Option<Record>, BjobsError> {
-        let (stdout, stderr) = self.run(&[options, &["-json", "-o", fields, id]].concat())?;
+    fn record(
+        &self,
+        options: &[&str],
+        fields: &str,
+        id: &str,
+        timeout: Duration,
+    ) -> Result<Option<Record>, BjobsError> {
+        let (stdout, stderr) = self.run(&[options, &["-json", "-o", fields, id]].concat(), timeout)?;
         let is_unknown = |message: &str| message.contains("is not found");
         match serde_json::from_str(&stdout).map(|listing: Listing| <[Record; 1]>::try_from(listing.records)) {
             Ok(Ok([record])) if record.error.is_empty() => Ok(Some(record)),
@@ -222,13 +236,13 @@ impl Bjobs {
 
     /// Runs `bjobs` with a timeout, and returns its standard output and standard error. The environment has
     /// only `FOLDER_VARIABLES`, since other variables can override most of LSF's settings.
-    fn run(&self, arguments: &[&str]) -> Result<(String, String), BjobsError> {
+    fn run(&self, arguments: &[&str], timeout: Duration) -> Result<(String, String), BjobsError> {
         let mut command = Command::new(&self.program);
         command.args(arguments).env_clear().envs(&self.folders).current_dir("/");
-        if let Some((user, group)) = self.user {
-            command.uid(user).gid(group);
+        if let Some(user) = self.user {
+            command.uid(user.id).gid(user.group);
         }
-        let output = deadline::output(&mut command, PATIENCE, MAX_OUTPUT_BYTES);
+        let output = command::output(&mut command, timeout, MAX_OUTPUT_BYTES);
         let output =
             output.map_err(|cause| BjobsError::CannotRun { program: self.program.clone(), cause })?;
         Ok((

@@ -4,15 +4,16 @@ use std::ffi::c_char;
 
 use super::elim::Wanted;
 use crate::ffi::api;
-use crate::node::Node;
+use crate::machine::Machine;
 
 api::assert_declared_type!(gpufence_elim_record);
 
+/// Returns one record of the elim for our names in `lsf_resources`, or null if it has none. The caller frees the text.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufence_elim_record(lsf_resources: *const c_char) -> *mut c_char {
     // SAFETY: the header demands null or a C string.
     let names = unsafe { api::copy_of(lsf_resources) };
     let Some(wanted) = Wanted::new(names.as_deref()) else { return std::ptr::null_mut() };
-    let (record, _) = api::collecting_log(|| wanted.record(&Node::for_scheduler()));
+    let (record, _) = api::collecting_log(|| wanted.record(&Machine::for_library()));
     api::hand_over(record.unwrap_or_else(|| wanted.blank_record()))
 }

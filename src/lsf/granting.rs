@@ -1,211 +1,270 @@
-//! From what a job reserved to its fence.
+//! Asks LSF what a starting job has reserved, and has the engine choose those units and admit the job.
 
 use std::sync::Mutex;
 use std::time::Instant;
+
+use engine::admission::{Place, Progress, Request, Task};
+use engine::ledger::{Entry, Job};
+use engine::offers::choose_free_units;
+use engine::{Blame, Ending, Engine, GpuProblem, Refusal};
+use kernel::fence::{Cgroup, Hierarchy, denial};
+use kernel::process::Pinned;
+use kernel::users;
+use model::grant::Grant;
+use model::inventory::Inventory;
 
 use super::audit::audit;
 use super::bjobs::{Bjobs, Location, Record};
 use super::protocol::JobId;
 use super::requirement::{self, Reservation};
-use super::{Outcome, daemons, earlier, resources};
-use crate::fence::verify::DeviceFiles;
-use crate::fence::{Cgroup, Hierarchy, denial};
+use super::{daemons, earlier, has_lost_its_first_process, ledger_job, resources};
 use crate::ffi;
-use crate::grant::{Grant, choose};
-use crate::inventory::{Inventory, UnitRef};
-use crate::ledger::admission::{self, Place, Request};
-use crate::ledger::{self, Entry, Job, LedgerError, Scheduler, release};
-use crate::node::Node;
-use crate::os::process::{Pinned, Process};
-use crate::os::tree::ReadError;
+use crate::machine::Machine;
 
-const OF_ANOTHER_JOB: &str = "the caller belongs to another job";
+/// The number of grants so far. Its lock keeps two jobs from choosing among the same free units, and the number
+/// tells a job whether the ledger that it read during its query is still current.
+static GRANTS: Mutex<u64> = Mutex::new(0);
 
-/// Two jobs must not choose from the same free units. It counts the grants, so that a job can tell
-/// whether what it read during its query is still true.
-static CHOOSING: Mutex<u64> = Mutex::new(0);
+/// Why a caller may not have the units of the job that it names.
+#[derive(Debug, thiserror::Error)]
+enum ClaimError {
+    #[error("the caller belongs to another job")]
+    OfAnotherJob,
+    #[error("LSF does not know it")]
+    UnknownJob,
+    #[error("LSF does not have it running on this host, but {state} on {hosts}")]
+    NotRunningHere { state: String, hosts: String },
+    #[error("the caller is not its owner")]
+    NotTheOwner,
+    #[error("it has started already")]
+    AlreadyStarted,
+    #[error("a job that spans hosts cannot reserve GPUs; add span[hosts=1]")]
+    SpansHosts,
+}
 
+impl From<ClaimError> for Refusal {
+    fn from(error: ClaimError) -> Self {
+        Self::blaming_job(error)
+    }
+}
+
+/// The hook process that has called the service, as the kernel identifies it.
 pub struct Caller {
     pub pid: u32,
     pub user: u32,
 }
 
-/// A job that asks for its fence. All but its id comes from the kernel; the caller may have named any job.
+/// A job's request for its fence. The caller may have named any job, but all else comes from the kernel.
 pub struct Claim<'a> {
     id: JobId,
     job: Job,
     caller: &'a Caller,
-    hierarchy: &'a Hierarchy,
-    /// The process that is to become the job, and its cgroup.
+    machine: &'a Machine,
+    /// The process that is to become the job.
     starter: &'a Pinned,
+    /// The cgroup that the starter is in.
     current: Cgroup,
-    /// The cgroup that LSF has made for the job, whose name proves the id.
-    of_lsf: Option<Cgroup>,
+    /// The cgroup that LSF has made for the job, if any. Its name proves the id.
+    lsf_cgroup: Option<Cgroup>,
 }
 
 impl<'a> Claim<'a> {
+    /// Makes the claim of `caller` to the job `id`. It fails if LSF has put the starter into another job's cgroup.
     pub fn new(
         id: JobId,
         starter: &'a Pinned,
         caller: &'a Caller,
-        hierarchy: &'a Hierarchy,
-    ) -> Outcome<Self> {
-        let (job, current) = (ledger_job(id, &starter.process), hierarchy.cgroup_of(starter.process.pid)?);
-        let of_lsf = match daemons::job_cgroup(hierarchy, &current) {
-            Some((named, _)) if named != id => return Err(OF_ANOTHER_JOB.into()),
+        hierarchy: &Hierarchy,
+        machine: &'a Machine,
+    ) -> Result<Self, Refusal> {
+        let current = hierarchy.cgroup_of(starter.process.pid)?;
+        let lsf_cgroup = match daemons::job_cgroup(hierarchy, &current) {
+            Some((named, _)) if named != id => return Err(ClaimError::OfAnotherJob.into()),
             found => found.map(|(_, cgroup)| cgroup),
         };
-        Ok(Self { id, job, caller, hierarchy, starter, current, of_lsf })
+        Ok(Self { id, job: ledger_job(id, &starter.process), caller, machine, starter, current, lsf_cgroup })
     }
 
-    /// An error sends the job back to pending.
-    pub fn settle(&self, node: &Node, bjobs: &Bjobs) -> Outcome<()> {
-        // PRE_EXEC asks after eexec. LSF may have moved the job meanwhile, or the first check may have failed.
-        if let Some(entry) = ledger::find(&self.job)
-            .ok()
-            .flatten()
-            .filter(|entry| entry.job.file_name() == self.job.file_name())
-        {
-            let inventory = node.for_running_job()?;
-            return self.admit(
-                &inventory,
-                &Grant::of_all(&entry.as_granted(&inventory)),
-                &DeviceFiles::find()?,
-            );
+    /// Admits the starter to the job's units, which are chosen at the first call. An error sends the job back to pending.
+    pub fn grant(&self, hierarchy: &Hierarchy, bjobs: &Bjobs) -> Result<(), Refusal> {
+        // PRE_EXEC calls after eexec has. LSF may have moved the job meanwhile, or the first proof may have failed.
+        if let Some(entry) = self.engine().admitted(&self.job) {
+            let node = self.machine.node().for_running_job();
+            return self.admit(&node, &Grant::of_all(&entry.as_granted(&node)));
         }
-        if [&self.current, &self.hierarchy.cgroup_of(self.caller.pid)?].into_iter().any(admission::is_a_jobs)
-        {
-            return Err(OF_ANOTHER_JOB.into());
+        let callers_cgroup = hierarchy.cgroup_of(self.caller.pid)?;
+        if [&self.current, &callers_cgroup].into_iter().any(|cgroup| Job::of_cgroup(cgroup).is_some()) {
+            return Err(ClaimError::OfAnotherJob.into());
         }
-        let _expected = self.of_lsf.is_none().then(|| self.hierarchy.expect_a_move());
-        self.grant_anew(node, bjobs)
+        let _quick_move = self.lsf_cgroup.is_none().then(|| hierarchy.speed_up_next_move());
+        self.grant_anew(bjobs)
     }
 
-    /// A job that can never be granted gets a fence with no unit, and a refusal for its starter to show.
-    fn grant_anew(&self, node: &Node, bjobs: &Bjobs) -> Outcome<()> {
-        let grants_before = *ffi::lock(&CHOOSING);
-        let (record, query_time, meanwhile) = std::thread::scope(|scope| {
-            let meanwhile = scope.spawn(|| (node.for_launch(), DeviceFiles::find(), live_holders()));
+    /// Asks LSF what the job has reserved, and admits it to as many free units.
+    ///
+    /// A job whose reservation can never be granted is admitted to no unit, with a refusal that its job starter shows.
+    /// Otherwise LSF would try it for ever.
+    fn grant_anew(&self, bjobs: &Bjobs) -> Result<(), Refusal> {
+        let (engine, grants_before) = (self.engine(), *ffi::lock(&GRANTS));
+        let read_node = || {
+            engine.kernel().prepare_probe();
+            (self.machine.node().for_new_job(), engine.live_entries())
+        };
+        let (record, query_time, read_meanwhile) = std::thread::scope(|scope| {
+            let reader = scope.spawn(read_node);
             let asked = Instant::now();
-            (bjobs.job(self.id), asked.elapsed(), meanwhile.join())
+            (bjobs.job(self.id, engine), asked.elapsed(), reader.join())
         });
-        let (inventory, files, holders) = meanwhile.map_err(|_| "internal error")?;
-        let (record, inventory, files) = (record?.ok_or("LSF does not know it")?, &inventory?, files?);
-        self.require_own(&record)?;
-        earlier::forget(&self.job);
-        let (reservation, refusal) = match reserved(&record) {
-            Ok(reservation) => (reservation, None),
-            Err(refusal) => (Reservation::new(), Some(refusal)),
-        };
+        let (node, holders) = read_meanwhile.map_err(|_| Refusal::blaming_node("internal error"))?;
+        let (record, node) = (record?.ok_or(ClaimError::UnknownJob)?, &node?);
+        require_own_job(&record, self.caller, self.lsf_cgroup.is_some())?;
+        earlier::forget(engine, &self.job)?;
+        let reservation = reserved(&record);
+        let wanted = reservation.as_ref().cloned().unwrap_or_default();
 
-        let attempt = |read_earlier: Option<Result<_, _>>| -> Outcome<Grant> {
-            let mut grants = ffi::lock(&CHOOSING);
-            let holders = || read_earlier.filter(|_| *grants == grants_before).unwrap_or_else(live_holders);
-            let holders = if reservation.is_empty() { Vec::new() } else { holders()? };
-            end_earlier_runs(&self.job, &holders)?;
-            let grant = Grant::new(inventory, free_units(inventory, &reservation, &holders)?);
-            *grants += 1;
-            self.admit(inventory, &grant, &files).map(|()| grant)
-        };
-        let grant = attempt(Some(holders)).or_else(|error| {
-            if matches!(error.downcast_ref(), Some(LedgerError::Gpu(_))) {
-                // So that the elim stops counting it, and the job's next try gets other units.
-                node.renew_snapshot_and_record_damage();
-                return Err(error);
-            }
-            ledger::host::recover(&denial::outside(self.current.clone()), inventory);
-            ledger::entries().flatten().for_each(|holder| audit(&holder, bjobs));
-            attempt(None)
+        let first_try =
+            self.choose_and_admit(node, &wanted, holders.ok().map(|holders| (grants_before, holders)));
+        let grant = first_try.or_else(|refusal| {
+            self.clear_up_after(refusal, node, bjobs)?;
+            self.choose_and_admit(node, &wanted, None)
         })?;
-        let Some(refusal) = refusal else {
-            log::info!(
-                "job {} holds {grant}; LSF answered in {:.1} ms",
-                self.id,
-                1000.0 * query_time.as_secs_f64()
-            );
-            return Ok(());
+        if let Err(refusal) = reservation {
+            log::warn!("job {} is refused: {refusal}", self.id);
+            return engine.record_refusal(&self.job, &refusal);
+        }
+        log::info!(
+            "job {} holds {grant}; LSF answered in {:.1} ms",
+            self.id,
+            1000.0 * query_time.as_secs_f64()
+        );
+        Ok(())
+    }
+
+    /// Chooses free units for `wanted` and admits the starter to them. `read_earlier` may have the ledger's live
+    /// entries with the number of grants at that time, which saves a reading if there has been no grant since.
+    fn choose_and_admit<'n>(
+        &self,
+        node: &'n Inventory,
+        wanted: &Reservation,
+        read_earlier: Option<(u64, Vec<Entry>)>,
+    ) -> Result<Grant<'n>, Refusal> {
+        let mut grants = ffi::lock(&GRANTS);
+        let holders = match read_earlier {
+            _ if wanted.is_empty() => Vec::new(),
+            Some((grants_then, holders)) if grants_then == *grants => holders,
+            _ => self.engine().live_entries()?,
         };
-        log::warn!("job {} is refused: {refusal}", self.id);
-        Ok(ledger::amend(&self.job, |entry| entry.refusal = Some(refusal))?)
+        self.end_earlier_runs(&holders)?;
+        let grant = choose_free_units(node, &holders, wanted, |unit| resources::of_type(&unit.type_name))?;
+        *grants += 1;
+        self.admit(node, &grant).map(|()| grant)
     }
 
-    fn admit(&self, inventory: &Inventory, grant: &Grant, files: &DeviceFiles) -> Outcome<()> {
-        let process_in = self.current.clone();
-        let place =
-            match self.of_lsf.clone().or_else(|| Some(process_in.clone()).filter(admission::is_a_jobs)) {
-                Some(cgroup) => Place::Existing { cgroup, process_in },
-                None => Place::Below(denial::outside(process_in)),
-            };
-        let enter =
-            |cgroup: &Cgroup| if *cgroup == self.current { Ok(()) } else { cgroup.take_in(self.starter) };
-        let leader = Some(&self.starter.process);
-        Ok(Request { node: inventory, job: &self.job, grant, place, files, leader }.admit(enter)?)
+    /// Clears up what may have caused `refusal`, so that a second try can succeed. If a GPU has failed or changed,
+    /// there is no second try, and this returns the refusal.
+    fn clear_up_after(&self, refusal: Refusal, node: &Inventory, bjobs: &Bjobs) -> Result<(), Refusal> {
+        let engine = self.engine();
+        if matches!(refusal.blame, Blame::Gpu(GpuProblem::Damaged | GpuProblem::Changed)) {
+            // The elim then stops counting that GPU, and the job gets other units when LSF tries it again.
+            self.machine.node().renew_snapshot_and_record_damage();
+            return Err(refusal);
+        }
+        // An entry that stays damaged stops the second try with its cause.
+        let _ = engine.recover(&denial::outside(self.current.clone()), node);
+        engine.ledger().entries().readable.iter().for_each(|entry| audit(entry, bjobs, engine));
+        Ok(())
     }
 
-    fn require_own(&self, record: &Record) -> Outcome<()> {
-        if record.stat != "RUN" || record.location() != Location::Here {
-            return Err(format!(
-                "LSF does not have it running on this host, but {} on {}",
-                record.stat, record.exec_host
-            )
-            .into());
+    /// Ends the job's earlier runs among `holders`. It fails if one of them is still running, since a job is granted
+    /// only once. That holds even for one that got no units, because `bmod` may have raised its reservation since.
+    fn end_earlier_runs(&self, holders: &[Entry]) -> Result<(), Refusal> {
+        for earlier in
+            holders.iter().filter(|holder| holder.job.has_id_of(&self.job) && holder.job != self.job)
+        {
+            if !has_lost_its_first_process(&earlier.job, self.engine()) {
+                return Err(ClaimError::AlreadyStarted.into());
+            }
+            self.engine().release(&earlier.job, Ending::Confirmed)?;
         }
-        let is_owner =
-            || ffi::user_and_group(&record.user).is_some_and(|(owner, _)| owner == self.caller.user);
-        if self.of_lsf.is_some() || self.caller.user == 0 || is_owner() {
-            Ok(())
-        } else {
-            Err("the caller is not its owner".into())
-        }
+        Ok(())
+    }
+
+    /// Has the engine admit the starter to `grant`, in the cgroup that the job has already or else in a new one.
+    fn admit(&self, node: &Inventory, grant: &Grant) -> Result<(), Refusal> {
+        let own_cgroup = Job::of_cgroup(&self.current).map(|_| self.current.clone());
+        let place = match self.lsf_cgroup.clone().or(own_cgroup) {
+            Some(cgroup) => Place::Existing(cgroup),
+            None => Place::Below(denial::outside(self.current.clone())),
+        };
+        let task = Task::Process(self.starter);
+        self.engine().admit(&Request { node, job: &self.job, grant, progress: Progress::New, place, task })
+    }
+
+    /// Returns the engine of this call.
+    fn engine(&self) -> &Engine {
+        &self.machine.engine
     }
 }
 
-/// Names the run of job `id` whose first process is `first`.
-pub fn ledger_job(id: JobId, first: &Process) -> Job {
-    let witness = Some(format!("/proc/{}", first.pid).into());
-    Job { scheduler: Scheduler::Lsf, id: id.to_string(), run: first.started, witness }
+/// Fails unless LSF has the job running on this host, and `caller` may speak for it. Root and the job's owner may,
+/// and so may any process that LSF has put into the job's own cgroup.
+fn require_own_job(record: &Record, caller: &Caller, is_in_its_cgroup: bool) -> Result<(), Refusal> {
+    if record.stat != "RUN" || record.location() != Location::Here {
+        return Err(ClaimError::NotRunningHere {
+            state: record.stat.clone(),
+            hosts: record.exec_host.clone(),
+        }
+        .into());
+    }
+    if is_in_its_cgroup || caller.user == 0 || users::find(&record.user)?.id == caller.user {
+        return Ok(());
+    }
+    Err(ClaimError::NotTheOwner.into())
 }
 
-pub fn reserved(record: &Record) -> Result<Reservation, String> {
-    let reservation =
-        requirement::reservation(&record.effective_resreq).map_err(|error| error.to_string())?;
+/// Returns how many units of each resource a job has reserved. It fails for a reservation that can never be granted.
+pub fn reserved(record: &Record) -> Result<Reservation, Refusal> {
+    let reservation = requirement::reservation(&record.effective_resreq).map_err(Refusal::blaming_job)?;
     if !reservation.is_empty() && record.spans_hosts() {
-        return Err("a job that spans hosts cannot reserve GPUs; add span[hosts=1]".to_owned());
+        return Err(ClaimError::SpansHosts.into());
     }
     Ok(reservation)
 }
 
-fn live_holders() -> Result<Vec<Entry>, ReadError> {
-    ledger::entries().filter(|entry| entry.as_ref().map_or(true, Entry::is_live)).collect()
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// A job is granted once, even one that got no units: `bmod` may have raised its reservation since.
-fn end_earlier_runs(job: &Job, holders: &[Entry]) -> Outcome<()> {
-    for earlier in holders.iter().filter(|holder| holder.job.has_id_of(job) && holder.job != *job) {
-        if !earlier.job.has_lost_its_witness() {
-            return Err("it has started already".into());
-        }
-        release::dismiss_run(earlier)?;
+    fn record(state: &str, hosts: &str, requirement: &str) -> Record {
+        let fields = serde_json::json!({"USER": "root", "STAT": state, "EXEC_HOST": hosts, "EFFECTIVE_RESREQ": requirement});
+        serde_json::from_value(fields).unwrap()
     }
-    Ok(())
-}
 
-fn free_units<'a>(
-    inventory: &'a Inventory,
-    reservation: &Reservation,
-    holders: &[Entry],
-) -> Outcome<Vec<UnitRef<'a>>> {
-    let mut chosen = Vec::new();
-    for (resource, &count) in reservation {
-        let is_free = |unit: &UnitRef| {
-            unit.gpu.is_offered()
-                && holders.iter().all(|holder| holder.overlap(*unit).is_none())
-                && resources::of_type(&unit.unit.type_name) == *resource
-        };
-        let free: Vec<_> = inventory.units().filter(is_free).collect();
-        if !choose(&free, count, &mut chosen) {
-            return Err(format!("it reserved {count} of {resource}, and {} are free here", free.len()).into());
+    #[test]
+    fn only_the_owner_or_a_process_in_its_cgroup_speaks_for_a_job() {
+        let (running, stranger) = (record("RUN", "127.0.0.1", ""), Caller { pid: 2, user: 4711 });
+        assert_eq!(
+            require_own_job(&running, &stranger, false).unwrap_err().to_string(),
+            "the caller is not its owner"
+        );
+        assert!(require_own_job(&running, &stranger, true).is_ok());
+        assert!(require_own_job(&running, &Caller { pid: 2, user: 0 }, false).is_ok());
+    }
+
+    #[test]
+    fn a_job_that_is_not_running_here_gets_nothing_even_for_root() {
+        // 192.0.2.1 is set aside for documentation, so no host has it.
+        for (state, host) in [("PEND", "127.0.0.1"), ("DONE", "127.0.0.1"), ("RUN", "192.0.2.1")] {
+            let refusal =
+                require_own_job(&record(state, host, ""), &Caller { pid: 2, user: 0 }, true).unwrap_err();
+            assert!(refusal.to_string().ends_with(&format!("but {state} on {host}")), "{refusal}");
         }
     }
-    Ok(chosen)
+
+    #[test]
+    fn a_job_on_several_hosts_may_run_but_not_reserve() {
+        assert_eq!(reserved(&record("RUN", "a:b", "rusage[mem=1]")).unwrap().len(), 0);
+        assert_eq!(reserved(&record("RUN", "a:b", "rusage[gres_t4=1]")).unwrap_err().blame, Blame::Job);
+        assert_eq!(reserved(&record("RUN", "2*a:a", "rusage[gres_t4=2]")).unwrap()["gres_t4"], 2);
+    }
 }

@@ -1,79 +1,90 @@
-//! What runs as the job's owner, in the submitter's environment. None of it is trusted: a job that
+//! The hooks that LSF runs as the job's owner, in the submitter's environment. None of this is trusted: a job that
 //! tampers with it gets less, never more.
 
+use std::path::Path;
 use std::process::Command;
+
+use engine::Refusal;
+use engine::discover::may_have_gpus;
+use kernel::fence::proof::{self, DeviceFiles};
+use kernel::{command, users};
+use model::grant::{Grant, Variable};
 
 use super::bjobs::Bjobs;
 use super::protocol::{self, AskError, JobId};
-use super::{Outcome, PATIENCE, granting};
-use crate::discover;
-use crate::fence::Hierarchy;
-use crate::fence::verify::{self, DeviceFiles};
-use crate::grant::{Grant, Variable};
-use crate::inventory::Inventory;
-use crate::ledger::{self, Entry};
-use crate::node::Node;
-use crate::os::deadline;
+use super::{COMMAND_TIMEOUT, granting};
+use crate::machine::Machine;
 
+/// Returns the id of the job that this hook runs for, from its environment.
 fn job_id() -> Option<JobId> {
     JobId::from_variables(|name| std::env::var(name).ok())
 }
 
-/// LSF runs this for every job and `lsrun`, and ignores how it ends.
+/// Asks the service to fence the job that is starting. LSF runs this as `eexec` for every job and every `lsrun`, and
+/// ignores how it ends.
 pub fn eexec() {
     if std::env::var("LS_EXEC_T").is_ok_and(|moment| moment == "START") {
         let _ = protocol::ask(job_id());
     }
 }
 
-/// An error sends the job back to pending.
-pub fn pre_exec(node: &Node) -> Outcome<()> {
-    let id = job_id().ok_or("LSB_JOBID is not set; this command is for a queue's PRE_EXEC")?;
+/// Fails unless the job has its fence, which sends it back to pending. LSF runs this as a queue's `PRE_EXEC`. While
+/// the service is down, it lets through only a job that needs no GPU.
+pub fn pre_exec(machine: &Machine) -> Result<(), Refusal> {
+    let id = job_id()
+        .ok_or(Refusal::blaming_job("LSB_JOBID is not set; this command is for a queue's PRE_EXEC"))?;
     // A site may have made this hook root's, and then the environment must not choose a program.
-    let may_run_commands = !rustix::process::geteuid().is_root();
-    let outcome = match protocol::ask(Some(id)) {
-        Err(AskError::NoAnswer(_)) if !discover::may_have_gpus() => Ok(()),
-        Err(AskError::NoAnswer(_)) if may_run_commands && needs_no_service(id, node).unwrap_or(false) => {
-            Ok(())
-        }
-        outcome => outcome,
+    let may_run_commands = !users::is_root();
+    let refusal = match protocol::ask(Some(id)) {
+        Ok(()) => return Ok(()),
+        Err(AskError::NoAnswer(_)) if !may_have_gpus() => return Ok(()),
+        Err(AskError::NoAnswer(_)) if may_run_commands && needs_no_service(id, machine) => return Ok(()),
+        Err(error) => Refusal::blaming_node(error),
     };
-    if let (Err(reason), Some(folder), true) = (&outcome, std::env::var_os("LSF_BINDIR"), may_run_commands) {
-        // `bjobs -l` shows the message. volclava has no bpost.
-        let mut bpost = Command::new(std::path::Path::new(&folder).join("bpost"));
-        let _ = deadline::output(
-            bpost.args(["-d", &format!("gpufence: {reason}"), &id.to_string()]),
-            PATIENCE,
+    if let Some(folder) = std::env::var_os("LSF_BINDIR").filter(|_| may_run_commands) {
+        // `bjobs -l` shows this message. volclava has no bpost.
+        let mut bpost = Command::new(Path::new(&folder).join("bpost"));
+        let _ = command::output(
+            bpost.args(["-d", &format!("gpufence: {refusal}"), &id.to_string()]),
+            COMMAND_TIMEOUT,
             1 << 20,
         );
     }
-    Ok(outcome?)
+    Err(refusal)
 }
 
-/// Whether the job reserved nothing and the denial holds.
-fn needs_no_service(id: JobId, node: &Node) -> Outcome<bool> {
-    let record = Bjobs::from_environment()?.job(id)?.ok_or("LSF does not know it")?;
-    require_fence(&Grant::new(&node.as_granted()?, []))?;
-    Ok(granting::reserved(&record)?.is_empty())
+/// Whether it is certain that the job has reserved nothing, and that this process can open no GPU.
+fn needs_no_service(id: JobId, machine: &Machine) -> bool {
+    let record = Bjobs::from_environment().and_then(|bjobs| bjobs.job(id, &machine.engine));
+    let reserves_nothing =
+        |record| granting::reserved(&record).is_ok_and(|reservation| reservation.is_empty());
+    record.is_ok_and(|record| record.is_some_and(reserves_nothing))
+        && require_fence(&Grant::of_nothing(&machine.node().for_running_job())).is_ok()
 }
 
-/// For the job starter. An error keeps the job's command from running.
-pub fn variables(node: &Node) -> Outcome<Vec<Variable>> {
-    let inventory = node.as_granted()?;
-    if inventory.is_empty() {
+/// Returns the GPU variables of the job that this process is in, for the job starter. It fails, which keeps the job's
+/// command from running, if the job was refused or if its fence does not hold.
+pub fn variables(machine: &Machine) -> Result<Vec<Variable>, Refusal> {
+    let (engine, node) = (&machine.engine, machine.node().for_running_job());
+    if node.is_empty() {
         return Ok(Vec::new());
     }
-    let own = Hierarchy::find()?.own_cgroup()?;
-    let as_granted = match ledger::entries().flatten().find(|entry| entry.encloses(&own)) {
-        Some(Entry { refusal: Some(refusal), .. }) => return Err(refusal.into()),
-        Some(entry) => entry.as_granted(&inventory),
-        None => Inventory { gpus: Vec::new(), ..inventory },
+    let nothing = Grant::of_nothing(&node);
+    let entry = match engine.entry_enclosing(&engine.kernel().cgroup_of(std::process::id())?) {
+        // The damaged entry is another job's, or that of a job without units.
+        Err(_) if require_fence(&nothing).is_ok() => None,
+        found => found?,
     };
-    let grant = Grant::of_all(&as_granted);
+    if let Some(refusal) = entry.as_ref().and_then(|entry| entry.refusal.clone()) {
+        return Err(Refusal::blaming_job(refusal));
+    }
+    let granted = entry.map(|entry| entry.as_granted(&node));
+    let grant = granted.as_ref().map_or(nothing, Grant::of_all);
     require_fence(&grant)?;
-    Ok(grant.variables(&grant, node.config.nvidia.visible_devices))
+    Ok(grant.variables(&grant, machine.config.node.nvidia.visible_devices))
 }
 
-fn require_fence(grant: &Grant) -> Outcome<()> {
-    Ok(verify::require_no_breach(grant, &DeviceFiles::find()?.observe_here(grant))?)
+/// Fails unless this process can open all files that `grant` needs, and no other GPU file.
+fn require_fence(grant: &Grant) -> Result<(), Refusal> {
+    Ok(proof::require_no_breach(grant, &DeviceFiles::find()?.observe_here(grant))?)
 }

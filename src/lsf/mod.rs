@@ -1,29 +1,43 @@
-//! LSF, which counts units and never says which.
+//! The adapter for LSF, which counts units and never says which a job has.
 //!
-//! The [`elim`] reports the totals. LSF's daemons live where no GPU opens, and a job's unprivileged
-//! [`hooks`] call a root [`service`], which asks LSF what the job reserved, chooses units and fences it.
+//! The [`elim`] reports the totals. LSF's daemons live in a cgroup where no GPU opens. A job's unprivileged
+//! [`hooks`] call a root [`service`], which asks LSF what the job reserved, and has the engine choose units and
+//! admit the job.
 
 mod audit;
 mod bjobs;
-pub(crate) mod daemons;
+pub mod daemons;
 mod earlier;
 pub mod elim;
 #[allow(unsafe_code)]
 mod entry;
 mod granting;
 pub mod hooks;
-pub(crate) mod protocol;
+pub mod protocol;
 mod requirement;
 pub mod resources;
 pub mod service;
-pub mod site_config;
 mod volclava;
 
 use std::time::Duration;
 
-pub use daemons::deny_all;
+use engine::ledger::{Job, SchedulerName};
+use engine::{Engine, JobState};
+use kernel::process::Process;
 
-/// With one of LSF's commands.
-const PATIENCE: Duration = Duration::from_secs(20);
+use protocol::JobId;
 
-pub type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
+/// The name under which LSF's jobs are in the ledger.
+pub const SCHEDULER: SchedulerName = SchedulerName::new("lsf");
+/// How long we wait for bjobs or bpost.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// Returns the name under which the run of job `id` that began with the process `first` is in the ledger.
+fn ledger_job(id: JobId, first: &Process) -> Job {
+    Job::started_by(SCHEDULER, id, first.pid, first.started)
+}
+
+/// Whether the first process of a run is known, and has ended. That alone does not show that the run is over.
+fn has_lost_its_first_process(job: &Job, engine: &Engine) -> bool {
+    job.marker.is_some() && engine.state_of(job) != JobState::Running
+}

@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::str::FromStr;
 
-use super::PATIENCE;
+use super::COMMAND_TIMEOUT;
 
 pub const SOCKET: &str = "/run/gpufence/lsf.sock";
 const MAX_LINE_BYTES: u64 = 4096;
@@ -73,7 +73,7 @@ pub fn ask(job: Option<JobId>) -> Result<(), AskError> {
 /// Connects to the service, sends it the line `request`, and returns the line that it replies with.
 fn send_request(request: &str) -> io::Result<String> {
     let mut stream = UnixStream::connect(SOCKET)?;
-    stream.set_read_timeout(Some(3 * PATIENCE))?;
+    stream.set_read_timeout(Some(3 * COMMAND_TIMEOUT))?;
     // A failed write is no error, since the service may have answered and closed the connection already.
     let _ = stream.write_all(format!("{request}\n").as_bytes());
     read_line(&stream)

@@ -1,61 +1,58 @@
 //! Finds the jobs that were given GPUs before gpufence was installed. PBS never said which GPUs they use.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use engine::Refusal;
+use engine::ledger::RunNumber;
+use kernel::process::{Process, ProcessId};
+use kernel::stored::Format;
+use model::inventory::Inventory;
 
 use super::{Host, request};
-use crate::config::PbsConfig;
-use crate::inventory::Inventory;
-use crate::ledger::{self, Job, LedgerError, Scheduler};
-use crate::os::process::{Process, ProcessId};
-use crate::os::stored;
 
-/// Names the MoM whose jobs have been looked through.
-const SEEN: &str = "/run/gpufence/pbs-mom.json";
-const FORMAT: u32 = 1;
-/// PBS counts runs from 1, so this entry is apart from that of any run that we fence.
-const ANY_RUN: u64 = 0;
+/// The format of the note that names the MoM whose jobs have been searched.
+const SEARCHED_FORMAT: Format<ProcessId> = Format::new(1);
+/// The run under which such a job is recorded. PBS counts runs from 1, so this comes before any that we fence.
+const BEFORE_INSTALLATION: RunNumber = RunNumber(0);
 
-/// Whether this MoM's jobs have yet to be looked through.
+/// Whether this MoM's jobs have yet to be searched.
 ///
 /// That is done only once, because a job's own text can imitate another job in a round's list of jobs.
-pub fn is_due(mom: &Process) -> bool {
-    stored::load::<ProcessId>(SEEN.as_ref(), FORMAT).ok().flatten() != Some(mom.id())
+pub fn is_search_due(host: &Host, mom: &Process) -> bool {
+    SEARCHED_FORMAT.load(&note_path(host)).ok().flatten() != Some(mom.id())
 }
 
-/// Records each of `jobs` that has GPUs from one of this host's vnodes that is not a unit's.
+/// Records as unfenced each of `jobs` that has GPUs from a vnode of this host which is not a unit's, and notes that
+/// this MoM's jobs have been searched. `jobs` has each job's `exec_vnode` by its id, and `listed` MoM's vnodes.
 pub fn record(
     host: &Host,
     mom: &Process,
     jobs: &BTreeMap<String, String>,
     listed: &[String],
-    names: &PbsConfig,
     inventory: &Inventory,
-) -> Result<(), LedgerError> {
-    let is_here =
-        |vnode: &str| vnode.split('[').next() == Some(&host.name) || listed.iter().any(|name| name == vnode);
+) -> Result<(), Refusal> {
+    let is_here = |vnode: &str| host.names_vnode(vnode) || listed.iter().any(|name| name == vnode);
     let is_from_before = |vnode: &&str| is_here(vnode) && request::unit_of(&host.name, vnode).is_none();
     for (id, exec_vnode) in jobs {
-        let witness = host.job_file(id);
-        if witness.is_some() && request::gpu_vnodes(exec_vnode, names).iter().any(is_from_before) {
-            ledger::host::record_unfenced(
-                Job { scheduler: Scheduler::Pbs, id: id.clone(), run: ANY_RUN, witness },
-                &[],
-                inventory,
-            )?;
+        let job = host.ledger_job(id, BEFORE_INSTALLATION);
+        if job.marker.is_some()
+            && request::gpu_vnodes(exec_vnode, &host.machine.config.pbs).iter().any(is_from_before)
+        {
+            host.machine.engine.record_unfenced(job, &[], inventory)?;
         }
     }
-    Ok(stored::save(SEEN.as_ref(), FORMAT, &mom.id())?)
+    Ok(SEARCHED_FORMAT.save(&note_path(host), &mom.id())?)
 }
 
-/// Whether `job` was recorded here, and is still running.
-pub fn is_unfenced(job: &Job) -> bool {
-    ledger::find(&Job { run: ANY_RUN, ..job.clone() })
-        .is_ok_and(|entry| entry.is_some_and(|entry| entry.is_unfenced && entry.is_live()))
+/// Whether the job `id` was recorded as unfenced, and is still running.
+pub fn is_unfenced(host: &Host, id: &str) -> bool {
+    let engine = &host.machine.engine;
+    let entry = engine.ledger().find(&host.ledger_job(id, BEFORE_INSTALLATION));
+    entry.is_ok_and(|entry| entry.is_some_and(|entry| entry.is_unfenced && engine.is_live(&entry)))
 }
 
-/// Frees the GPUs of `job` if it was recorded here. Should it run again, it is fenced like any other.
-pub fn end(job: &Job) {
-    if is_unfenced(job) {
-        ledger::forget(&Job { run: ANY_RUN, ..job.clone() });
-    }
+/// Returns the path of the note that names the MoM whose jobs have been searched.
+fn note_path(host: &Host) -> PathBuf {
+    host.machine.engine.folders().run.join("pbs-mom.json")
 }

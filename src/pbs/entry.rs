@@ -2,28 +2,35 @@
 
 use std::ffi::{CString, c_char};
 
+use engine::Refusal;
+use kernel::process::{Pinned, Process};
+
 use super::event::Event;
-use super::orders::{Objection, Orders};
+use super::orders::Orders;
 use super::vnodes::{Attributes, Server};
 use crate::ffi::api::{self, copy_of};
 use crate::ffi::bindings::gpufence_pbs_event;
-use crate::os::process::{Pinned, Process};
 
 api::assert_declared_type!(gpufence_pbs_handle);
 
+/// Handles one event of a MoM hook, and returns the orders for the hook. The caller frees the text.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufence_pbs_handle(event: *const gpufence_pbs_event) -> *mut c_char {
     let mut orders = Orders::default();
-    // SAFETY: as the header demands.
+    // SAFETY: the header requires of the caller what `handle` does.
     let (outcome, log) = api::collecting_log(|| unsafe { handle(event, &mut orders) });
-    api::hand_over(orders.finish(&log, outcome.unwrap_or_else(|| Err(Objection::fail("internal error")))))
+    api::hand_over(
+        orders.finish(&log, outcome.unwrap_or_else(|| Err(Refusal::blaming_node("internal error")))),
+    )
 }
 
+/// Turns the C form of an event into an [`Event`], and handles that.
+///
 /// # Safety
-/// `raw` and each of its pointers is null or as the header says.
-unsafe fn handle(raw: *const gpufence_pbs_event, orders: &mut Orders) -> Result<(), Objection> {
-    let missing = || Objection::fail("a required argument is null");
-    // SAFETY: as the caller promised.
+/// `raw` and each of its pointers must be null or as the header says.
+unsafe fn handle(raw: *const gpufence_pbs_event, orders: &mut Orders) -> Result<(), Refusal> {
+    let missing = || Refusal::blaming_node("a required argument is null");
+    // SAFETY: the caller promises that each pointer is null or valid.
     let (raw, [input_file, mom_home, vnodes]) = unsafe {
         let raw = raw.as_ref().ok_or_else(missing)?;
         (raw, [raw.input_file, raw.mom_home, raw.vnodes].map(|text| copy_of(text)))
@@ -37,22 +44,22 @@ unsafe fn handle(raw: *const gpufence_pbs_event, orders: &mut Orders) -> Result<
     };
     let input_file = input_file.ok_or_else(missing)?;
     let input = std::fs::read(&input_file)
-        .map_err(|error| Objection::fail(format!("cannot read {input_file}: {error}")))?;
+        .map_err(|error| Refusal::blaming_node(format!("cannot read {input_file}: {error}")))?;
     let event = Event {
         input: &input,
         mom_home: mom_home.ok_or_else(missing)?.into(),
         parent: pin_parent(raw.parent)
-            .ok_or_else(|| Objection::Refuse(format!("{} is no process of PBS", raw.parent)))?,
+            .ok_or_else(|| Refusal::blaming_job(format!("{} is no process of PBS", raw.parent)))?,
         vnodes: vnodes.unwrap_or_default().lines().map(str::to_owned).collect(),
         server: &server as Server,
     };
     event.handle(orders)
 }
 
-/// Takes hold of the hook's parent. It must still be the caller or its ancestor, which a stranger who has been
-/// given its id since the hook looked cannot be.
+/// Takes hold of the hook's parent, or returns `None` unless that process is the caller or its ancestor. A stranger
+/// who has been given its id since the hook looked cannot be either.
 fn pin_parent(pid: libc::pid_t) -> Option<Pinned> {
-    // To a cgroup, 0 means the caller; and 1 has adopted a hook whose parent has died.
+    // 0 is refused because it means the caller to a cgroup, and 1 because init adopts a hook whose parent has died.
     let pinned = Process::of(u32::try_from(pid).ok().filter(|&pid| pid > 1)?)?.pin()?;
     let caller = Process::of(std::process::id())?;
     caller

@@ -1,208 +1,249 @@
-//! The events of a job on one host.
+//! Turns the events of one job on this host into requests to the engine.
 
 use std::collections::BTreeMap;
 
-use super::orders::{Objection, Orders};
-use super::{Host, UNITS_RESOURCE, earlier, host, request, session};
-use crate::fence::verify::DeviceFiles;
-use crate::fence::{Cgroup, Hierarchy, denial};
-use crate::grant::Grant;
-use crate::inventory::{Gpu, Inventory};
-use crate::ledger::admission::{Place, Request};
-use crate::ledger::{self, Job, Scheduler, release};
-use crate::node::Node;
-use crate::os::process::{Pinned, Process};
+use engine::admission::{Place, Progress, Request, Task};
+use engine::ledger::{Job, RunNumber};
+use engine::{Blame, Engine, GpuProblem, Refusal, Units};
+use kernel::fence::{Cgroup, Hierarchy, denial};
+use kernel::process::{Pinned, Process};
+use model::grant::Grant;
+use model::inventory::Inventory;
 
-/// A session that forks faster than it can be moved is refused after this many passes.
-const MAX_ATTACH_PASSES: usize = 20;
+use super::host::JOB_TREE_PREFIX;
+use super::orders::Orders;
+use super::{Host, UNITS_RESOURCE, earlier, request};
 
+/// Why what PBS has given a job does not fit this host.
+#[derive(Debug, thiserror::Error)]
+enum Mismatch {
+    #[error("it was given {0}, but no GPU is left here")]
+    NoGpus(String),
+    #[error("it was given GPUs of {0}, which is no unit's vnode")]
+    NotAUnit(String),
+    #[error("it asked for {wanted}, but {unit} is {found}")]
+    OtherType { wanted: String, unit: String, found: String },
+}
+
+impl From<Mismatch> for Refusal {
+    fn from(mismatch: Mismatch) -> Self {
+        Self::new(Blame::Gpu(GpuProblem::Changed), mismatch)
+    }
+}
+
+/// One run of a job, as an event describes it.
 pub struct PbsJob<'a> {
     pub host: &'a Host,
-    pub id: String,
-    pub run: u64,
+    pub job: Job,
+    /// The vnodes that the scheduler has given it, with what each supplies.
     pub exec_vnode: String,
+    /// The chunks that it has asked for.
     pub select: String,
 }
 
 impl PbsJob<'_> {
-    /// `task` is still root's, and is about to become the job script or a task.
-    pub fn launch(&self, task: &Pinned, orders: &mut Orders) -> Result<(), Objection> {
-        if earlier::is_unfenced(&self.ledger_job()) {
-            return leave_the_denial(task);
+    /// Admits `task`, which is still root's and is about to become the job's script or a task, and adds the orders
+    /// that set its variables and its accounting.
+    pub fn launch(&self, task: &Pinned, orders: &mut Orders) -> Result<(), Refusal> {
+        let kernel = self.engine().kernel();
+        if earlier::is_unfenced(self.host, &self.job.id) {
+            // A job from before the installation must be able to open what its earlier tasks can.
+            return Ok(kernel.move_process(task, &denial::outside(kernel.cgroup_of(task.process.pid)?))?);
         }
-        self.with_grant(|node, inventory, grant| {
-            let hierarchy = Hierarchy::find().map_err(Objection::fail)?;
-            let (job, files, leader) = (&self.ledger_job(), &device_files()?, Some(&task.process));
-            let place = self.place(&hierarchy, task.process.pid, task.process.pid)?;
-            Request { node: inventory, job, grant, place, files, leader }
-                .admit(|cgroup| cgroup.take_in(task))?;
-            log::info!("job {} holds {grant}", self.id);
-            grant
-                .variables(grant, node.config.nvidia.visible_devices)
-                .iter()
-                .for_each(|set| orders.variable(set));
-            if let Some(units) = self.accounting(node, grant) {
+        self.with_grant(|node, grant| {
+            self.admit(node, grant, self.place(task.process.pid, task.process.pid)?, Task::Process(task))?;
+            log::info!("job {} holds {grant}", self.job.id);
+            for variable in grant.variables(grant, self.host.machine.config.node.nvidia.visible_devices) {
+                orders.variable(&variable);
+            }
+            if let Some(units) = self.accounting(grant) {
                 orders.push(&["used", UNITS_RESOURCE, &units]);
             }
             Ok(())
         })
     }
 
-    pub fn attach(&self, pid: u32, owner: u32, mom: &Process) -> Result<(), Objection> {
-        if earlier::is_unfenced(&self.ledger_job()) {
+    /// Admits the processes that `pbs_attach` adds to the job: those of its `owner` in the session of process `pid`.
+    pub fn attach(&self, pid: u32, owner: u32, mom: &Process) -> Result<(), Refusal> {
+        if earlier::is_unfenced(self.host, &self.job.id) {
             return Ok(());
         }
-        self.with_grant(|_, inventory, grant| {
-            let (hierarchy, job) = (Hierarchy::find().map_err(Objection::fail)?, self.ledger_job());
-            for _ in 0..MAX_ATTACH_PASSES {
-                let outsiders = self.outsiders(&hierarchy, session::processes(pid, owner)?)?;
-                if outsiders.is_empty() {
-                    log::info!("job {} holds {grant}, now with the session of process {pid}", self.id);
-                    return Ok(());
-                }
-                let (place, files) = (self.place(&hierarchy, pid, mom.pid)?, &device_files()?);
+        self.with_grant(|node, grant| {
+            let members = &|| self.not_yet_fenced(session_of(pid, owner)?);
+            let outsiders = members()?;
+            if !outsiders.is_empty() {
                 let leader = outsiders.iter().find(|process| process.pid == pid);
-                let request = Request { node: inventory, job: &job, grant, place, files, leader };
-                request.admit(|cgroup| cgroup.take_in_all(&outsiders))?;
+                self.admit(node, grant, self.place(pid, mom.pid)?, Task::Group { leader, members })?;
             }
-            Err(Objection::Refuse(format!("the session of process {pid} forks too fast to be fenced")))
+            log::info!("job {} holds {grant}, now with the session of process {pid}", self.job.id);
+            Ok(())
         })
     }
 
-    /// Those that are not yet inside the job's fence. What was forked inside it is.
-    fn outsiders(&self, hierarchy: &Hierarchy, processes: Vec<Process>) -> Result<Vec<Process>, Objection> {
-        let (own, entries) = (self.ledger_job().file_name(), Vec::from_iter(ledger::entries().flatten()));
+    /// Notes the units whose vnodes `exec_vnode` has lost. They stay the job's until its processes are gone.
+    pub fn resize(&self) -> Result<(), Refusal> {
+        let kept = self.unit_names()?;
+        self.engine().take_back(&self.job, |entry| {
+            entry.unit_names().filter(|name| !kept.contains(&name.as_str())).collect()
+        })
+    }
+
+    /// Ends this run of the job and any earlier one, and says whether their units are free.
+    pub fn end(&self) -> Result<Units, Refusal> {
+        self.engine().release_runs(&self.job, self.job.run)
+    }
+
+    /// Returns the engine of this event.
+    fn engine(&self) -> &Engine {
+        &self.host.machine.engine
+    }
+
+    /// Has the engine admit `task` to `grant`.
+    fn admit(&self, node: &Inventory, grant: &Grant, place: Place, task: Task) -> Result<(), Refusal> {
+        // On any other host the job is running already, and PBS cannot requeue it for one task.
+        let is_primary_host = request::is_primary_host(&self.host.name, &self.exec_vnode);
+        let progress = if is_primary_host { Progress::New } else { Progress::Underway };
+        self.engine().admit(&Request { node, job: &self.job, grant, progress, place, task })
+    }
+
+    /// Works out the job's grant, and calls `act` with the node and that grant. On a host without GPUs it calls nothing.
+    fn with_grant(&self, act: impl FnOnce(&Inventory, &Grant) -> Result<(), Refusal>) -> Result<(), Refusal> {
+        denial::step_outside().map_err(Refusal::blaming_node)?;
+        if let Some(entry) = self.engine().admitted(&self.job) {
+            let node = self.host.machine.node().for_running_job();
+            return act(&node, &Grant::of_all(&entry.as_granted(&node)));
+        }
+        let node = self.host.machine.node().for_new_job()?;
+        if node.is_empty() {
+            let unit_vnode = self
+                .gpu_vnodes()
+                .into_iter()
+                .find(|vnode| request::unit_of(&self.host.name, vnode).is_some());
+            return unit_vnode.map_or(Ok(()), |vnode| Err(Mismatch::NoGpus(vnode.to_owned()).into()));
+        }
+        if self.job.run > RunNumber(1) {
+            // The end of an earlier run may have been missed.
+            self.engine().release_runs(&self.job, RunNumber(self.job.run.0 - 1))?;
+        }
+        let grant = Grant::from_names(&node, &self.unit_names()?.join(","))?;
+        self.require_wanted_types(&grant)?;
+        act(&node, &grant)
+    }
+
+    /// Fails if a unit is not of a type that the job asked for. The scheduler may have chosen it before it heard of a
+    /// repartition.
+    fn require_wanted_types(&self, grant: &Grant) -> Result<(), Mismatch> {
+        let Some(wanted) = request::wanted_types(&self.select, &self.host.machine.config.pbs) else {
+            return Ok(());
+        };
+        match grant
+            .units()
+            .iter()
+            .map(|held| held.unit)
+            .find(|unit| !wanted.contains(&unit.type_name.as_str()))
+        {
+            Some(unit) => Err(Mismatch::OtherType {
+                wanted: wanted.join(" or "),
+                unit: unit.name.clone(),
+                found: unit.type_name.clone(),
+            }),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns those of `processes` that are in no job's fence yet. It fails if one is, or may be, in another job's:
+    /// that process would keep the files that it has open, while the ledger took its job for finished.
+    fn not_yet_fenced(&self, processes: Vec<Process>) -> Result<Vec<Process>, Refusal> {
+        let (engine, hierarchy) = (self.engine(), Hierarchy::find()?);
+        let mut entries = engine.ledger().entries();
         let mut outsiders = Vec::new();
         for process in processes.into_iter().filter(|process| !process.is_ending) {
             let Ok(cgroup) = hierarchy.cgroup_of(process.pid) else { continue };
-            let of_ledger =
-                entries.iter().find(|entry| entry.encloses(&cgroup)).map(|entry| entry.job.clone());
-            match of_ledger.or_else(|| Job::of_cgroup(&cgroup)) {
-                None => outsiders.push(process),
-                Some(job) if job.file_name() == own => {}
-                // It would keep what it has open, while the ledger took its job for finished.
+            let entry = entries.readable.iter().find(|entry| engine.encloses(entry, &cgroup));
+            match entry.map(|entry| entry.job.clone()).or_else(|| Job::of_cgroup(&cgroup)) {
+                Some(job) if job.is_same_run(&self.job) => {}
                 Some(other) => {
-                    return Err(Objection::Refuse(format!("process {} belongs to {other}", process.pid)));
+                    return Err(Refusal::blaming_job(format!("process {} belongs to {other}", process.pid)));
+                }
+                None => {
+                    // A cgroup that PBS has made for another job is known only from that job's entry.
+                    let is_of_another_job =
+                        is_in_job_tree(&hierarchy, &cgroup) && !self.is_own_cgroup(&hierarchy, &cgroup);
+                    if let Some(damage) = is_of_another_job.then(|| entries.damaged.pop()).flatten() {
+                        return Err(damage.into());
+                    }
+                    outsiders.push(process);
                 }
             }
         }
         Ok(outsiders)
     }
 
-    /// `exec_vnode` has lost some vnodes, whose units stay the job's until its processes are gone.
-    pub fn resize(&self) -> Result<(), Objection> {
-        let kept = self.unit_names(&host::node()?)?;
-        Ok(ledger::amend(&self.ledger_job(), |entry| {
-            entry.taken_back = entry.unit_names().filter(|name| !kept.contains(&name.as_str())).collect();
-        })?)
-    }
-
-    /// Says whether the job's units are free.
-    pub fn end(&self) -> Result<bool, Objection> {
-        earlier::end(&self.ledger_job());
-        Ok(release::dismiss(&self.ledger_job(), self.run)?)
-    }
-
-    /// Does nothing on a host without GPUs.
-    fn with_grant(
-        &self,
-        act: impl FnOnce(&Node, &Inventory, &Grant) -> Result<(), Objection>,
-    ) -> Result<(), Objection> {
-        let node = host::node()?;
-        // Later tasks get what the first got. A damaged entry is rebuilt on admission.
-        let entry = ledger::find(&self.ledger_job()).ok().flatten();
-        let inventory = if entry.is_some() { node.for_running_job() } else { node.for_launch() };
-        let mut inventory = inventory.map_err(|changed| Objection::Refuse(changed.to_string()))?;
-        if let Some(entry) = entry {
-            return act(&node, &inventory, &Grant::of_all(&entry.as_granted(&inventory)));
-        }
-        if inventory.is_empty() {
-            let vnodes = self.gpu_vnodes(&node);
-            return match vnodes.iter().find(|vnode| request::unit_of(&self.host.name, vnode).is_some()) {
-                Some(vnode) => {
-                    Err(Objection::Refuse(format!("it was given {vnode}, but no GPU is left here")))
-                }
-                None => Ok(()),
-            };
-        }
-        if self.run > 1 {
-            // An earlier run may have missed its end.
-            release::dismiss(&self.ledger_job(), self.run - 1)?;
-        }
-        if !request::is_primary_host(&self.host.name, &self.exec_vnode) {
-            // The job is running on another host already, and PBS cannot requeue it for this task.
-            inventory.gpus.iter_mut().filter(|gpu| !gpu.is_damaged()).for_each(Gpu::overlook_all_objections);
-        }
-        let grant = Grant::from_names(&inventory, &self.unit_names(&node)?.join(","))?;
-        // The scheduler may have chosen before it heard of a repartition.
-        if let Some(wanted) = request::wanted_types(&self.select, &node.config.pbs) {
-            let mut units = grant.units().iter().map(|held| held.unit);
-            if let Some(unit) = units.find(|unit| !wanted.contains(&unit.type_name.as_str())) {
-                let (name, type_name, wanted) = (&unit.name, &unit.type_name, wanted.join(" or "));
-                return Err(Objection::Refuse(format!("it asked for {wanted}, but {name} is {type_name}")));
-            }
-        }
-        act(&node, &inventory, &grant)
-    }
-
     /// Returns the vnodes of all hosts that supply the job with GPUs.
-    fn gpu_vnodes(&self, node: &Node) -> Vec<&str> {
-        if node.config.is_unknown() {
+    fn gpu_vnodes(&self) -> Vec<&str> {
+        let config = &self.host.machine.config;
+        if config.node.is_unknown() {
             request::used_unit_vnodes(&self.exec_vnode)
         } else {
-            request::gpu_vnodes(&self.exec_vnode, &node.config.pbs)
+            request::gpu_vnodes(&self.exec_vnode, &config.pbs)
         }
     }
 
-    fn unit_names(&self, node: &Node) -> Result<Vec<&str>, Objection> {
-        let vnodes = self.gpu_vnodes(node).into_iter();
-        let local = vnodes.filter(|vnode| vnode.split('[').next() == Some(&self.host.name));
-        let no_unit =
-            |vnode| Objection::Refuse(format!("it was given GPUs of {vnode}, which is no unit's vnode"));
-        local.map(|vnode| request::unit_of(&self.host.name, vnode).ok_or_else(|| no_unit(vnode))).collect()
+    /// Returns the names of the units that the scheduler has given the job on this host.
+    fn unit_names(&self) -> Result<Vec<&str>, Mismatch> {
+        let local = self.gpu_vnodes().into_iter().filter(|vnode| self.host.names_vnode(vnode));
+        let unit_of = |vnode| {
+            request::unit_of(&self.host.name, vnode).ok_or_else(|| Mismatch::NotAUnit(vnode.to_owned()))
+        };
+        local.map(unit_of).collect()
     }
 
-    /// A JSON object, since PBS drops any other string from a job with several hosts. Only the
-    /// primary host is heard, and it knows no more of the others' units than their vnodes.
-    fn accounting(&self, node: &Node, grant: &Grant) -> Option<String> {
-        let vnodes = self.gpu_vnodes(node).into_iter();
-        let mut units: BTreeMap<_, _> = vnodes.map(|vnode| (vnode.to_owned(), String::new())).collect();
+    /// Returns the job's units for its `resources_used`, or `None` if it has none.
+    ///
+    /// The text is a JSON object, since PBS drops any other string from a job with several hosts. PBS hears only the
+    /// primary host, which knows the other hosts' units by their vnodes alone.
+    fn accounting(&self, grant: &Grant) -> Option<String> {
+        let mut units: BTreeMap<_, _> =
+            self.gpu_vnodes().into_iter().map(|vnode| (vnode.to_owned(), String::new())).collect();
         for held in grant.units() {
-            units.insert(request::vnode_of(&self.host.name, &held.unit.name), held.identity());
+            units.insert(request::vnode_of(&self.host.name, &held.unit.name), held.type_and_uuid());
         }
         serde_json::to_string(&units).ok().filter(|_| !units.is_empty())
     }
 
-    fn ledger_job(&self) -> Job {
-        let witness = self.host.job_file(&self.id);
-        Job { scheduler: Scheduler::Pbs, id: self.id.clone(), run: self.run, witness }
-    }
-
-    /// Where an earlier hook has put `process` for this job, or else beside `origin`'s denial.
-    fn place(&self, hierarchy: &Hierarchy, process: u32, origin: u32) -> Result<Place, Objection> {
-        let cgroup_of = |pid| hierarchy.cgroup_of(pid).map_err(Objection::fail);
-        let current = cgroup_of(process)?;
-        if self.is_own_cgroup(hierarchy, &current) {
-            return Ok(Place::Existing { cgroup: current.clone(), process_in: current });
+    /// Chooses the cgroup for the fence: the one in which an earlier hook has put the process `pid` for this job, or
+    /// else a new one beside the denial that the process `origin` is in.
+    fn place(&self, pid: u32, origin: u32) -> Result<Place<'static>, Refusal> {
+        let hierarchy = Hierarchy::find()?;
+        let current = hierarchy.cgroup_of(pid)?;
+        if self.is_own_cgroup(&hierarchy, &current) {
+            return Ok(Place::Existing(current));
         }
-        Ok(Place::Below(denial::outside(cgroup_of(origin)?)))
+        Ok(Place::Below(denial::outside(hierarchy.cgroup_of(origin)?)))
     }
 
-    /// Such as `pbs_jobs.service/jobid/12.server` or `pbs_jobs.service/jobs/12.0/1`.
+    /// Whether one of PBS's own hooks has made `cgroup` for this job, as with `pbs_jobs.service/jobid/12.server` or
+    /// `pbs_jobs.service/jobs/12.0/1` for job 12.
     fn is_own_cgroup(&self, hierarchy: &Hierarchy, cgroup: &Cgroup) -> bool {
-        let number = |text: &str| text.split(|c: char| !c.is_ascii_digit()).next().map(str::to_owned);
-        let mut names = hierarchy.relative(cgroup).iter().map(|name| name.to_string_lossy());
-        names.next().is_some_and(|top| top.starts_with(host::JOB_TREE_PREFIX))
-            && names.any(|name| number(&name) == number(&self.id))
+        let leading_number = |text: &str| text.split(|c: char| !c.is_ascii_digit()).next().map(str::to_owned);
+        let mut below_tree = hierarchy.relative(cgroup).iter().skip(1).map(|name| name.to_string_lossy());
+        is_in_job_tree(hierarchy, cgroup)
+            && below_tree.any(|name| leading_number(&name) == leading_number(&self.job.id))
     }
 }
 
-/// Lets a later task of a job from before the installation open what its earlier tasks can.
-fn leave_the_denial(task: &Pinned) -> Result<(), Objection> {
-    let current = Hierarchy::find().and_then(|hierarchy| hierarchy.cgroup_of(task.process.pid));
-    current.and_then(|current| denial::outside(current).take_in(task)).map_err(Objection::fail)
+/// Whether `cgroup` lies in a tree in which PBS's own hooks keep jobs.
+fn is_in_job_tree(hierarchy: &Hierarchy, cgroup: &Cgroup) -> bool {
+    hierarchy.relative(cgroup).to_string_lossy().starts_with(JOB_TREE_PREFIX)
 }
 
-fn device_files() -> Result<DeviceFiles, Objection> {
-    DeviceFiles::find().map_err(Objection::fail)
+/// Returns the processes of `owner` in the session of process `pid`. It fails unless that process is the owner's,
+/// which MoM itself checks only after it has run the hook.
+fn session_of(pid: u32, owner: u32) -> Result<Vec<Process>, Refusal> {
+    let is_owned = |process: &Process| process.user_ids() == Some([owner; 4]);
+    // Session 0 is the kernel's or another namespace's, and 1 is init's. MoM attaches neither.
+    let Some(target) = Process::of(pid).filter(|target| is_owned(target) && target.session > 1) else {
+        return Err(Refusal::blaming_job(format!("process {pid} is not the job owner's")));
+    };
+    Ok(Process::all().filter(|other| other.session == target.session).filter(is_owned).collect())
 }

@@ -1,5 +1,5 @@
-//! PBS. The hook in `packaging/pbs_hook.py` passes each MoM event here, and carries out the
-//! [`orders`] that it gets back.
+//! The adapter for PBS. The hook in `packaging/pbs_hook.py` passes each event of MoM, PBS's daemon on the node, to
+//! this code, and carries out the orders that it gets back.
 
 mod earlier;
 #[allow(unsafe_code)]
@@ -10,26 +10,40 @@ mod job;
 mod labels;
 mod offline;
 mod orders;
-pub(crate) mod request;
-mod session;
-pub mod settings;
-pub mod site_config;
-pub(crate) mod vnodes;
+pub mod request;
+mod vnodes;
 
 use std::path::PathBuf;
 
-/// The resource in which a job's `resources_used` names its units.
-const UNITS_RESOURCE: &str = "gpu_units";
+use engine::ledger::{Job, Marker, RunNumber, SchedulerName};
 
-pub(crate) struct Host {
-    /// The name of the natural vnode.
+use crate::machine::Machine;
+pub use vnodes::BINDINGS;
+
+/// The name under which PBS's jobs are in the ledger.
+pub const SCHEDULER: SchedulerName = SchedulerName::new("pbs");
+/// The resource in which a job's `resources_used` names its units.
+pub const UNITS_RESOURCE: &str = "gpu_units";
+
+/// The execution host on which the hook runs, during one event.
+struct Host {
+    /// The name of its natural vnode, which is the one that stands for the host itself.
     name: String,
+    /// The folder that holds MoM's `mom_priv`.
     mom_home: PathBuf,
+    machine: Machine,
 }
 
 impl Host {
-    /// Returns the file that MoM keeps for as long as it knows a job, if it exists.
-    fn job_file(&self, id: &str) -> Option<PathBuf> {
-        Some(self.mom_home.join(format!("mom_priv/jobs/{id}.JB"))).filter(|file| file.exists())
+    /// Returns the name under which a run of the job `id` is in the ledger. Its marker is the file that MoM keeps for
+    /// as long as it knows the job, if that exists.
+    fn ledger_job(&self, id: &str, run: RunNumber) -> Job {
+        let job_file = self.mom_home.join(format!("mom_priv/jobs/{id}.JB"));
+        Job { marker: job_file.exists().then_some(Marker::JobFile(job_file)), ..Job::new(SCHEDULER, id, run) }
+    }
+
+    /// Whether `vnode` is this host's natural vnode, or is named after it as `host[...]`.
+    fn names_vnode(&self, vnode: &str) -> bool {
+        vnode.split('[').next() == Some(&self.name)
     }
 }

@@ -1,32 +1,34 @@
 //! Puts back the vnodes that the hook has taken offline for a fault of the host, once that has passed.
 
+use engine::node::outage::{self, Verdict};
+
 use super::Host;
 use super::orders::Orders;
 use super::vnodes::{Attributes, Server};
-use crate::config::HealthConfig;
-use crate::node::outage::{self, History, Verdict};
 
 /// Returns the cause of the outage, if the vnode's comment says that the hook took it offline.
 pub fn passing_cause(vnode: &Attributes) -> Option<&str> {
     outage::passing_cause(vnode.get("comment")?)
 }
 
+/// Whether the server has this vnode marked as offline.
 fn is_offline(vnode: &Attributes) -> bool {
     vnode.get("state").is_some_and(|state| state.contains("offline"))
 }
 
-/// Call this in a round that has found no fault of the host. `listed` has MoM's vnodes.
-pub fn put_back(host: &Host, listed: &[String], server: Server, config: &HealthConfig, orders: &mut Orders) {
+/// Adds the orders that put our offline vnodes back, if the engine says that their fault has stayed away for long
+/// enough. Call this only in a round that has found no fault of the host. `listed` has MoM's vnodes.
+pub fn put_back(host: &Host, listed: &[String], server: Server, orders: &mut Orders) {
     let Some(natural) = server(&host.name) else { return };
     let Some(cause) = passing_cause(&natural) else { return };
     let (comment, is_resumed) = if is_offline(&natural) {
-        match History::update(|history| history.note_no_fault(cause, config)) {
+        match host.machine.engine.note_no_fault(cause, &host.machine.config.node.health) {
             Verdict::Wait => return,
             Verdict::Resume => (String::new(), true),
             Verdict::LeaveToAPerson(reason) => (reason, false),
         }
     } else {
-        // A person has put the host back. Our comment goes, or the next outage would pass for ours.
+        // A person has put the host back. Our comment is removed, or the next outage would be taken for ours.
         (String::new(), false)
     };
     if is_resumed {

@@ -1,54 +1,22 @@
-//! What the hook is to do, as lines of tab-separated fields. `c_headers/gpufence.h` lists them.
+//! The orders that tell the hook what to do, as lines of tab-separated fields. `c_headers/gpufence.h` lists them.
 
-use crate::fence::FenceError;
+use engine::{Blame, Refusal};
+use model::grant::Variable;
+
 use crate::ffi::api::Message;
-use crate::grant::{GrantError, Variable};
-use crate::ledger::LedgerError;
 
-/// Why an event is not accepted.
-#[derive(Debug, PartialEq)]
-pub enum Objection {
-    /// This job or process cannot go ahead here now.
-    Refuse(String),
-    /// The host is at fault.
-    Fail(String),
-}
-
-impl Objection {
-    pub fn fail(cause: impl ToString) -> Self {
-        Self::Fail(cause.to_string())
-    }
-}
-
-impl From<GrantError> for Objection {
-    fn from(error: GrantError) -> Self {
-        Self::Refuse(error.to_string())
-    }
-}
-
-impl From<LedgerError> for Objection {
-    fn from(error: LedgerError) -> Self {
-        match &error {
-            // The lock is busy, which passes.
-            _ if error.is_timeout() => Self::Refuse(error.to_string()),
-            LedgerError::Held { .. } | LedgerError::Gpu(_) | LedgerError::Fence(FenceError::Ended(_)) => {
-                Self::Refuse(error.to_string())
-            }
-            _ => Self::fail(error),
-        }
-    }
-}
-
+/// The orders of one event so far.
 #[derive(Debug, Default)]
 pub struct Orders(String);
 
 impl Orders {
-    /// No field can end its line or start another field.
+    /// Adds one order. Control characters become spaces, so that no field can end its line or start another field.
     pub fn push(&mut self, fields: &[&str]) {
         let fields: Vec<_> = fields.iter().map(|field| field.replace(char::is_control, " ")).collect();
         self.0 += &(fields.join("\t") + "\n");
     }
 
+    /// Adds the order that sets or unsets one of the task's variables.
     pub fn variable(&mut self, (name, value): &Variable) {
         match value {
             // PBS would cut the value at a bare comma.
@@ -57,14 +25,16 @@ impl Orders {
         }
     }
 
-    pub fn finish(mut self, log: &[Message], outcome: Result<(), Objection>) -> String {
+    /// Adds the log and the verdict, and returns all orders. The verdict is `fail` only if the node is to blame, since
+    /// the hook may take the host offline for that.
+    pub fn finish(mut self, log: &[Message], outcome: Result<(), Refusal>) -> String {
         for (level, text) in log {
             self.push(&["log", if *level <= log::Level::Warn { "error" } else { "info" }, text]);
         }
         match outcome {
             Ok(()) => self.push(&["accept"]),
-            Err(Objection::Refuse(reason)) => self.push(&["refuse", &reason]),
-            Err(Objection::Fail(reason)) => self.push(&["fail", &reason]),
+            Err(refusal) if refusal.blame == Blame::Node => self.push(&["fail", &refusal.to_string()]),
+            Err(refusal) => self.push(&["refuse", &refusal.to_string()]),
         }
         self.0
     }
@@ -76,7 +46,7 @@ mod tests {
 
     #[test]
     fn text_cannot_forge_an_order() {
-        let orders = Orders::default().finish(&[], Err(Objection::Refuse("no\naccept\t\0".to_owned())));
+        let orders = Orders::default().finish(&[], Err(Refusal::blaming_job("no\naccept\t\0")));
         assert_eq!(orders, "refuse\tno accept  \n");
     }
 }

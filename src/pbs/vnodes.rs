@@ -7,6 +7,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use engine::node::outage::PREFIX as COMMENT_PREFIX;
+use kernel::files;
+use kernel::stored::Format;
 use serde::{Deserialize, Serialize};
 
 use super::Host;
@@ -14,12 +17,8 @@ use super::labels::{self, Resource, Resources};
 use super::orders::Orders;
 use super::request::{unit_of, vnode_of};
 use crate::config::PbsConfig;
-use crate::node::outage::PREFIX as COMMENT_PREFIX;
-use crate::os::stored;
-use crate::os::tree;
 
-/// The version of the format in which `SavedState` is stored.
-const STATE_FORMAT: u32 = 1;
+const STATE_FORMAT: Format<SavedState> = Format::new(1);
 const RESOURCE_PREFIX: &str = "resources_available.";
 const HOST_ATTRIBUTE: &str = "resources_available.host";
 /// The attributes that bind a vnode to certain jobs. A unit's vnode must have the same values as the natural
@@ -85,7 +84,8 @@ pub struct Found<'a> {
 pub fn publish(host: &Host, names: &PbsConfig, found: Found, server: Option<Server>, orders: &mut Orders) {
     let Found { offers, listed, problems } = found;
     let path = host.mom_home.join("mom_priv/gpufence.json");
-    let before: SavedState = stored::load(&path, STATE_FORMAT)
+    let before = STATE_FORMAT
+        .load(&path)
         .inspect_err(|error| log::error!("{error}"))
         .ok()
         .flatten()
@@ -122,7 +122,7 @@ pub fn publish(host: &Host, names: &PbsConfig, found: Found, server: Option<Serv
     }
     wanted.log_changes(&before.wanted);
     let state = SavedState { wanted, is_settled, turn: before.turn.wrapping_add(1), problems };
-    stored::save(&path, STATE_FORMAT, &state).unwrap_or_else(|error| log::error!("{error}"));
+    STATE_FORMAT.save(&path, &state).unwrap_or_else(|error| log::error!("{error}"));
 }
 
 /// Returns the vnodes `host[0]`, `host[1]` and so on that exist on the server. PBS's own cgroups hook creates
@@ -167,7 +167,7 @@ impl Wanted {
     ) {
         self.bindings = natural.clone();
         self.bindings.retain(|name, _| BINDINGS.contains(&name.as_str()));
-        let definitions = match tree::read_text(&host.mom_home.join("mom_priv/hooks/resourcedef")) {
+        let definitions = match files::read_text(&host.mom_home.join("mom_priv/hooks/resourcedef")) {
             Ok(Some(text)) => text,
             // The server has not sent the resource definitions to this host yet.
             Ok(None) => return,

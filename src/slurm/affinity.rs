@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::inventory::UnitRef;
-use crate::os::tree::Tree;
+use engine::discover::tree::Tree;
+use model::inventory::UnitRef;
 
 /// Slurm's view of the node's processors. A method returns `None` if the answer is unknown.
 pub trait Processors {
@@ -59,7 +59,7 @@ fn first_and_last(list: &str) -> Option<(u32, u32)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inventory::examples::mixed_node;
+    use model::examples::mixed_node;
 
     /// A stand-in for slurmd on 16 cores without threads.
     struct SixteenCores {

@@ -1,52 +1,91 @@
 //! Holds slurmd back until the node has the units that it is configured with.
 //!
-//! `slurmd -G` finds its configuration as slurmd would, in a file, on the controller or in `--conf`,
-//! and has the plugin judge it.
+//! `slurmd -G` finds its configuration as slurmd would, whether in a file, on the controller or in `--conf`, and
+//! loads the plugin. The plugin then writes its verdict to a file that [`wait`] has named in the environment.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
-use crate::os::deadline;
+use kernel::command;
+use kernel::stored::Format;
+use rustix::fs::{MemfdFlags, memfd_create};
 
-/// The plugin logs one of these, and then the cause, while it is worth waiting.
-pub const WITHDRAWN: &str = "this node offers no GPUs: ";
-pub const NOT_READY: &str = "this node is not ready for GPU jobs: ";
+/// The variable that names the file for the plugin's verdict.
+const VERDICT_VARIABLE: &str = "GPUFENCE_READINESS_FILE";
+/// The verdict is why the node is not ready, or `None` if it is.
+const VERDICT_FORMAT: Format<Option<String>> = Format::new(1);
 const PAUSE: Duration = Duration::from_secs(1);
+const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 
-/// `report` is told of each new cause of delay. The error is the last of them.
+/// Why slurmd should not start yet.
+#[derive(Debug, thiserror::Error)]
+pub enum Delay {
+    /// The plugin's verdict.
+    #[error("{0}")]
+    NotReady(String),
+    /// The last line that `slurmd -G` printed when it failed, as it does while a file in gres.conf is missing.
+    #[error("{0}")]
+    SlurmdFailed(String),
+    #[error("cannot run {}: {cause}", slurmd.display())]
+    CannotRun { slurmd: PathBuf, cause: io::Error },
+}
+
+/// Runs `slurmd -G` once a second until the node is ready, and calls `report` for each new cause of delay. After
+/// `timeout` it fails with the last cause.
 pub fn wait(
     slurmd: &Path,
     options: &[OsString],
-    patience: Duration,
-    report: impl Fn(&str),
-) -> Result<(), String> {
-    let end = Instant::now() + patience;
-    let mut last_cause = None;
+    timeout: Duration,
+    report: impl Fn(&Delay),
+) -> Result<(), Delay> {
+    let deadline = Instant::now() + timeout;
+    let mut last_delay: Option<Delay> = None;
     loop {
-        let left = end.saturating_duration_since(Instant::now());
-        let cause = match deadline::output(Command::new(slurmd).arg("-G").args(options), left, 64 << 20) {
-            Ok(output) => objection(&String::from_utf8_lossy(&output.stderr), output.status.success()),
-            Err(error) => {
-                return Err(last_cause.unwrap_or(format!("cannot run {}: {error}", slurmd.display())));
+        let delay = match ask_slurmd(slurmd, options, deadline.saturating_duration_since(Instant::now())) {
+            Ok(None) => return Ok(()),
+            Ok(Some(delay)) => delay,
+            Err(cause) => {
+                return Err(last_delay.unwrap_or(Delay::CannotRun { slurmd: slurmd.to_owned(), cause }));
             }
         };
-        let Some(cause) = cause else { return Ok(()) };
-        if Instant::now() + PAUSE >= end {
-            return Err(cause);
+        if Instant::now() + PAUSE >= deadline {
+            return Err(delay);
         }
-        if last_cause.as_ref() != Some(&cause) {
-            report(&cause);
+        if last_delay.is_none_or(|last| last.to_string() != delay.to_string()) {
+            report(&delay);
         }
-        last_cause = Some(cause);
+        last_delay = Some(delay);
         std::thread::sleep(PAUSE);
     }
 }
 
-/// slurmd itself fails while a file that gres.conf names is missing.
-fn objection(log: &str, succeeded: bool) -> Option<String> {
-    let ours =
-        log.lines().find_map(|line| Some(line.split_once(WITHDRAWN).or(line.split_once(NOT_READY))?.1));
-    ours.or_else(|| (!succeeded).then(|| log.lines().last().unwrap_or("slurmd -G failed"))).map(str::to_owned)
+/// Runs `slurmd -G` once, and returns why the node is not ready, if it is not.
+fn ask_slurmd(slurmd: &Path, options: &[OsString], timeout: Duration) -> io::Result<Option<Delay>> {
+    // The file is in memory and has no name of its own, so nothing is left behind and no user can plant one.
+    let file = memfd_create("verdict", MemfdFlags::CLOEXEC)?;
+    let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+    let mut print_gres = Command::new(slurmd);
+    print_gres.arg("-G").args(options).env(VERDICT_VARIABLE, &path);
+    let output = command::output(&mut print_gres, timeout, MAX_OUTPUT_BYTES)?;
+    // The file stays empty if slurmd has not loaded the plugin.
+    let verdict = VERDICT_FORMAT.decode(&fs::read(path)?).ok().flatten();
+    let log = String::from_utf8_lossy(&output.stderr);
+    let failure = || Delay::SlurmdFailed(log.lines().last().unwrap_or("slurmd -G failed").to_owned());
+    Ok(verdict.map(Delay::NotReady).or_else(|| (!output.status.success()).then(failure)))
+}
+
+/// Tells a [`wait`] that has started this `slurmd -G` why the node is not ready, or with `None` that it is. It does
+/// nothing if there is no such caller.
+pub(super) fn report_verdict(not_ready: Option<String>) {
+    if let Some(path) = std::env::var_os(VERDICT_VARIABLE) {
+        let written = VERDICT_FORMAT
+            .encode(&not_ready)
+            .map_err(io::Error::from)
+            .and_then(|bytes| fs::write(path, bytes));
+        written.unwrap_or_else(|error| log::error!("cannot answer gpufence slurm-wait: {error}"));
+    }
 }

@@ -1,19 +1,20 @@
-//! Slurm's own cgroups on cgroup v1, where a step has `slurm/uid_N/job_N/step_N` in each hierarchy.
+//! Finds Slurm's own cgroups on cgroup v1, where a step has `slurm/uid_N/job_N/step_N` in each hierarchy.
 
 use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::fence::{self, Cgroup, Hierarchy, Version};
-use crate::os::lock::FileLock;
-use crate::os::process::Process;
+use kernel::fence::{self, Cgroup, Hierarchy, Version};
+use kernel::lock::FileLock;
+use kernel::process::Process;
 
+/// How long Slurm's lock on the hierarchy is waited for.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
-/// A process that forks while it is being moved leaves a child behind, so the move is repeated.
+/// How often lifted processes are moved. One that forks while it is being moved leaves a child behind.
 const MAX_PASSES: usize = 20;
 
-/// Reads the title that slurmstepd gives itself, such as `slurmstepd: [12.batch]`. gres/gpu has no other way to
-/// learn which step it serves.
+/// Returns the job and the step in the title that slurmstepd gives itself, such as `slurmstepd: [12.batch]`.
+/// gres/gpu has no other way to learn which step it serves.
 pub fn job_and_step_in(title: &str) -> Option<(&str, &str)> {
     title.split_once('[')?.1.split([']', ' ']).next()?.split_once('.')
 }
@@ -30,7 +31,7 @@ pub fn of_step(hierarchy: &Hierarchy, job: &str, step: &str) -> Option<Cgroup> {
 /// Keeps Slurm from removing a step's cgroup while the result is kept, by the lock that Slurm itself takes.
 ///
 /// Slurm tries the removal only once, so a probe of ours inside the cgroup would make it fail for good.
-pub fn hold_still(hierarchy: &Hierarchy) -> io::Result<FileLock> {
+pub fn block_removal(hierarchy: &Hierarchy) -> io::Result<FileLock> {
     FileLock::on_existing(&hierarchy.top().path, LOCK_TIMEOUT)
 }
 
@@ -49,7 +50,7 @@ pub fn restore_lifted(hierarchy: &Hierarchy) {
             return;
         }
         for (step, process) in lifted {
-            match step.take_in_all([&process]) {
+            match step.move_in_all([&process]) {
                 Ok(()) => {
                     log::warn!("process {} had left {}, and is back in it", process.pid, step.path.display())
                 }
@@ -62,9 +63,9 @@ pub fn restore_lifted(hierarchy: &Hierarchy) {
 /// Returns the device cgroup of the step that `process` belongs to, if it is a user's and is outside that.
 fn lifted_from(hierarchy: &Hierarchy, process: &Process) -> Option<Cgroup> {
     let step = hierarchy.top().child(step_path(&fence::membership(process.pid, "freezer")?)?.to_str()?);
-    let is_outside = !hierarchy.cgroup_of(process.pid).ok()?.path.starts_with(&step.path);
+    let is_outside = !step.contains(&hierarchy.cgroup_of(process.pid).ok()?);
     // A task is root's until Slurm has put it into all of its cgroups.
-    (is_outside && step.inode().is_some() && !process.is_ending && !process.is_roots()).then_some(step)
+    (is_outside && step.inode().is_some() && !process.is_ending && !process.runs_as_root()).then_some(step)
 }
 
 /// Cuts a path that is a step's cgroup, or lies below one, down to that cgroup, without the leading slash.

@@ -2,121 +2,209 @@
 //!
 //! This runs in a `gpufence` process that slurmd or slurmstepd has started.
 
+use std::io;
 use std::path::PathBuf;
 use std::process::Command;
-use std::str::FromStr;
 use std::time::Duration;
 
-use crate::config::HealthConfig;
-use crate::node::outage::{self, History, PREFIX, RETURNS_BY_ITSELF, Verdict};
-use crate::os::deadline;
-use crate::os::process::Process;
+use engine::Engine;
+use engine::node::outage::{self, Outage, PREFIX, RETURNS_BY_ITSELF, Verdict};
+use kernel::command;
+use kernel::process::Process;
+use kernel::stored::Format;
+use model::config::HealthConfig;
+use serde::{Deserialize, Serialize};
 
-/// What slurmstepd runs when it refuses a step.
+use crate::machine::Machine;
+
+/// The hidden subcommand of `gpufence` that slurmstepd runs when it refuses a step.
 pub const SUBCOMMAND: &str = "slurm-drain";
+/// The variable in which Slurm gives this node's name to the programs that it starts.
 pub const NODE_VARIABLE: &str = "SLURMD_NODENAME";
+/// The variable that names slurm.conf.
 pub const CONF_VARIABLE: &str = "SLURM_CONF";
-/// Slurm's own, which do not say what is wrong.
+/// The starts of Slurm's own drain reasons that do not say what is wrong, and so may be replaced.
 const VAGUE_REASONS: [&str; 2] = ["gres/gpu", "batch job complete failure"];
-/// slurmd ends a health check after 60 s.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// How long one of Slurm's commands may take.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_REASON_CHARACTERS: usize = 400;
+const NOTES_FORMAT: Format<DrainNotes> = Format::lasting(1);
 
-/// How long a drain lasts.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Drain {
-    /// The health check undrains the node once the fault has stayed away.
-    UntilItPasses,
-    /// Only a person puts the node back.
-    UntilResumed,
+/// Why the controller could not be asked or told something.
+#[derive(Debug, thiserror::Error)]
+pub enum ControllerError {
+    #[error("{NODE_VARIABLE} is not set; this command is for slurmd to start")]
+    NoNodeName,
+    #[error("cannot run {program}: {cause}")]
+    CannotRun { program: &'static str, cause: io::Error },
+    #[error("{program} failed: {message}")]
+    Failed { program: &'static str, message: String },
+    #[error("squeue does not list job {0}")]
+    UnknownJob(u32),
 }
 
-impl Drain {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::UntilItPasses => "until-it-passes",
-            Self::UntilResumed => "until-resumed",
+/// What gpufence must remember about this node's drain, beyond what the controller shows.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct DrainNotes {
+    /// Whether the node is known to have no drain of ours, so that the controller need not be asked.
+    is_in_service: bool,
+    lasting_fault: LastingFault,
+    /// Whether a reboot had been requested before we drained the node, and so not by `reboot ASAP`.
+    had_reboot_request: bool,
+}
+
+/// Whether a fault that waits for a person has been put before one, as the node's drain reason.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+enum LastingFault {
+    #[default]
+    None,
+    /// Another reason has stood in the way of this cause so far.
+    NotYetShown(String),
+    Shown,
+}
+
+/// Slurm's controller, as this node talks to it.
+pub struct Controller<'a> {
+    engine: &'a Engine,
+    config: &'a HealthConfig,
+}
+
+impl<'a> Controller<'a> {
+    /// Returns the controller of the slurmd or slurmstepd that has started this process.
+    pub fn of(machine: &'a Machine) -> Self {
+        Self { engine: &machine.engine, config: &machine.config.node.health }
+    }
+
+    /// Drains this node for `cause`. Running jobs go on, and an administrator's reason is never replaced.
+    pub fn drain(&self, cause: &str, outage: Outage) -> Result<(), ControllerError> {
+        let is_lasting = outage == Outage::UntilResumed;
+        self.engine.note_fault();
+        self.update_notes(|notes| {
+            notes.is_in_service = false;
+            if is_lasting && notes.lasting_fault != LastingFault::Shown {
+                notes.lasting_fault = LastingFault::NotYetShown(cause.to_owned());
+            }
+        });
+        let cause = cause.replace(|c: char| c.is_control() || c == '"', " ");
+        let ending = if !is_lasting && self.config.auto_resume { RETURNS_BY_ITSELF } else { "" };
+        let reason = format!("{PREFIX}{cause:.MAX_REASON_CHARACTERS$}{ending}");
+        let shown = self.show_node()?;
+        let current = outage_reason(&shown);
+        if current.is_none_or(|current| may_replace(current, &reason)) {
+            self.update_node(&["state=drain", &format!("reason={reason}")])?;
+        } else if current != Some(&reason) {
+            return Ok(());
+        }
+        self.update_notes(|notes| {
+            if is_lasting {
+                notes.lasting_fault = LastingFault::Shown;
+            } else if notes.lasting_fault == LastingFault::Shown {
+                notes.lasting_fault = LastingFault::None;
+            }
+            if current.is_none() {
+                notes.had_reboot_request = awaits_reboot(&shown);
+            }
+        });
+        Ok(())
+    }
+
+    /// Undrains the node if the drain is ours to end and its fault has stayed away for long enough. Call this only
+    /// when the health check has found no fault.
+    pub(super) fn undrain_if_due(&self) -> Result<(), ControllerError> {
+        let notes = self.update_notes(|notes| notes.clone());
+        // Slurm ends some outages by itself, such as that of a reboot, which also clears the count of memory errors.
+        if let LastingFault::NotYetShown(cause) = &notes.lasting_fault {
+            return self.drain(cause, Outage::UntilResumed);
+        }
+        if notes.is_in_service {
+            return Ok(());
+        }
+        let shown = self.show_node()?;
+        let Some(cause) = outage_reason(&shown).and_then(outage::passing_cause) else {
+            self.update_notes(|notes| {
+                notes.is_in_service = true;
+                if notes.lasting_fault == LastingFault::Shown {
+                    notes.lasting_fault = LastingFault::None;
+                }
+            });
+            return Ok(());
+        };
+        // `reboot ASAP` on a drained node relies on our drain, and looks just like a plain `reboot`.
+        if awaits_reboot(&shown) && !notes.had_reboot_request {
+            return Ok(());
+        }
+        match self.engine.note_no_fault(cause, self.config) {
+            Verdict::Wait => Ok(()),
+            // RESUME would also cancel a reboot that has been requested.
+            Verdict::Resume => self.update_node(&["state=undrain"]),
+            Verdict::LeaveToAPerson(reason) => {
+                self.update_node(&["state=drain", &format!("reason={reason}")])
+            }
         }
     }
-}
 
-impl FromStr for Drain {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let known = [Self::UntilItPasses, Self::UntilResumed].into_iter().find(|drain| drain.name() == name);
-        known.ok_or_else(|| format!("{name:?} is no kind of drain"))
+    /// Sends a job back to the queue. Unlike Slurm's own requeue after a failed launch, this does not hold it.
+    pub fn requeue(&self, job: u32) -> Result<(), ControllerError> {
+        let id = job.to_string();
+        let listed = self.run("squeue", &["--noheader", "--states=all", "--format=%A %i", "--jobs", &id])?;
+        let name = name_for_requeue(&listed, &id).ok_or(ControllerError::UnknownJob(job))?;
+        self.run("scontrol", &["requeue", name]).map(drop)
     }
-}
 
-/// Drains this node. Running jobs go on, and an administrator's reason for a drain is never replaced.
-pub fn drain(cause: &str, drain: Drain, config: &HealthConfig) -> Result<(), String> {
-    let is_lasting = drain == Drain::UntilResumed;
-    History::update(|history| {
-        history.note_fault();
-        history.is_in_service = false;
-        if is_lasting && !history.has_told {
-            history.untold = Some(cause.to_owned());
+    /// Lets `change` read or change the stored notes on this node's drain.
+    fn update_notes<T>(&self, change: impl FnOnce(&mut DrainNotes) -> T) -> T {
+        NOTES_FORMAT.update(&self.engine.folders().lasting.join("slurm-drain.json"), change)
+    }
+
+    /// Returns what `scontrol show node` prints for this node.
+    fn show_node(&self) -> Result<String, ControllerError> {
+        self.run("scontrol", &["show", "node", &node_name()?])
+    }
+
+    /// Runs `scontrol update` for this node with the given settings.
+    fn update_node(&self, settings: &[&str]) -> Result<(), ControllerError> {
+        self.run("scontrol", &[&["update", &format!("nodename={}", node_name()?)], settings].concat())
+            .map(drop)
+    }
+
+    /// Runs one of Slurm's commands and returns its output. It takes the command and the slurm.conf of the daemon
+    /// that has started this process, since Slurm gives this process no `PATH`.
+    fn run(&self, program: &'static str, arguments: &[&str]) -> Result<String, ControllerError> {
+        let mut ancestors = Process::of(std::process::id()).into_iter().flat_map(|own| own.ancestors());
+        let is_daemon = |path: PathBuf| path.ends_with("slurmd") || path.ends_with("slurmstepd");
+        let daemon = ancestors.find(|process| process.program().is_some_and(is_daemon));
+        let beside_daemon =
+            || Some(daemon.as_ref()?.program()?.parent()?.with_file_name("bin").join(program));
+        let mut slurm_command =
+            Command::new(beside_daemon().filter(|path| path.exists()).unwrap_or(program.into()));
+        slurm_command.args(arguments);
+        slurm_command.envs(daemon.and_then(|daemon| Some((CONF_VARIABLE, daemon.variable(CONF_VARIABLE)?))));
+        let output = command::output(&mut slurm_command, self.engine.time_for(COMMAND_TIMEOUT), 16 << 20)
+            .map_err(|cause| ControllerError::CannotRun { program, cause })?;
+        if !output.status.success() {
+            let message = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+            return Err(ControllerError::Failed { program, message });
         }
-    });
-    let cause = cause.replace(|c: char| c.is_control() || c == '"', " ");
-    let ending = if !is_lasting && config.auto_resume { RETURNS_BY_ITSELF } else { "" };
-    let reason = format!("{PREFIX}{cause:.MAX_REASON_CHARACTERS$}{ending}");
-    let node = node_name()?;
-    let shown = run("scontrol", &["show", "node", &node])?;
-    let current = outage_reason(&shown);
-    if current.is_none_or(|current| may_replace(current, &reason)) {
-        update(&node, &["state=drain", &format!("reason={reason}")])?;
-    } else if current != Some(&reason) {
-        return Ok(());
-    }
-    History::update(|history| {
-        history.untold.take_if(|_| is_lasting);
-        history.has_told = is_lasting;
-        if current.is_none() {
-            history.had_reboot_request = awaits_reboot(&shown);
-        }
-    });
-    Ok(())
-}
-
-/// Call this when the health check has found no fault. It undrains the node if the drain is ours to end.
-pub fn undrain_if_due(config: &HealthConfig) -> Result<(), String> {
-    let history = History::load();
-    // Slurm ends some outages by itself, such as that of a reboot, which also clears the count of memory errors.
-    if let Some(cause) = &history.untold {
-        return drain(cause, Drain::UntilResumed, config);
-    }
-    if history.is_in_service {
-        return Ok(());
-    }
-    let node = node_name()?;
-    let shown = run("scontrol", &["show", "node", &node])?;
-    let Some(cause) = outage_reason(&shown).and_then(outage::passing_cause) else {
-        History::update(|history| (history.is_in_service, history.has_told) = (true, false));
-        return Ok(());
-    };
-    // `reboot ASAP` on a drained node relies on our drain, and looks just like a plain `reboot`.
-    if awaits_reboot(&shown) && !history.had_reboot_request {
-        return Ok(());
-    }
-    match History::update(|history| history.note_no_fault(cause, config)) {
-        Verdict::Wait => Ok(()),
-        // RESUME would also cancel a reboot that has been requested.
-        Verdict::Resume => update(&node, &["state=undrain"]),
-        Verdict::LeaveToAPerson(reason) => update(&node, &["state=drain", &format!("reason={reason}")]),
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 }
 
-/// Returns the rest of the line that starts with `key` in what `scontrol show node` prints.
+/// Returns this node's name in Slurm.
+fn node_name() -> Result<String, ControllerError> {
+    std::env::var(NODE_VARIABLE).map_err(|_| ControllerError::NoNodeName)
+}
+
+/// Returns the rest of the line that starts with `key` in what `scontrol show node` has printed.
 fn field<'a>(shown: &'a str, key: &str) -> Option<&'a str> {
     shown.lines().find_map(|line| line.trim().strip_prefix(key))
 }
 
+/// Returns the node's state with its flags, such as `MIXED+DRAIN`, from what `scontrol show node` has printed.
 fn state(shown: &str) -> &str {
     field(shown, "State=").and_then(|rest| rest.split_whitespace().next()).unwrap_or_default()
 }
 
+/// Whether the node's state shows that a reboot has been requested or begun.
 fn awaits_reboot(shown: &str) -> bool {
     state(shown).contains("REBOOT")
 }
@@ -129,7 +217,8 @@ fn outage_reason(shown: &str) -> Option<&str> {
     Some(reason.rsplit_once(" [").map_or(reason, |(reason, _)| reason))
 }
 
-/// Whether a drain for the reason `current` may be given the reason `new`.
+/// Whether a drain for the reason `current` may be given the reason `new`. Only our own reasons and Slurm's vague
+/// ones may be replaced.
 fn may_replace(current: &str, new: &str) -> bool {
     let is_passing = |reason| outage::passing_cause(reason).is_some();
     // A drain that waits for a person must never become one that ends by itself.
@@ -137,45 +226,13 @@ fn may_replace(current: &str, new: &str) -> bool {
     current != new && (is_ours_to_change || VAGUE_REASONS.iter().any(|start| current.starts_with(start)))
 }
 
-fn node_name() -> Result<String, String> {
-    std::env::var(NODE_VARIABLE)
-        .map_err(|_| format!("{NODE_VARIABLE} is not set; this command is for slurmd to start"))
-}
-
-fn update(node: &str, settings: &[&str]) -> Result<(), String> {
-    run("scontrol", &[&["update", &format!("nodename={node}")], settings].concat()).map(drop)
-}
-
-/// Unlike Slurm's own requeue after a failed launch, this does not hold the job.
-pub fn requeue(job: u32) -> Result<(), String> {
-    let id = job.to_string();
-    let listed = run("squeue", &["--noheader", "--states=all", "--format=%A %i", "--jobs", &id])?;
-    let name = name_for_requeue(&listed, &id).ok_or_else(|| format!("squeue does not list job {job}"))?;
-    run("scontrol", &["requeue", name]).map(drop)
-}
-
-/// The id of an array's last task also names the whole array, and a heterogeneous job goes back as one.
+/// Returns the name by which the job `id` is requeued, from squeue's lines of an id and a name.
+///
+/// The id itself will not do. That of an array's last task also names the whole array, and a heterogeneous job can
+/// go back only as a whole.
 fn name_for_requeue<'a>(listed: &'a str, id: &str) -> Option<&'a str> {
     let name = listed.lines().find_map(|line| line.strip_prefix(id)?.strip_prefix(' '))?;
     name.split('+').next()
-}
-
-/// Takes the command that belongs to the daemon which started us, since we get no `PATH`.
-fn run(program: &str, arguments: &[&str]) -> Result<String, String> {
-    let mut ancestors = Process::of(std::process::id()).into_iter().flat_map(|own| own.ancestors());
-    let is_daemon = |path: PathBuf| path.ends_with("slurmd") || path.ends_with("slurmstepd");
-    let daemon = ancestors.find(|process| process.program().is_some_and(is_daemon));
-    let beside = || Some(daemon.as_ref()?.program()?.parent()?.with_file_name("bin").join(program));
-    let mut command = Command::new(beside().filter(|path| path.exists()).unwrap_or_else(|| program.into()));
-    command
-        .args(arguments)
-        .envs(daemon.and_then(|daemon| Some((CONF_VARIABLE, daemon.variable(CONF_VARIABLE)?))));
-    let output = deadline::output(&mut command, PATIENCE, 16 << 20)
-        .map_err(|error| format!("cannot run {program}: {error}"))?;
-    if !output.status.success() {
-        return Err(format!("{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim()));
-    }
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::inventory::Inventory;
+use model::inventory::Inventory;
 
 /// The GRES that give jobs a share of a GPU. slurmd stops if one of them is configured and finds no GPU.
 pub const SHARED: [&str; 2] = ["shard", "mps"];
@@ -138,7 +138,7 @@ pub fn compare(configured: &[Gres], inventory: &Inventory) -> Agreement {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inventory::examples::mixed_node;
+    use model::examples::mixed_node;
 
     #[test]
     fn every_spelling_of_a_count_is_read() {

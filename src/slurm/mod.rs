@@ -1,13 +1,19 @@
-//! Slurm: the [`plugin`] that its daemons load, the commands that they start, and the [`site`]'s files.
+//! The adapter for Slurm: the `plugin` that its daemons load, and the commands that they start.
 
-mod affinity;
+pub mod affinity;
 pub mod boot;
 pub mod cgroups;
 pub mod controller;
 pub mod gres;
+pub mod health;
+pub mod hostlist;
 mod numbering;
 mod plugin;
-mod records;
+pub mod records;
 pub mod registration;
 pub mod release;
-pub mod site;
+
+use engine::ledger::SchedulerName;
+
+/// The name under which Slurm's steps are in the ledger.
+pub const SCHEDULER: SchedulerName = SchedulerName::new("slurm");

@@ -1,23 +1,35 @@
-//! The order of a node's records.
+//! Decides the order of a node's GPU records, which gives each unit its number in Slurm.
 //!
 //! The controller knows a GPU only by its place in that order. Were it to change under a running job,
 //! the next job would get the same GPU.
 
 use std::collections::BTreeMap;
 
-use crate::inventory::{DeviceNumber, Inventory, Unit, UnitRef};
-use crate::ledger::{self, Scheduler};
+use engine::Engine;
+use engine::ledger::Entry;
+use model::inventory::{DeviceNumber, Inventory, Unit, UnitRef};
 
-/// For each file that Slurm knows, the index of its record.
+use super::SCHEDULER;
+
+/// Slurm's numbers of the units: for each device that Slurm knows, the index of its record.
 #[derive(Default)]
 pub struct Numbering(pub BTreeMap<DeviceNumber, usize>);
 
 /// A unit that a running step holds, and the index that it must therefore keep.
+#[derive(Clone, Debug)]
 pub struct Pin {
     pub unit: Unit,
     pub index: usize,
     pub job: String,
 }
+
+/// A unit that a running step holds, and that cannot keep its index.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "job {} holds {} as GPU {}, a number that it cannot keep; restart slurmd when the job has ended",
+    .0.job, .0.unit.name, .0.index
+)]
+pub struct BrokenPin(Box<Pin>);
 
 impl Numbering {
     /// Numbers `units` in their order.
@@ -31,38 +43,40 @@ impl Numbering {
         )
     }
 
+    /// Returns Slurm's number of `unit`, or `None` if Slurm knows none of the unit's own files.
     pub fn index_of(&self, unit: &Unit) -> Option<usize> {
         unit.unshared_files().find_map(|file| self.0.get(&file.number()).copied())
     }
 
+    /// Returns the first of `pins` whose unit has another number here, or none at all.
     pub fn broken_pin<'a>(&self, pins: &'a [Pin]) -> Option<&'a Pin> {
         pins.iter().find(|pin| self.index_of(&pin.unit) != Some(pin.index))
     }
 }
 
-/// Returns the units that running steps hold.
-pub fn pins(inventory: &Inventory) -> Vec<Pin> {
-    let entries = ledger::entries().flatten();
-    let running: Vec<_> =
-        entries.filter(|entry| entry.job.scheduler == Scheduler::Slurm && entry.is_live()).collect();
+/// Returns the units that the running Slurm steps among `entries` hold, each with its index.
+pub fn pins(engine: &Engine, entries: &[Entry], inventory: &Inventory) -> Vec<Pin> {
+    let running = entries.iter().filter(|entry| entry.job.scheduler == SCHEDULER && engine.is_live(entry));
     let offered = inventory.offered();
-    let pins = running.iter().flat_map(|entry| {
-        entry.units().enumerate().filter_map(|(position, held)| {
-            // An entry without indices dates from when the order was always ours.
+    let pins = running.flat_map(|entry| {
+        let offered = &offered;
+        entry.units().enumerate().filter_map(move |(position, held)| {
+            // An entry may have no numbers. Its units then have the numbers of gpufence's own order.
             let in_our_order = || offered.iter().position(|unit| unit.is_same_as(held));
-            let index = entry.slurm_indices.get(position).copied().or_else(in_our_order)?;
+            let index = entry.unit_numbers.get(position).copied().or_else(in_our_order)?;
             Some(Pin { unit: held.unit.clone(), index, job: entry.job.id.clone() })
         })
     });
     pins.collect()
 }
 
-/// Keeps the pins, and otherwise follows `preferred`, such as the order that the site's gres.conf gives.
+/// Orders `units` so that each pinned one keeps its index. The others follow `preferred`, such as the order of the
+/// site's gres.conf.
 pub fn arrange<'a>(
     mut units: Vec<UnitRef<'a>>,
     pins: &[Pin],
     preferred: &Numbering,
-) -> Result<Vec<UnitRef<'a>>, String> {
+) -> Result<Vec<UnitRef<'a>>, BrokenPin> {
     let mut places: Vec<Option<UnitRef>> = vec![None; units.len()];
     for pin in pins {
         let is_pinned = |held: &UnitRef| held.unit.own_file() == pin.unit.own_file();
@@ -72,10 +86,7 @@ pub fn arrange<'a>(
         }
         let (Some(found), Some(place @ None)) = (units.iter().position(is_pinned), places.get_mut(pin.index))
         else {
-            return Err(format!(
-                "job {} holds {} as GPU {}, a number that it cannot keep; restart slurmd when the job has ended",
-                pin.job, pin.unit.name, pin.index
-            ));
+            return Err(BrokenPin(Box::new(pin.clone())));
         };
         *place = Some(units.remove(found));
     }
@@ -87,9 +98,9 @@ pub fn arrange<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inventory::examples::mixed_node;
+    use model::examples::mixed_node;
 
-    fn arranged(pinned: &[(&str, usize)], stock: &[&str]) -> Result<String, String> {
+    fn arranged(pinned: &[(&str, usize)], stock: &[&str]) -> Result<String, BrokenPin> {
         let node = mixed_node();
         let unit = |name| node.units().find(|held| held.unit.name == name).unwrap().unit;
         let pins: Vec<_> = pinned
@@ -108,6 +119,8 @@ mod tests {
         assert_eq!(arranged(&[], &["gpu3p1", "gpu1"]).unwrap(), "gpu3p1 gpu1 gpu0 gpu2m0 gpu2m1 gpu3p0");
         let two_steps = [("gpu2m1", 0), ("gpu2m1", 0)];
         assert_eq!(arranged(&two_steps, &["gpu1"]).unwrap(), "gpu2m1 gpu1 gpu0 gpu2m0 gpu3p0 gpu3p1");
-        assert!(arranged(&[("gpu0", 6)], &[]).unwrap_err().starts_with("job 7 holds gpu0 as GPU 6"));
+        assert!(
+            arranged(&[("gpu0", 6)], &[]).unwrap_err().to_string().starts_with("job 7 holds gpu0 as GPU 6")
+        );
     }
 }

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::{fs, io};
 
+use kernel::files::{device_exists, make_folder};
+use model::inventory::{DeviceFile, UnitKind, UnitRef, Vendor};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
 use super::affinity::Socket;
 use super::gres::Gres;
-use crate::inventory::{DeviceFile, UnitKind, UnitRef, Vendor};
-use crate::os::stored;
-use crate::text::hostlist::HostList;
+use super::hostlist::HostList;
 
 /// The folder for the stand-ins of missing device files.
 const STAND_IN_FOLDER: &str = "/run/gpufence/missing";
@@ -66,10 +66,11 @@ pub fn records(
         let UnitRef { gpu, unit } = *unit_ref;
         let files: Vec<_> = match files {
             Files::Own => unit.own_file().into_iter().collect(),
-            Files::ForComputing => unit.files.clone(),
-            Files::All => {
-                unit.all_files().filter(|file| unit.files.contains(file) || file.exists()).collect()
-            }
+            Files::ForComputing => unit.files.iter().collect(),
+            Files::All => unit
+                .all_files()
+                .filter(|&file| !unit.display_files.contains(&file) || device_exists(file))
+                .collect(),
         };
         let links =
             || units.iter().map(|to| link_count(unit_ref, to).to_string()).collect::<Vec<_>>().join(",");
@@ -97,13 +98,16 @@ pub fn records(
 /// Slurm would skip a missing file, and give all later units the wrong numbers. It only inspects a stand-in,
 /// and no user can open one.
 pub fn stand_in_for_missing_files(records: &mut [Record], units: &[UnitRef]) -> io::Result<()> {
-    let missing: BTreeSet<_> =
-        units.iter().flat_map(|unit_ref| &unit_ref.unit.files).filter(|file| !file.exists()).collect();
+    let missing: BTreeSet<_> = units
+        .iter()
+        .flat_map(|unit_ref| unit_ref.unit.files.iter())
+        .filter(|&file| !device_exists(file))
+        .collect();
     for file in missing {
         let (real, number) = (file.path(), file.number());
         let stand_in = format!("{STAND_IN_FOLDER}{}", real.trim_start_matches("/dev"));
         let _ = fs::remove_file(&stand_in);
-        stored::make_folder(Path::new(&stand_in).parent().unwrap_or(STAND_IN_FOLDER.as_ref()))?;
+        make_folder(Path::new(&stand_in).parent().unwrap_or(STAND_IN_FOLDER.as_ref()))?;
         mknodat(
             CWD,
             &stand_in,
@@ -191,7 +195,7 @@ fn link_count(from: &UnitRef, to: &UnitRef) -> i64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inventory::examples::mixed_node;
+    use model::examples::mixed_node;
 
     #[test]
     fn typed_shards_go_to_the_gpus_of_their_type() {

@@ -4,24 +4,27 @@
 //! stalls a node's jobs when the count of its GPUs changes.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
+use engine::Engine;
+use kernel::stored::Format;
+use model::inventory::layout::Layout;
+use model::inventory::{Gpu, Inventory, UnitRef};
 use serde::{Deserialize, Serialize};
 
-use crate::inventory::layout::Layout;
-use crate::inventory::{Gpu, Inventory, UnitRef};
-use crate::os::stored;
+const FORMAT: Format<Registration> = Format::new(1);
 
-const REGISTRATION: &str = "/run/gpufence/slurmd.json";
-const FORMAT: u32 = 1;
-
+/// The stored outcome of slurmd's last start or reconfiguration.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Registration {
-    /// Why it starts no GPU job, until it is restarted.
+    /// Why slurmd starts no GPU job until it is restarted.
     pub withdrawn: Option<String>,
+    /// The layout that the node had then.
     pub layout: Layout,
+    /// Whether slurmd was left in audit mode.
     #[serde(default)]
     pub is_audit: bool,
-    /// Its `Gres=`, which a dynamic node has in no file.
+    /// The node's `Gres=` as slurmd read it, which a dynamic node has in no file.
     #[serde(default)]
     pub gres: Option<String>,
     /// The units that Slurm was told of, if gpufence told it.
@@ -32,6 +35,7 @@ pub struct Registration {
     pub held_over: Option<String>,
 }
 
+/// The units that slurmd has reported to the controller.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Reported {
     pub inventory: Inventory,
@@ -40,53 +44,64 @@ pub struct Reported {
 }
 
 impl Reported {
+    /// Returns the reported units, in the order of Slurm's numbers.
     pub fn units(&self) -> Vec<UnitRef<'_>> {
-        let find = |name: &String| self.inventory.units().find(|held| held.unit.name == *name);
+        let find = |name: &String| self.inventory.units().find(|found| found.unit.name == *name);
         self.order.iter().filter_map(find).collect()
     }
 
     /// Whether `now` would offer the same units under the same types, if its GPUs were healthy.
     fn is_offered_by(&self, now: &Inventory) -> bool {
         let mut now = now.clone();
-        now.gpus.iter_mut().for_each(Gpu::overlook_trouble);
-        let describe = |units: Vec<UnitRef>| -> BTreeSet<_> {
-            units
-                .iter()
-                .map(|held| (held.gpu.pci, held.unit.own_file(), held.unit.type_name.clone()))
-                .collect()
-        };
-        describe(self.units()) == describe(now.offered())
+        now.gpus.iter_mut().for_each(Gpu::treat_as_healthy);
+        let describe = |UnitRef { gpu, unit }: UnitRef| (gpu.pci, unit.own_file(), unit.type_name.clone());
+        let as_set = |units: Vec<UnitRef>| units.into_iter().map(describe).collect::<BTreeSet<_>>();
+        as_set(self.units()) == as_set(now.offered())
     }
 
-    /// Returns a unit that its GPU no longer has, although that GPU answers.
+    /// Returns the name of a reported unit that its GPU no longer has, although that GPU answers.
     fn vanished_unit(&self, now: &Inventory) -> Option<String> {
-        let is_gone = |held: &UnitRef| {
-            let answering = now.gpus.iter().find(|gpu| gpu.pci == held.gpu.pci && gpu.fault.is_none());
-            answering.is_some_and(|gpu| gpu.units.iter().all(|unit| unit.own_file() != held.unit.own_file()))
+        let is_gone = |reported: &UnitRef| {
+            let answering = now.gpus.iter().find(|gpu| gpu.pci == reported.gpu.pci && gpu.fault.is_none());
+            answering
+                .is_some_and(|gpu| gpu.units.iter().all(|unit| unit.own_file() != reported.unit.own_file()))
         };
-        self.units().into_iter().find(is_gone).map(|held| held.unit.name.clone())
+        self.units().into_iter().find(is_gone).map(|gone| gone.unit.name.clone())
     }
 }
 
 impl Registration {
-    pub fn save(&self) {
-        stored::save(REGISTRATION.as_ref(), FORMAT, self).unwrap_or_else(|error| log::warn!("{error}"));
+    /// Replaces the stored registration. A failure is only logged, since slurmd must start either way.
+    pub(super) fn save(&self, engine: &Engine) {
+        FORMAT.save(&path(engine), self).unwrap_or_else(|error| log::warn!("{error}"));
     }
 
-    pub fn load() -> Option<Self> {
-        stored::load(REGISTRATION.as_ref(), FORMAT).ok()?
+    /// Returns the stored registration, or `None` if slurmd has saved none since the boot or it cannot be read.
+    pub fn load(engine: &Engine) -> Option<Self> {
+        FORMAT.load(&path(engine)).ok()?
     }
 
-    /// Why the running slurmd is out of step with the node, which is `now` as it has just been discovered.
-    pub fn trouble(now: &Inventory) -> Option<String> {
-        let Self { withdrawn, layout, reported, held_over, .. } = Self::load()?;
+    /// Says why the running slurmd is out of step with the node as it has just been discovered, if it is.
+    pub fn mismatch(engine: &Engine, now: &Inventory) -> Option<String> {
+        let Self { withdrawn, layout, reported, held_over, .. } = Self::load(engine)?;
         let reported = reported.as_ref();
-        let still_differs =
-            || held_over.filter(|_| reported.is_some_and(|reported| !reported.is_offered_by(now)));
-        // A GPU that is lost changes the layout too, but is a finding of its own, which no restart mends.
-        let changed = || layout.check_live().err().filter(|_| !now.gpus.iter().any(Gpu::is_damaged));
-        withdrawn.or_else(still_differs).or_else(|| Some(format!("{}; restart slurmd", changed()?))).or_else(
-            || Some(format!("the node no longer has {}; restart slurmd", reported?.vanished_unit(now)?)),
-        )
+        if withdrawn.is_some() {
+            return withdrawn;
+        }
+        if held_over.is_some() && reported.is_some_and(|reported| !reported.is_offered_by(now)) {
+            return held_over;
+        }
+        // A GPU that is lost changes the layout too, but is a finding of its own, which no restart fixes.
+        if let Some(change) =
+            engine.check_layout(&layout).err().filter(|_| !now.gpus.iter().any(Gpu::is_damaged))
+        {
+            return Some(format!("{change}; restart slurmd"));
+        }
+        Some(format!("the node no longer has {}; restart slurmd", reported?.vanished_unit(now)?))
     }
+}
+
+/// Returns the path of the stored registration.
+fn path(engine: &Engine) -> PathBuf {
+    engine.folders().run.join("slurmd.json")
 }

@@ -20,6 +20,7 @@ pub fn register(suite: &mut Suite) {
             queries_do_not_pile_up_in_a_stuck_driver,
             a_job_sees_its_own_units_and_spoils_no_snapshot,
             reads_do_not_pile_up_behind_one_that_nothing_can_end,
+            root_loads_no_nvml_library_that_a_user_can_change,
         ],
     );
 }
@@ -173,5 +174,22 @@ fn a_job_sees_its_own_units_and_spoils_no_snapshot(site: &Site) {
     for json in [output, machine.ok("cat /run/with")] {
         assert_eq!(unit_names(&json), "gpu1p1=137 ");
         assert_contains(&json, "\"warnings\": []");
+    }
+}
+
+fn root_loads_no_nvml_library_that_a_user_can_change(site: &Site) {
+    let machine = site.machine(&nodes::four_k80());
+    machine.configure_gpufence("nvidia.library = '/run/nvml/libnvidia-ml.so'");
+    for (weaken, repair, cause) in [
+        ("chown nobody libnvidia-ml.so.1", "chown root libnvidia-ml.so.1", ".so.1 belongs to user 65534"),
+        ("chmod o+w libnvidia-ml.so.1", "chmod o-w libnvidia-ml.so.1", ".so.1 can be written by all users"),
+        ("chown nobody .", "chown root .", "because /run/nvml belongs to user 65534"),
+    ] {
+        let refused = machine.run(&format!("cd /run/nvml; {weaken}; gpufence list"));
+        assert_eq!(refused.status, 1, "{refused:?}");
+        assert_contains(&refused.stderr, cause);
+        // A user risks only their own rights.
+        assert_contains(&machine.ok(&as_user("gpufence list")), "4 x k80");
+        assert_contains(&machine.ok(&format!("cd /run/nvml; {repair}; gpufence list")), "4 x k80");
     }
 }

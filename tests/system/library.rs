@@ -1,5 +1,6 @@
 //! The library as a whole.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 
@@ -8,7 +9,48 @@ use testbed::supplies;
 use crate::suite::{Suite, named};
 
 pub fn register(suite: &mut Suite) {
-    suite.plain("library", named![it_exports_only_what_slurm_looks_up_and_the_header_declares]);
+    suite.plain(
+        "library",
+        named![
+            it_exports_only_what_slurm_looks_up_and_the_header_declares,
+            it_depends_only_on_the_allowed_crates
+        ],
+    );
+}
+
+/// The crates that may be linked into a scheduler's daemon, directly or through another. Whoever audits the library
+/// must read each of them, so think before you add one.
+const ALLOWED_CRATES: &[&str] = &[
+    "libgpufence",
+    "gpufence-engine",
+    "gpufence-kernel",
+    "gpufence-model",
+    "libc",
+    "log",
+    "thiserror",
+    "rustix",
+    "bitflags",
+    "linux-raw-sys",
+    "serde",
+    "serde_core",
+    "serde_json",
+    "itoa",
+    "memchr",
+    "zmij",
+    "toml",
+    "toml_datetime",
+    "toml_parser",
+    "serde_spanned",
+    "winnow",
+];
+
+fn it_depends_only_on_the_allowed_crates() {
+    // Procedural macros run in the compiler, and are not linked.
+    let options = "tree --locked --offline --package libgpufence --edges normal,no-proc-macro --prefix none";
+    let tree =
+        supplies::run(Command::new(env!("CARGO")).args(options.split(' ')).current_dir(supplies::project()));
+    let linked: BTreeSet<_> = tree.lines().filter_map(|line| line.split(' ').next()).collect();
+    assert_eq!(linked, ALLOWED_CRATES.iter().copied().collect());
 }
 
 /// Returns the names of the symbols that a shared library exports, one on each line.

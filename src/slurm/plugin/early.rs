@@ -1,66 +1,69 @@
 //! In slurmstepd: fences what cannot wait for the guard's hooks.
 //!
-//! slurmstepd opens a job's input and output before any of them, and without the guard none is ever called.
+//! slurmstepd opens a job's input and output before it calls any of them, and without the guard it calls none.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use engine::Refusal;
+use engine::admission::StepFence;
+use engine::node::outage::Outage;
+use kernel::fence::{Hierarchy, Version};
+use kernel::process::Process;
 use rustix::process::{Uid, geteuid};
 use rustix::thread::set_thread_res_uid;
 
-use super::host;
 use super::plan::Plan;
-use super::refusal::{self, Refusal};
+use super::slurm_data::Devices;
 use super::step::{self, Duty};
-use crate::fence::{self, Hierarchy, Version};
+use super::{host, refusal};
 use crate::ffi::guarded;
-use crate::os::process::Process;
 use crate::slurm::cgroups;
-use crate::slurm::controller::Drain;
 
 const NO_GUARD: &str = "plugstack.conf does not load the guard, so no job's fence is checked";
 
-/// Call this when Slurm has made the step's cgroup and is about to restrict it. It has loaded its SPANK
-/// plugins by then.
+/// Fences slurmstepd itself. If the guard is missing, it also drains the node and arranges to fence the step.
+///
+/// Call this when Slurm has made the step's cgroup and is about to restrict it. It has loaded its SPANK plugins by
+/// then.
 pub fn fence_before_files_are_opened() {
     let Ok(Duty::Enforce(plan)) = step::duty() else { return };
     // The guard meets the same failure, and can refuse the step for it.
     fence_slurmstepd(&plan).unwrap_or_else(|error| log::warn!("{error}"));
-    if !step::is_guard_loaded() {
+    if !step::facts().has_guard {
         log::error!("{NO_GUARD}");
-        refusal::tell_controller(NO_GUARD, Some(Drain::UntilResumed), None);
+        refusal::tell_controller(NO_GUARD, Some(Outage::UntilResumed), None);
         host::before_each_fork(fence_step_without_guard);
     }
 }
 
-/// Fences the step with what Slurm has marked as its own, ahead of the guard or in place of it.
+/// Fences the step with the devices that Slurm has marked as its own, ahead of the guard or in place of it.
 pub fn fence_step(plan: &Plan) -> Result<(), Refusal> {
-    let grant = step::grant(plan, &step::allocated(plan)?);
-    Ok(step::apply(&step::cgroup(&Hierarchy::find()?)?, grant.rules())?)
+    let (grant, engine) = (step::grant(plan, &step::allocated(plan, &Devices::current())?), step::engine());
+    engine.restrict_step(&step::cgroup(&engine)?, &step::FENCE, &grant)
 }
 
-/// Closes other GPUs' files to slurmstepd itself, which is what opens files for the job.
+/// Closes other jobs' GPU files to slurmstepd, since that is the process which opens files for the job.
 fn fence_slurmstepd(plan: &Plan) -> Result<(), Refusal> {
     let title = Process::of(std::process::id()).and_then(|own| own.title()).unwrap_or_default();
-    let (job, step) = cgroups::job_and_step_in(&title)
-        .ok_or_else(|| Refusal::Node(format!("cannot tell from its title, {title:?}, which step this is")))?;
+    let (job, step) = cgroups::job_and_step_in(&title).ok_or_else(|| {
+        Refusal::blaming_node(format!("cannot tell from its title, {title:?}, which step this is"))
+    })?;
     // The extern step opens no file for its job, and is not told of its GPUs.
     if step == "extern" {
         return Ok(());
     }
-    let grant = step::announced_grant(plan);
-    let hierarchy = Hierarchy::find()?;
-    let own = hierarchy.own_cgroup()?;
+    let (grant, engine) = (step::announced_grant(plan), step::engine());
+    let own = engine.kernel().cgroup_of(std::process::id())?;
     if own.version == Version::V2 {
-        // slurmstepd has a cgroup of its own below the step's. A filter on the step's would now lift the one
-        // that Slurm is about to put on the job.
-        step::cgroup(&hierarchy)?;
-        return Ok(fence::apply(&own, &grant.rules())?);
+        // slurmstepd has a cgroup of its own below the step's. A filter on the step's would now lift the one that
+        // Slurm is about to put on the job. The step's cgroup is looked up only to be sure that this is that place.
+        step::cgroup(&engine)?;
+        return engine.restrict_step(&own, &StepFence::default(), &grant);
     }
-    // slurmstepd enters the step's cgroup only after Slurm has restricted it.
-    let cgroup = cgroups::of_step(&hierarchy, job, step);
-    let cgroup =
-        cgroup.ok_or_else(|| Refusal::Node(format!("cannot find the cgroup of step {job}.{step}")))?;
-    Ok(step::apply(&cgroup, grant.rules())?)
+    // On cgroup v1, slurmstepd enters the step's cgroup only after Slurm has restricted it.
+    let cgroup = cgroups::of_step(&Hierarchy::find()?, job, step)
+        .ok_or_else(|| Refusal::blaming_node(format!("cannot find the cgroup of step {job}.{step}")))?;
+    engine.restrict_step(&cgroup, &step::FENCE, &grant)
 }
 
 /// Runs before each `fork` of a slurmstepd that lacks the guard, and fences the step at the first.
@@ -79,10 +82,10 @@ extern "C" fn fence_step_without_guard() {
 fn as_root(body: impl FnOnce() -> Result<(), Refusal>) -> Result<(), Refusal> {
     let set_effective_user = |user: Uid| {
         set_thread_res_uid(None, user, None)
-            .map_err(|error| Refusal::Node(format!("cannot change user: {error}")))
+            .map_err(|error| Refusal::blaming_node(format!("cannot change user: {error}")))
     };
     let before = geteuid();
     set_effective_user(Uid::ROOT)?;
-    let outcome = guarded(Err(Refusal::Node("internal error".to_owned())), body);
+    let outcome = guarded(Err(Refusal::blaming_node("internal error")), body);
     set_effective_user(before).and(outcome)
 }

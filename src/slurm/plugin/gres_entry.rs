@@ -5,16 +5,18 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
+use std::sync::Arc;
+
+use engine::discover::layout;
+use kernel::stored::{self, DecodeError};
 
 use super::abi::{self, Bits, Buffer, Environment, JobState, LoadContext, PrologState, SlurmList, StepState};
 use super::host::{self, HostError, Stock};
-use super::plan::{self, NOT_LOADED, Plan};
+use super::plan::{self, NOT_LOADED, NoPlan, Plan};
 use super::slurm_data::{Devices, PrologEnvironment, RecordList};
 use super::step::{self, Duty};
 use super::{early, node};
 use crate::ffi::guarded;
-use crate::os::stored::{self, DecodeError};
-use crate::os::tree::Tree;
 
 abi::assert_declared_types! {
     gres_p_node_config_load, gres_p_send_stepd, gres_p_recv_stepd, gres_p_get_devices,
@@ -33,9 +35,8 @@ enum ReceiveError {
     NothingSent,
     #[error("{0}; restart slurmd")]
     Unreadable(#[from] DecodeError),
-    /// slurmd has sent this text in place of a plan.
-    #[error("{0}")]
-    SlurmdHasNone(String),
+    #[error(transparent)]
+    SlurmdHasNone(#[from] NoPlan),
 }
 
 /// Runs `body` with the stock plugin. It returns `on_failure` if that cannot be loaded, or if `body` panics.
@@ -55,7 +56,7 @@ unsafe extern "C" fn gres_p_node_config_load(records: SlurmList, context: LoadCo
         let slurm = match host::internals() {
             Ok(slurm) => slurm,
             Err(error) => {
-                node::stand_back(error.to_string());
+                node::stand_back(error);
                 return stock_load();
             }
         };
@@ -80,7 +81,7 @@ unsafe extern "C" fn gres_p_node_config_load(records: SlurmList, context: LoadCo
             node::withdraw(&list);
         }
         Plan::set_current(
-            plan.ok_or_else(|| "slurmd could not find this node's GPUs; its log says why".into()),
+            plan.ok_or_else(|| NoPlan("slurmd could not find this node's GPUs; its log says why".to_owned())),
         );
     });
     abi::SUCCESS
@@ -93,7 +94,7 @@ unsafe extern "C" fn gres_p_send_stepd(buffer: Buffer) {
     with_stock((), |stock| unsafe {
         (stock.plugin.gres_p_send_stepd)(buffer);
         if let Ok(slurm) = host::internals() {
-            let encoded = stored::encode(plan::FORMAT, &Plan::current().as_deref()).unwrap_or_default();
+            let encoded = plan::FORMAT.encode(&Plan::current()).unwrap_or_default();
             slurm.pack(buffer, &encoded);
         }
     });
@@ -105,7 +106,7 @@ unsafe extern "C" fn gres_p_recv_stepd(buffer: Buffer) {
     // SAFETY: slurmstepd is reading this buffer.
     with_stock((), |stock| unsafe {
         (stock.plugin.gres_p_recv_stepd)(buffer);
-        Plan::set_current(receive_plan(buffer).map_err(|error| error.to_string()));
+        Plan::set_current(receive_plan(buffer).map_err(|error| NoPlan(error.to_string())));
     });
 }
 
@@ -118,9 +119,8 @@ unsafe fn receive_plan(buffer: Buffer) -> Result<Plan, ReceiveError> {
     let slurm = host::internals()?;
     // SAFETY: the caller promises such a buffer, and the bytes are decoded before this function returns.
     let packed = unsafe { slurm.unpack_if(buffer, stored::is_encoded) }.ok_or(ReceiveError::NothingSent)?;
-    let sent: Result<Plan, _> = stored::decode(plan::FORMAT, packed)?;
-    let mut plan = sent.map_err(ReceiveError::SlurmdHasNone)?;
-    plan.inventory.guard_against_changes(&Tree::live());
+    let mut plan = Arc::unwrap_or_clone(plan::FORMAT.decode(packed)??);
+    layout::guard_against_changes(&mut plan.inventory);
     Ok(plan)
 }
 
@@ -130,7 +130,8 @@ unsafe fn receive_plan(buffer: Buffer) -> Result<Plan, ReceiveError> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_get_devices() -> SlurmList {
     with_stock(null_mut(), |stock| {
-        if step::note_device_cgroup() {
+        let is_first_call = !std::mem::replace(&mut step::facts().has_device_cgroup, true);
+        if is_first_call {
             early::fence_before_files_are_opened();
         }
         // SAFETY: the function takes no arguments.
@@ -191,7 +192,7 @@ unsafe extern "C" fn gres_p_task_set_env(
     // SAFETY: the arguments are Slurm's own, and both bit strings are null or valid.
     with_stock((), |stock| unsafe {
         if let Ok(slurm) = host::internals() {
-            step::note_binding(task_binding(&slurm.indices_in(allocated), &slurm.indices_in(usable)));
+            step::facts().binding = task_binding(&slurm.indices_in(allocated), &slurm.indices_in(usable));
         }
         (stock.plugin.gres_p_task_set_env)(environment, allocated, count, usable, flags);
     });

@@ -1,8 +1,8 @@
-//! The Slurm plugin. One file plays two parts.
+//! The Slurm plugin. Slurm loads the one library in two roles.
 //!
-//! As `gres/gpu` it wraps the stock plugin: in slurmd it replaces slurm.conf's placeholders with a
-//! record per unit, and hands its [`plan::Plan`] to each slurmstepd. As a SPANK plugin in that
-//! slurmstepd it is the [`guard`], which fences each task before it runs, or only looks on for an [`audit`].
+//! As `gres/gpu` it wraps Slurm's stock plugin. In slurmd it replaces the GPU records from slurm.conf with one for
+//! each unit, and hands its [`plan::Plan`] to each slurmstepd. As a SPANK plugin in that slurmstepd it is the
+//! [`guard`], which has each task admitted before it runs, or only looks on for an [`audit`].
 
 #[allow(unsafe_code)]
 mod abi;
@@ -17,6 +17,7 @@ mod host;
 mod node;
 mod plan;
 mod refusal;
+mod request;
 #[allow(unsafe_code)]
 mod slurm_data;
 #[allow(unsafe_code)]

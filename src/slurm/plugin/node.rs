@@ -6,24 +6,52 @@
 //! nothing since it booted reports no GPUs, upon which the controller drains it for having too few.
 
 use std::collections::BTreeMap;
+use std::io;
+
+use engine::Engine;
+use engine::discover::may_have_gpus;
+use engine::discover::tree::Tree;
+use engine::node::Node;
+use kernel::files::device_exists;
+use model::config::DEFAULT_PATH;
+use model::inventory::{Gpu, Inventory, Outlook, UnitRef};
 
 use super::abi::Internals;
-use super::host;
+use super::host::{self, HostError};
 use super::plan::Plan;
-use super::refusal::NEEDS_DEVICE_CGROUP;
 use super::slurm_data::{Devices, RecordList, SlurmdProcessors};
-use crate::config::{self, Config};
-use crate::discover;
-use crate::inventory::{Gpu, Inventory, Outlook, UnitRef};
-use crate::ledger::release;
-use crate::node::{Caller, Node};
-use crate::os::tree::Tree;
-use crate::slurm::affinity;
-use crate::slurm::boot::{NOT_READY, WITHDRAWN};
+use super::step::NEEDS_DEVICE_CGROUP;
+use crate::machine::Machine;
 use crate::slurm::gres::{self, Agreement, Gres};
-use crate::slurm::numbering::{self, Numbering, Pin};
-use crate::slurm::records::{self, Files, Record};
+use crate::slurm::numbering::{self, BrokenPin, Numbering, Pin};
+use crate::slurm::records::{self, Files, NoGpuToShare, Record};
 use crate::slurm::registration::{Registration, Reported};
+use crate::slurm::{affinity, boot};
+
+const NOT_READY: &str = "this node is not ready for GPU jobs";
+
+/// Why the node's units cannot be reported to Slurm.
+#[derive(Debug, thiserror::Error)]
+enum ReportError {
+    #[error("slurm.conf has Gres={wanted}, but {}", faults.join("; "))]
+    Faulty { wanted: String, faults: Vec<String> },
+    #[error("slurm.conf has Gres={wanted}, but no GPU is on offer here")]
+    NoGpus { wanted: String },
+    #[error(
+        "slurm.conf has Gres={wanted}, but the hardware needs Gres={found}; change that only while no GPU job runs here"
+    )]
+    OtherGpus { wanted: String, found: String },
+    #[error("Slurm's checksums of the types {0} and {1} are equal; rename one in {DEFAULT_PATH}")]
+    TypesCollide(String, String),
+    #[error(transparent)]
+    Renumbered(#[from] BrokenPin),
+    #[error("a device file is missing, and no stand-in can be made: {0}")]
+    NoStandIn(io::Error),
+    #[error(transparent)]
+    Shares(#[from] NoGpuToShare),
+    #[error("Slurm's own GPU detection changed our records; remove AutoDetect from gres.conf")]
+    ChangedByAutoDetect,
+}
 
 /// The slurmd that is loading its configuration.
 struct Slurmd<'a, F> {
@@ -37,83 +65,97 @@ struct Slurmd<'a, F> {
 
 /// Finds the units, puts their records into `list`, and returns the plan for this slurmd's steps.
 pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl Fn()) -> Plan {
-    let config = Config::of_site();
-    if let Some(mistake) = &config.mistake {
+    let mut machine = Machine::for_library();
+    let config = machine.config.clone();
+    // Without a configuration the hardware is still described to Slurm, but the plan bars every GPU.
+    if let Some(mistake) = machine.config.node.mistake.take() {
         log::error!("{mistake}");
     }
-    // Without a configuration the hardware is still described to Slurm, but every GPU is barred below.
-    let mut node = Node::new(config.clone(), Caller::Scheduler);
-    node.config.mistake = None;
-    let (inventory, faults) = discover_all(&node);
-    release::sweep().unwrap_or_else(|error| log::error!("{error}"));
-    let pins = numbering::pins(&inventory);
+    let engine = &machine.engine;
+    let (inventory, faults) = discover_as_if_healthy(&machine.node());
+    engine.reconcile().unwrap_or_else(|error| log::error!("{error}"));
+    let entries = engine.ledger().entries();
+    entries.damaged.iter().for_each(|error| log::error!("{error}"));
+    let pins = numbering::pins(engine, &entries.readable, &inventory);
 
     let slurmd = Slurmd { slurm, list, configured: list.configured(), stock_load };
     (slurmd.stock_load)();
-    let of_stock = Devices::current().numbering;
+    let stock_numbering = Devices::current().numbering;
     let earlier =
-        Registration::load().and_then(|saved| saved.reported).filter(|earlier| slurmd.expects(earlier));
-    // A driver numbers the other GPUs anew when it loses one, which must not change Slurm's numbers.
-    let of_earlier =
-        earlier.as_ref().filter(|_| !faults.is_empty()).map(|earlier| Numbering::of(&earlier.units()));
-    let order = slurmd.order(&inventory, &faults, &pins, of_earlier.as_ref().unwrap_or(&of_stock));
+        Registration::load(engine).and_then(|saved| saved.reported).filter(|earlier| slurmd.expects(earlier));
+    // Slurm's numbers must stay as they were if a driver has lost a GPU and numbered the others anew, or if a damaged
+    // entry may hide a running step.
+    let must_keep_numbers = !faults.is_empty() || !entries.damaged.is_empty();
+    let earlier_numbering =
+        earlier.as_ref().filter(|_| must_keep_numbers).map(|earlier| Numbering::of(&earlier.units()));
+    let order =
+        slurmd.order(&inventory, faults, &pins, earlier_numbering.as_ref().unwrap_or(&stock_numbering));
 
-    let mut registration = if config.slurm.is_audit() && can_hand_back(&of_stock, &pins) {
-        log_audit(&order, &inventory, &of_stock);
+    let mut registration = if config.slurm.is_audit() && can_hand_back(&stock_numbering, &pins) {
+        log_audit(&order, &inventory, &stock_numbering);
         Registration { is_audit: true, ..Registration::default() }
     } else {
-        slurmd.take_over(&inventory, order, earlier, !of_stock.0.is_empty())
+        slurmd.take_over(&inventory, order, earlier, !stock_numbering.0.is_empty())
     };
-    if pins.is_empty() && registration.held_over.is_none() && !registration.is_audit {
-        missing_file(&inventory).inspect(|cause| log::warn!("{NOT_READY}{cause}"));
-    }
-    let plan = Plan::new(&inventory, &registration, &config, slurmd.configured.iter().any(Gres::is_shared));
-    if !inventory.is_empty() || registration.withdrawn.is_some() || registration.reported.is_some() {
+    let is_idle_and_current = pins.is_empty() && registration.held_over.is_none() && !registration.is_audit;
+    let missing = is_idle_and_current.then(|| missing_file(&inventory)).flatten();
+    missing.iter().for_each(|cause| log::warn!("{NOT_READY}: {cause}"));
+
+    let plan =
+        Plan::new(&inventory, &registration, &config.node, slurmd.configured.iter().any(Gres::is_shared));
+    if only_prints_gres() {
+        boot::report_verdict(registration.withdrawn.or(missing));
+    } else if !inventory.is_empty() || registration.withdrawn.is_some() || registration.reported.is_some() {
         registration.layout = plan.inventory.layout.clone();
         registration.gres = Some(slurmd.configured.iter().map(Gres::to_string).collect::<Vec<_>>().join(","));
-        register(registration);
+        registration.save(engine);
     }
     plan
 }
 
-/// Returns the node as if each GPU whose units are known were healthy, and the faults that this hides.
-fn discover_all(node: &Node) -> (Inventory, Vec<String>) {
+/// Discovers the node, and returns it as if each GPU whose units are known were healthy, with the faults that this
+/// hides.
+fn discover_as_if_healthy(node: &Node) -> (Inventory, Vec<String>) {
     let mut inventory = node.renew_snapshot();
     if inventory.gpus.iter().any(|gpu| gpu.units.is_empty() && gpu.outlook == Outlook::MayPass) {
-        // No answer is tried again before it is believed.
+        // A GPU that gives no answer is tried again before that is believed.
         inventory = node.renew_snapshot();
     }
     let faults = inventory.all_faults();
     inventory.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     faults.iter().for_each(|fault| log::error!("{fault}"));
-    inventory.gpus.iter_mut().for_each(Gpu::overlook_trouble);
+    inventory.gpus.iter_mut().for_each(Gpu::treat_as_healthy);
     (inventory, faults)
 }
 
+/// Names a device file that an offered unit needs and that `/dev` lacks, if there is one.
 fn missing_file(inventory: &Inventory) -> Option<String> {
     let offered = inventory.offered();
-    let file = offered.iter().flat_map(|held| &held.unit.files).find(|file| !file.exists())?;
+    let file = offered.iter().flat_map(|found| found.unit.files.iter()).find(|&file| !device_exists(file))?;
     Some(format!("{} is missing or has the wrong device number", file.path()))
 }
 
-/// On a series that we do not know the records stay as they are, and the guard refuses the steps.
-pub fn stand_back(reason: String) {
-    if discover::may_have_gpus() {
+/// Notes that this slurmd's structures must not be touched, as in a series that we do not know. Its records stay as
+/// they are, and the guard refuses its steps.
+pub fn stand_back(reason: &HostError) {
+    if may_have_gpus() {
         log::error!("{reason}");
-        register(Registration { withdrawn: Some(reason), ..Registration::default() });
+        if !only_prints_gres() {
+            Registration { withdrawn: Some(reason.to_string()), ..Registration::default() }
+                .save(&Engine::live());
+        }
     }
 }
 
-/// `slurmd -G` only prints, and the configuration that it reads may not be the running slurmd's.
-fn register(registration: Registration) {
+/// Whether this process is `slurmd -G`, which exits at once and may have another configuration than the running one.
+fn only_prints_gres() -> bool {
     let mut arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
-    if !arguments.any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains('G')) {
-        registration.save();
-    }
+    arguments.any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains('G'))
 }
 
-fn can_hand_back(of_stock: &Numbering, pins: &[Pin]) -> bool {
-    let Some(Pin { unit, index, job }) = of_stock.broken_pin(pins) else { return true };
+/// Whether stock Slurm can take charge without giving a running step's unit another number. If not, it logs why.
+fn can_hand_back(stock_numbering: &Numbering, pins: &[Pin]) -> bool {
+    let Some(Pin { unit, index, job }) = stock_numbering.broken_pin(pins) else { return true };
     log::error!(
         "audit mode is put off: job {job} holds {} as GPU {index}, and stock Slurm would not number it so; restart slurmd when such jobs have ended",
         unit.name
@@ -121,7 +163,8 @@ fn can_hand_back(of_stock: &Numbering, pins: &[Pin]) -> bool {
     false
 }
 
-fn log_audit(order: &Result<Vec<UnitRef>, String>, inventory: &Inventory, of_stock: &Numbering) {
+/// Logs what gpufence would offer if it were in charge, and the units that stock Slurm does not know.
+fn log_audit(order: &Result<Vec<UnitRef>, ReportError>, inventory: &Inventory, stock_numbering: &Numbering) {
     match order {
         Ok(units) if units.is_empty() => {}
         Ok(_) => log::info!(
@@ -130,8 +173,8 @@ fn log_audit(order: &Result<Vec<UnitRef>, String>, inventory: &Inventory, of_sto
         ),
         Err(reason) => log::warn!("audit: stock Slurm is in charge; gpufence would offer no GPUs: {reason}"),
     }
-    let unknown = inventory.units().filter(|held| of_stock.index_of(held.unit).is_none());
-    let unknown: Vec<_> = unknown.map(|held| held.unit.name.as_str()).collect();
+    let unknown = inventory.units().filter(|found| stock_numbering.index_of(found.unit).is_none());
+    let unknown: Vec<_> = unknown.map(|found| found.unit.name.as_str()).collect();
     if !unknown.is_empty() {
         log::warn!(
             "audit: stock Slurm does not know {}, which every job can therefore open",
@@ -140,12 +183,13 @@ fn log_audit(order: &Result<Vec<UnitRef>, String>, inventory: &Inventory, of_sto
     }
 }
 
+/// Removes the records of all GPUs from `list`, and those of the shards and MPS shares that divide them.
 pub fn withdraw(list: &RecordList) {
     list.remove(|gres| gres.name == "gpu" || gres::SHARED.contains(&gres.name.as_str()));
 }
 
 impl<F: Fn()> Slurmd<'_, F> {
-    /// Whether slurm.conf still has the count and types that were reported before.
+    /// Whether slurm.conf still has the count and types that an earlier slurmd reported.
     fn expects(&self, earlier: &Reported) -> bool {
         matches!(gres::compare(&self.configured, &earlier.inventory), Agreement::Exact | Agreement::Untyped)
     }
@@ -154,10 +198,10 @@ impl<F: Fn()> Slurmd<'_, F> {
     fn order<'a>(
         &self,
         inventory: &'a Inventory,
-        faults: &[String],
+        faults: Vec<String>,
         pins: &[Pin],
         preferred: &Numbering,
-    ) -> Result<Vec<UnitRef<'a>>, String> {
+    ) -> Result<Vec<UnitRef<'a>>, ReportError> {
         let found = gres::value(inventory);
         match gres::compare(&self.configured, inventory) {
             Agreement::Exact => {}
@@ -168,70 +212,63 @@ impl<F: Fn()> Slurmd<'_, F> {
                 }
                 return Ok(Vec::new());
             }
-            // What was found is then no line to recommend.
+            // While a fault hides some units, what was found is no line to recommend.
             Agreement::Differs(wanted) if !inventory.all_faults().is_empty() => {
-                return Err(format!("slurm.conf has Gres={wanted}, but {}", faults.join("; ")));
+                return Err(ReportError::Faulty { wanted, faults });
             }
-            Agreement::Differs(wanted) if found.is_empty() => {
-                return Err(format!("slurm.conf has Gres={wanted}, but no GPU is on offer here"));
-            }
-            Agreement::Differs(wanted) => {
-                return Err(format!(
-                    "slurm.conf has Gres={wanted}, but the hardware needs Gres={found}; change that only while no GPU job runs here"
-                ));
-            }
+            Agreement::Differs(wanted) if found.is_empty() => return Err(ReportError::NoGpus { wanted }),
+            Agreement::Differs(wanted) => return Err(ReportError::OtherGpus { wanted, found }),
         }
         self.require_distinct_types(inventory)?;
-        numbering::arrange(inventory.offered(), pins, preferred)
+        Ok(numbering::arrange(inventory.offered(), pins, preferred)?)
     }
 
-    fn require_distinct_types(&self, inventory: &Inventory) -> Result<(), String> {
+    /// Fails if two of the node's types have the same checksum, by which Slurm tells types apart.
+    fn require_distinct_types(&self, inventory: &Inventory) -> Result<(), ReportError> {
         let mut types_by_id = BTreeMap::new();
         for name in inventory.counts().into_keys() {
             if let Some(other) = types_by_id.insert(self.slurm.id_of(name), name) {
-                let file = config::DEFAULT_PATH;
-                return Err(format!(
-                    "Slurm's checksums of the types {other} and {name} are equal; rename one in {file}"
-                ));
+                return Err(ReportError::TypesCollide(other.to_owned(), name.to_owned()));
             }
         }
         Ok(())
     }
 
-    /// Replaces Slurm's records by the best that there is, and says what came of it.
+    /// Reports the units in `order` to Slurm, and returns what came of it. If there is no such order, it reports the
+    /// `earlier` units, or else leaves the records of gres.conf, or else reports no GPU.
     fn take_over(
         &self,
         inventory: &Inventory,
-        order: Result<Vec<UnitRef>, String>,
+        order: Result<Vec<UnitRef>, ReportError>,
         earlier: Option<Reported>,
         has_stock_records: bool,
     ) -> Registration {
-        let has_gpus = self.configured.iter().any(Gres::is_gpu);
-        let withdrawn =
-            (has_gpus && !self.slurm.constrains_devices()).then(|| NEEDS_DEVICE_CGROUP.to_owned());
         let (reported, held_over) = match (order, earlier) {
             (Ok(units), _) => {
-                let order = units.iter().map(|held| held.unit.name.clone()).collect();
+                let order = units.iter().map(|found| found.unit.name.clone()).collect();
                 (Reported { inventory: inventory.clone(), order }, None)
             }
             (Err(reason), Some(earlier)) => {
                 log::error!(
                     "this node goes on reporting its earlier GPUs, for the jobs that hold them: {reason}"
                 );
-                (earlier, Some(reason))
+                (earlier, Some(reason.to_string()))
             }
             // Jobs from before the installation may hold the GPUs that gres.conf describes.
             (Err(reason), None) if has_stock_records => {
-                log::error!("{NOT_READY}{reason}");
-                return Registration { withdrawn: Some(reason), ..Registration::default() };
+                log::error!("{NOT_READY}: {reason}");
+                return Registration { withdrawn: Some(reason.to_string()), ..Registration::default() };
             }
-            (Err(reason), None) => return self.report_nothing(reason),
+            (Err(reason), None) => return self.report_nothing(&reason),
         };
         if let Err(reason) = self.report(&reported.units()) {
-            return self.report_nothing(reason);
+            return self.report_nothing(&reason);
         }
+        let has_gpus = self.configured.iter().any(Gres::is_gpu);
+        let withdrawn =
+            (has_gpus && !self.slurm.constrains_devices()).then(|| NEEDS_DEVICE_CGROUP.to_owned());
         match &withdrawn {
-            Some(reason) => log::error!("{NOT_READY}{reason}"),
+            Some(reason) => log::error!("{NOT_READY}: {reason}"),
             None if has_gpus && held_over.is_none() => {
                 log::info!("this node offers Gres={}", gres::value(inventory))
             }
@@ -245,7 +282,8 @@ impl<F: Fn()> Slurmd<'_, F> {
         }
     }
 
-    fn report(&self, units: &[UnitRef]) -> Result<(), String> {
+    /// Replaces Slurm's GPU records with one for each of `units`, and checks that Slurm numbers them in that order.
+    fn report(&self, units: &[UnitRef]) -> Result<(), ReportError> {
         let processors = SlurmdProcessors::find(self.slurm);
         let sockets = processors.and_then(|processors| affinity::sockets(&Tree::live(), &processors, units));
         // The shard and MPS plugins know a GPU by the name of its one file.
@@ -253,21 +291,15 @@ impl<F: Fn()> Slurmd<'_, F> {
             host::release().keeps_several_files_together() && !self.configured.iter().any(Gres::is_shared);
         let files = if takes_all_files { Files::All } else { Files::Own };
         let mut gpus = records::records(units, sockets.as_ref(), files, &self.configured);
-        records::stand_in_for_missing_files(&mut gpus, units)
-            .map_err(|error| format!("a device file is missing, and no stand-in can be made: {error}"))?;
-        let shares = if gpus.is_empty() {
-            Vec::new()
-        } else {
-            records::typed_shares(&self.configured, &gpus).map_err(|error| error.to_string())?
-        };
+        records::stand_in_for_missing_files(&mut gpus, units).map_err(ReportError::NoStandIn)?;
+        let shares =
+            if gpus.is_empty() { Vec::new() } else { records::typed_shares(&self.configured, &gpus)? };
 
         self.set_gpus(&records::disguised(&gpus));
         (self.stock_load)();
         let numbering = Devices::current().numbering;
-        if !units.iter().zip(0..).all(|(held, index)| numbering.index_of(held.unit) == Some(index)) {
-            return Err(
-                "Slurm's own GPU detection changed our records; remove AutoDetect from gres.conf".to_owned()
-            );
+        if !units.iter().zip(0..).all(|(found, index)| numbering.index_of(found.unit) == Some(index)) {
+            return Err(ReportError::ChangedByAutoDetect);
         }
         self.set_gpus(&gpus);
         self.list.remove(records::is_typed_share_without_files);
@@ -275,15 +307,17 @@ impl<F: Fn()> Slurmd<'_, F> {
         Ok(())
     }
 
+    /// Replaces all GPU records in Slurm's list with `records`.
     fn set_gpus(&self, records: &[Record]) {
         self.list.remove(|gres| gres.name == "gpu");
         records.iter().for_each(|record| self.list.append(record));
     }
 
-    fn report_nothing(&self, reason: String) -> Registration {
-        log::error!("{WITHDRAWN}{reason}");
+    /// Has slurmd report no GPU at all, and logs `reason`.
+    fn report_nothing(&self, reason: &ReportError) -> Registration {
+        log::error!("this node offers no GPUs: {reason}");
         withdraw(self.list);
         (self.stock_load)();
-        Registration { withdrawn: Some(reason), ..Registration::default() }
+        Registration { withdrawn: Some(reason.to_string()), ..Registration::default() }
     }
 }

@@ -1,51 +1,66 @@
-//! What slurmd found, as it hands it to each slurmstepd.
+//! The plan: what slurmd has found out about the node, as it hands that to each slurmstepd.
 //!
-//! It travels with Slurm's own device list rather than through the snapshot, so the two always
-//! describe the same moment.
+//! It travels with Slurm's own device list and not through the snapshot, so that the two always describe the same
+//! moment.
 
 use std::sync::{Arc, Mutex};
 
+use engine::Engine;
+use kernel::stored::Format;
+use model::config::{NodeConfig, NvidiaNaming};
+use model::grant::{Grant, Variable};
+use model::inventory::{Inventory, PciAddress, WITHHELD};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, NvidiaNaming};
+use crate::config::Config;
 use crate::ffi;
-use crate::grant::{Grant, Variable};
-use crate::inventory::{Inventory, PciAddress};
 use crate::slurm::numbering::Numbering;
 use crate::slurm::registration::Registration;
 
-/// The version of the form in which a plan travels. A slurmd that was not restarted after an upgrade sends its own.
-pub const FORMAT: u32 = 1;
+/// The form in which a plan travels. A slurmd that was not restarted after an upgrade sends its own version.
+pub const FORMAT: Format<Result<Arc<Plan>, NoPlan>> = Format::new(1);
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+/// All that a slurmstepd needs to know about the node in order to fence its step.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Plan {
-    /// The units that Slurm was told of are those on offer here, whether or not they are healthy.
+    /// The node. Its offered units are those that Slurm was told of, whether or not they are healthy.
     pub inventory: Inventory,
     pub naming: NvidiaNaming,
-    /// Why no new job may have a GPU, by a fault of the node.
+    /// The fault of the node for which no new job may have a GPU, if there is one.
     pub withdrawn: Option<String>,
     /// Whether stock Slurm is in charge.
     #[serde(default)]
     pub is_audit: bool,
-    /// The GPUs that the configuration keeps from new jobs although Slurm counts them, each with the reason.
+    /// The GPUs that the configuration kept from new jobs when slurmd started, although Slurm counts them.
     #[serde(default)]
-    pub barred: Vec<(PciAddress, String)>,
+    barred_gpus: Vec<PciAddress>,
     /// Whether it is certain that no job has a shard or MPS share, which gres/gpu would not be told of.
     #[serde(default)]
     pub has_no_shares: bool,
 }
 
+/// Why a process has no plan. It is plain text, since slurmd sends it to slurmstepd in place of the plan.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{0}")]
+pub struct NoPlan(pub String);
+
+/// What is wrong when Slurm has never given this process a plan.
 pub const NOT_LOADED: &str = "slurmd has not loaded gpufence as gres/gpu; restart it, and see `gpufence config slurm` for GresTypes and PluginDir";
 
-static CURRENT: Mutex<Option<Result<Arc<Plan>, String>>> = Mutex::new(None);
+static CURRENT: Mutex<Option<Result<Arc<Plan>, NoPlan>>> = Mutex::new(None);
 
 impl Plan {
-    /// `found` is the node as this slurmd has found it, which need not be what it has reported.
-    pub fn new(found: &Inventory, registration: &Registration, config: &Config, has_shares: bool) -> Self {
+    /// Makes the plan of a slurmd. `found` is the node as it was discovered, which need not be what was reported.
+    pub fn new(
+        found: &Inventory,
+        registration: &Registration,
+        config: &NodeConfig,
+        has_shares: bool,
+    ) -> Self {
         let inventory = registration.reported.as_ref().map_or(found, |reported| &reported.inventory).clone();
-        let offered = inventory.gpus.iter().filter(|gpu| gpu.is_offered());
+        let counted = inventory.gpus.iter().filter(|gpu| gpu.is_offered()).map(|gpu| gpu.pci);
         Self {
-            barred: offered.filter_map(|gpu| Some((gpu.pci, why_barred(gpu.pci, found, config)?))).collect(),
+            barred_gpus: counted.filter(|&gpu| why_barred(gpu, found, config).is_some()).collect(),
             inventory,
             naming: config.nvidia.visible_devices,
             withdrawn: registration.withdrawn.clone(),
@@ -54,27 +69,32 @@ impl Plan {
         }
     }
 
-    /// Says why a new job may not have `gpu`. A bar ends with its cause, without a restart of slurmd.
-    pub fn bar_on(&self, gpu: PciAddress) -> Option<String> {
-        self.barred.iter().find(|(barred, _)| *barred == gpu)?;
-        let (config, mut node) = (Config::of_site(), self.inventory.clone());
+    /// Says why the configuration keeps a GPU that Slurm counts from new jobs, if it does. The configuration is read
+    /// anew, so that a bar ends with its cause and needs no restart of slurmd.
+    pub fn bar_on(&self, gpu: PciAddress, engine: &Engine) -> Option<String> {
+        if !self.barred_gpus.contains(&gpu) {
+            return None;
+        }
+        let (config, mut node) = (Config::of_site(engine).node, self.inventory.clone());
         config.apply_to(&mut node);
         why_barred(gpu, &node, &config)
     }
 
-    /// This process's plan, or why it has none.
-    pub fn current() -> Result<Arc<Self>, String> {
-        ffi::lock(&CURRENT).clone().unwrap_or_else(|| Err(NOT_LOADED.to_owned()))
+    /// Returns this process's plan, or why it has none.
+    pub fn current() -> Result<Arc<Self>, NoPlan> {
+        ffi::lock(&CURRENT).clone().unwrap_or_else(|| Err(NoPlan(NOT_LOADED.to_owned())))
     }
 
-    pub fn set_current(plan: Result<Self, String>) {
+    /// Replaces this process's plan.
+    pub fn set_current(plan: Result<Self, NoPlan>) {
         *ffi::lock(&CURRENT) = Some(plan.map(Arc::new));
     }
 
-    /// For a Prolog or Epilog, which can open every unit. `indices` are Slurm's, such as `0,3`.
+    /// Returns the variables that point a Prolog or Epilog, which can open every unit, at the job's units. `indices`
+    /// are Slurm's numbers for those, such as `0,3`. It is `None` if one of them names no unit.
     pub fn node_wide_variables(&self, indices: &str, numbering: &Numbering) -> Option<Vec<Variable>> {
         let with_index =
-            |index| self.inventory.units().find(|held| numbering.index_of(held.unit) == Some(index));
+            |index| self.inventory.units().find(|found| numbering.index_of(found.unit) == Some(index));
         let held = indices.split(',').map(|index| with_index(index.parse().ok()?));
         let held = Grant::new(&self.inventory, held.collect::<Option<Vec<_>>>()?);
         let mut variables = Grant::of_all(&self.inventory).variables(&held, self.naming);
@@ -83,16 +103,17 @@ impl Plan {
     }
 }
 
-fn why_barred(pci: PciAddress, node: &Inventory, config: &Config) -> Option<String> {
+/// Says why `config`, which has been applied to `node`, keeps the GPU at `pci` from new jobs, if it does.
+fn why_barred(pci: PciAddress, node: &Inventory, config: &NodeConfig) -> Option<String> {
     let is_withheld = node.gpus.iter().any(|gpu| gpu.pci == pci && gpu.withheld);
     let mistake = config.mistake.as_ref().filter(|_| config.is_unknown());
-    mistake.map(ToString::to_string).or(is_withheld.then(|| "the configuration withholds it".to_owned()))
+    mistake.map(ToString::to_string).or(is_withheld.then(|| WITHHELD.to_owned()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inventory::examples::mixed_node;
+    use model::examples::mixed_node;
 
     #[test]
     fn a_prolog_counts_the_gpus_that_slurm_is_not_told_of() {

@@ -1,102 +1,132 @@
-//! Why a step may not run, and what follows for the node and the job.
+//! In slurmstepd: turns the engine's refusal into a drain, a requeue and the status that the hook returns.
 
-use std::process::{Command, Stdio};
+use std::io;
+use std::process::{Command, Output, Stdio};
 
-use rustix::io::Errno;
+use engine::admission::Progress;
+use engine::node::outage::{Outage, PREFIX};
+use engine::{Blame, GpuProblem, Refusal};
 
-use crate::discover::Mishap;
-use crate::fence::FenceError;
+use super::spank::Context;
+use super::{guard, host, request, step};
 use crate::ffi;
-use crate::os::tree::ReadError;
-use crate::slurm::controller::{self, CONF_VARIABLE, Drain, NODE_VARIABLE};
+use crate::slurm::controller::{self, CONF_VARIABLE, NODE_VARIABLE};
+use crate::slurm::release::Release;
 
-pub const NEEDS_DEVICE_CGROUP: &str = "jobs cannot be fenced without task/cgroup in slurm.conf's TaskPlugin and ConstrainDevices=yes in cgroup.conf";
-/// What a job's own limits or its end can make a system call fail with.
-const ERRORS_OF_A_JOB: [Errno; 7] =
-    [Errno::NOMEM, Errno::AGAIN, Errno::MFILE, Errno::NOENT, Errno::NODEV, Errno::SRCH, Errno::BUSY];
+/// How often a job is requeued for a refusal that it may cause itself. It would otherwise go round for ever.
+const MAX_RESTARTS: u32 = 3;
 
-/// The cause of a refusal, by who is to blame.
-#[derive(Debug, thiserror::Error)]
-pub enum Refusal {
-    /// The job can have caused it. If the node has, the health check finds that out.
-    #[error("{0}")]
-    Job(String),
-    /// The configuration keeps a GPU from new jobs, which is no fault of the job or of the hardware.
-    #[error("{0}")]
-    Barred(String),
-    /// The next job would fare no better, until the fault has passed or been mended.
-    #[error("{0}")]
-    Node(String),
-    /// One of the job's GPUs has failed.
-    #[error("{0}")]
-    Damaged(String),
+/// Who stops a step that has been refused.
+#[derive(Debug, PartialEq)]
+pub enum StoppedBy {
+    /// The hook fails, upon which Slurm ends the step and drains the node.
+    Slurm,
+    /// The hook succeeds. Each task then finds that it was not admitted, and fails.
+    ItsTasks,
 }
 
-impl Refusal {
-    /// How the node is to be drained, if at all.
-    pub fn drain(&self) -> Option<Drain> {
-        match self {
-            Self::Job(_) | Self::Barred(_) => None,
-            Self::Node(_) => Some(Drain::UntilItPasses),
-            Self::Damaged(_) => Some(Drain::UntilResumed),
+/// Logs why the step is refused, which also reaches the job's standard error, and returns that text.
+pub fn log(context: &Context, refusal: &Refusal) -> String {
+    let cause = match refusal.blame {
+        Blame::Gpu(GpuProblem::Changed) => {
+            format!("{refusal}; restart slurmd, whose log will give the right Gres= line")
         }
+        _ => refusal.to_string(),
+    };
+    log::error!("step {} is refused: {cause}", context.step_name());
+    cause
+}
+
+/// Logs a refusal, closes the step's GPUs, drains the node if it has a fault, and requeues a job that has not begun.
+pub fn carry_out(context: &Context, refusal: &Refusal) -> StoppedBy {
+    let cause = log(context, refusal);
+    // Other tasks of an admitted step may be running. The extern step has none, and Slurm may keep it.
+    let must_close = context.is_extern_step() || !step::FENCE.is_admitted();
+    let is_closed = must_close && guard::close_all_gpus().is_ok();
+
+    let outage = Outage::for_refusal(refusal.blame);
+    let requeue = should_requeue(refusal.blame, request::progress(context), context.restart_count());
+    let is_first_refusal = !std::mem::replace(&mut step::facts().was_refused, true);
+    let is_requeued =
+        is_first_refusal && tell_controller(&cause, outage, requeue.then(|| context.job_and_step().0));
+
+    let is_left_open = context.is_extern_step() && !is_closed;
+    who_stops(outage.is_some() || is_left_open, is_requeued, host::release())
+}
+
+/// Whether a refused job, which has been requeued `restarts` times before, goes back to the queue.
+fn should_requeue(blame: Blame, progress: Progress, restarts: u32) -> bool {
+    let may_be_its_own_doing = matches!(blame, Blame::Job | Blame::NotYetKnown);
+    progress == Progress::New && !(may_be_its_own_doing && restarts >= MAX_RESTARTS)
+}
+
+/// Decides who stops a refused step. Slurm may do so only if the node `may_drain`, since it drains the node then.
+fn who_stops(may_drain: bool, is_requeued: bool, release: Release) -> StoppedBy {
+    // Before 23.11, a job that Slurm stops here and that is not requeued counts as completed.
+    if may_drain && (is_requeued || release.reports_a_refusal_as_failure()) {
+        StoppedBy::Slurm
+    } else {
+        StoppedBy::ItsTasks
     }
 }
 
-impl From<FenceError> for Refusal {
-    fn from(error: FenceError) -> Self {
-        let may_be_the_jobs = match &error {
-            FenceError::Frozen(_) | FenceError::NoAnswer(_) | FenceError::Ended(_) => true,
-            FenceError::Kernel { cause, .. } => {
-                Errno::from_io_error(cause).is_some_and(|number| ERRORS_OF_A_JOB.contains(&number))
-            }
-            _ => false,
-        };
-        if may_be_the_jobs { Self::Job(error.to_string()) } else { Self::Node(error.to_string()) }
-    }
-}
-
-impl From<ReadError> for Refusal {
-    fn from(error: ReadError) -> Self {
-        Self::Node(error.to_string())
-    }
-}
-
-impl From<Mishap> for Refusal {
-    fn from(mishap: Mishap) -> Self {
-        match mishap {
-            Mishap::Lost(_) => Self::Damaged(mishap.to_string()),
-            Mishap::Changed(_) => {
-                Self::Node(format!("{mishap}; restart slurmd, whose log will give the right Gres= line"))
-            }
-        }
-    }
-}
-
-/// Drains the node before the step ends, so that it is given no other job, and requeues `job`. Tells whether
-/// there was a job, and it went back into the queue.
-pub fn tell_controller(cause: &str, drain: Option<Drain>, job: Option<u32>) -> bool {
-    if drain.is_none() && job.is_none() {
+/// Drains the node for `cause` if there is an `outage`, and requeues `job` if one is given. Returns whether the job
+/// went back into the queue.
+///
+/// It waits for both, so that the node is given no other job when this step ends.
+pub fn tell_controller(cause: &str, outage: Option<Outage>, job: Option<u32>) -> bool {
+    if outage.is_none() && job.is_none() {
         return false;
     }
-    let ask = || {
-        // These are slurmstepd's own variables, not the job's.
-        let kept = [NODE_VARIABLE, CONF_VARIABLE].map(|name| Some((name, std::env::var_os(name)?)));
-        let mut command = Command::new(ffi::own_command()?);
-        command.env_clear().envs(kept.into_iter().flatten()).current_dir("/").stdin(Stdio::null());
-        command
-            .arg(controller::SUBCOMMAND)
-            .args(drain.map(|drain| format!("--drain={}", drain.name())))
-            .args(job.map(|job| format!("--requeue={job}")))
-            .args(["--", cause]);
-        // The command gives each of its calls to Slurm a timeout.
-        command.output().map_err(|error| format!("cannot run gpufence to tell the controller: {error}"))
+    let output = run_drain_command(cause, outage, job);
+    let Ok(output) =
+        output.inspect_err(|error| log::error!("cannot run gpufence to tell the controller: {error}"))
+    else {
+        return false;
     };
-    let output = ask().inspect_err(|error| log::error!("{error}"));
-    output.is_ok_and(|output| {
-        String::from_utf8_lossy(&output.stderr)
-            .lines()
-            .for_each(|line| log::warn!("{}", line.trim_start_matches("gpufence: ")));
-        job.is_some() && output.status.success()
-    })
+    for line in String::from_utf8_lossy(&output.stderr).lines() {
+        log::warn!("{}", line.trim_start_matches(PREFIX));
+    }
+    job.is_some() && output.status.success()
+}
+
+/// Runs `gpufence slurm-drain` and waits for it. That command gives each of its calls to Slurm a timeout.
+fn run_drain_command(cause: &str, outage: Option<Outage>, job: Option<u32>) -> io::Result<Output> {
+    // These are slurmstepd's own variables, not the job's.
+    let kept = [NODE_VARIABLE, CONF_VARIABLE].map(|name| Some((name, std::env::var_os(name)?)));
+    let mut command = Command::new(ffi::own_command().map_err(io::Error::other)?);
+    command.env_clear().envs(kept.into_iter().flatten()).current_dir("/").stdin(Stdio::null());
+    command.arg(controller::SUBCOMMAND).args(outage.map(|outage| match outage {
+        Outage::UntilItPasses => "--drain=until-it-passes",
+        Outage::UntilResumed => "--drain=until-resumed",
+    }));
+    command.args(job.map(|job| format!("--requeue={job}"))).args(["--", cause]).output()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_is_requeued_without_limit_only_for_what_it_cannot_have_caused() {
+        let requeues = |blame| [2, 3, 99].map(|restarts| should_requeue(blame, Progress::New, restarts));
+        assert_eq!([Blame::Job, Blame::NotYetKnown].map(requeues), [[true, false, false]; 2]);
+        assert_eq!([Blame::Node, Blame::Gpu(GpuProblem::Reserved)].map(requeues), [[true; 3]; 2]);
+    }
+
+    #[test]
+    fn a_job_that_has_begun_is_never_requeued() {
+        for progress in [Progress::CannotBeRequeued, Progress::Underway] {
+            assert!(!should_requeue(Blame::Node, progress, 0));
+        }
+    }
+
+    #[test]
+    fn slurm_stops_a_step_only_where_that_neither_drains_a_sound_node_nor_completes_the_job() {
+        let (old, new) = (Release::new(23, 2, 8), Release::new(23, 11, 0));
+        assert_eq!(who_stops(false, true, new), StoppedBy::ItsTasks);
+        assert_eq!(who_stops(true, false, old), StoppedBy::ItsTasks);
+        assert_eq!(who_stops(true, true, old), StoppedBy::Slurm);
+        assert_eq!(who_stops(true, false, new), StoppedBy::Slurm);
+    }
 }

@@ -8,11 +8,12 @@ use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
+use model::grant::Variable;
+use model::inventory::{DeviceNumber, Vendor};
+
 use super::abi::{self, BufferStart, CpuFunctions, Found, GresDeviceStart, GresRecord, Internals};
 use super::host::{self, c_string};
 use crate::ffi::api::copy_of;
-use crate::grant::Variable;
-use crate::inventory::{DeviceNumber, Vendor};
 use crate::slurm::affinity::Processors;
 use crate::slurm::gres::Gres;
 use crate::slurm::numbering::Numbering;

@@ -2,10 +2,11 @@
 
 use std::ffi::{CStr, c_int};
 
+use engine::Refusal;
+use model::grant::Variable;
+
 use super::abi::{self, Spank, SpankFunctions, SpankItem};
 use super::host::c_string;
-use super::refusal::Refusal;
-use crate::grant::Variable;
 
 /// The step or task that a SPANK hook is called for. It must not be kept after the hook has returned.
 pub struct Context {
@@ -32,7 +33,7 @@ impl Context {
 
     /// Asks Slurm for a number that the step cannot run without, and blames the node if there is none.
     fn required_item(&self, item: SpankItem) -> Result<u32, Refusal> {
-        self.item(item).ok_or_else(|| Refusal::Node(format!("Slurm does not give SPANK item {item}")))
+        self.item(item).ok_or_else(|| Refusal::blaming_node(format!("Slurm does not give SPANK item {item}")))
     }
 
     /// Returns how many tasks the step has on this node.
@@ -100,7 +101,11 @@ impl Context {
                 None => (self.functions.spank_unsetenv)(self.handle, c_name.as_ptr()),
             }
         };
-        if status == abi::SPANK_SUCCESS { Ok(()) } else { Err(Refusal::Job(format!("cannot set {name}"))) }
+        if status == abi::SPANK_SUCCESS {
+            Ok(())
+        } else {
+            Err(Refusal::blaming_job(format!("cannot set {name}")))
+        }
     }
 
     /// Returns the value of a variable in the task's environment. `None` means that it is unset, or that it

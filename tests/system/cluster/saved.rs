@@ -1,7 +1,7 @@
 //! On saved output, as commands really print it and as people save it.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::json;
@@ -27,7 +27,7 @@ pub const TESTS: &[Named<fn()>] = named![
 const TICKET: [&str; 4] = ["pbsnodes-av.json", "qstat-f.as-user.json", "qstat-Qf.json", "qstat-Bf.json"];
 
 fn sample(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/scheduler_output").join(name)
+    testbed::supplies::project().join("tests/scheduler_output").join(name)
 }
 
 fn run(command: &[&str], files: impl IntoIterator<Item = PathBuf>) -> Output {

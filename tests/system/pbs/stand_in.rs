@@ -15,6 +15,7 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     a_stranger_who_gets_the_tasks_id_is_left_alone,
     another_jobs_grant_rebuilds_a_lost_entry_whole,
     a_typo_takes_no_host_offline,
+    the_library_runs_no_command_that_a_user_can_change,
     the_denial_is_proved_where_modes_alone_would_close_the_files,
 ];
 pub const ON_V2: &[Named<fn(&Site)>] = named![a_filter_on_the_jobs_own_cgroup_is_never_lifted];
@@ -228,6 +229,18 @@ fn a_filter_on_the_jobs_own_cgroup_is_never_lifted(site: &Site) {
             assert_contains(result(&output)["rejected"].as_str().unwrap(), "allows no other beside it");
         }
     }
+}
+
+fn the_library_runs_no_command_that_a_user_can_change(site: &Site) {
+    let machine = site.machine(&nodes::four_k80());
+    machine.write("/run/planted", "#!/bin/sh\ntouch /run/it-ran\n");
+    machine.ok("chmod 755 /run/planted; chown nobody /run/planted; mount --bind /run/planted /opt/gpufence/bin/gpufence");
+    assert_contains(
+        &in_mom(&machine, "cat /run/gpufence/inventory.json"),
+        "bin/gpufence belongs to user 65534",
+    );
+    machine.ok("[[ ! -e /run/it-ran ]]; chown root /run/planted");
+    in_mom(&machine, "[[ -e /run/it-ran ]]");
 }
 
 fn a_c_program_gets_the_inventory_and_a_fence(site: &Site) {

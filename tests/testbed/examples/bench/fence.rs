@@ -4,9 +4,9 @@ use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
-use gpufence::fence::{self, Cgroup, Version};
-use gpufence::grant::Rules;
-use gpufence::inventory::GuardedMajor;
+use kernel::fence::{self, Cgroup, Version};
+use model::grant::Rules;
+use model::inventory::GuardedMajor;
 use testbed::machine::{Cgroups, Machine, Platform};
 use testbed::nodes;
 use testbed::supplies::Root;

@@ -1,0 +1,135 @@
+//! Parses LSF's configuration files. A table in them is `Begin NAME`, a row of headings, the rows, and
+//! `End NAME`.
+
+use std::io;
+use std::path::Path;
+
+use kernel::files::ReadError;
+
+use crate::text::lines::{self, Place};
+
+/// The most files that we read for one configuration file, counting all that it includes.
+const MAX_FILES: usize = 256;
+
+/// The lines of a configuration file without comments, each with its place.
+pub type Lines = Vec<(Place, String)>;
+
+/// One `Begin NAME` ... `End NAME` block of a configuration file.
+pub struct Section<'a> {
+    /// The lines between `Begin` and `End`. In a table, the first of them holds the headings.
+    pub body: &'a [(Place, String)],
+    /// The `End` line. A fix adds a row by replacing this line with the row and the line itself.
+    pub end: &'a (Place, String),
+}
+
+/// How much has been read so far for one configuration file. The limits on it end a loop of includes.
+#[derive(Default)]
+struct ReadTotals {
+    files: usize,
+    bytes: u64,
+}
+
+/// Reads a configuration file, with each `#INCLUDE "FILE"` replaced by the included file's lines.
+pub fn read(path: &Path) -> Result<Lines, ReadError> {
+    let mut lines = Lines::new();
+    read_into(path, &mut lines, &mut ReadTotals::default())?;
+    Ok(lines)
+}
+
+/// Adds the lines of the file at `path` to `all`, following its `#INCLUDE` lines.
+fn read_into(path: &Path, all: &mut Lines, totals: &mut ReadTotals) -> Result<(), ReadError> {
+    let text = lines::text(path)?;
+    totals.files += 1;
+    totals.bytes += text.len() as u64;
+    if totals.files > MAX_FILES || totals.bytes > lines::MAX_BYTES {
+        let cause = io::Error::other(format!(
+            "#INCLUDE goes past the limit of {MAX_FILES} files or {} MiB",
+            lines::MAX_BYTES >> 20
+        ));
+        return Err(ReadError { path: path.to_owned(), cause });
+    }
+    // Take the `#` off each `#INCLUDE`, or the line would be dropped as a comment.
+    let uncommented = text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .map(|line| line.strip_prefix('#').filter(|rest| included_file(rest).is_some()).unwrap_or(line));
+    for (place, line) in lines::logical(path, &uncommented.collect::<Vec<_>>().join("\n")) {
+        match included_file(&line) {
+            Some(name) => read_into(&path.with_file_name("").join(name), all, totals)?,
+            None => all.push((place, line)),
+        }
+    }
+    Ok(())
+}
+
+/// Returns `FILE` if the line is `INCLUDE "FILE"`.
+fn included_file(line: &str) -> Option<&str> {
+    line.strip_prefix("INCLUDE")?.trim().strip_prefix('"')?.split('"').next()
+}
+
+/// Finds every `Begin NAME` ... `End NAME` section for `name`, ignoring case. A section without an end is
+/// left out.
+pub fn sections<'a>(mut lines: &'a [(Place, String)], name: &str) -> Vec<Section<'a>> {
+    let is_boundary = |line: &str, word: &str| matches!(cells(line)[..], [first, second] if first.eq_ignore_ascii_case(word) && second.eq_ignore_ascii_case(name));
+    let mut sections = Vec::new();
+    while let Some(begin) = lines.iter().position(|(_, line)| is_boundary(line, "Begin")) {
+        lines = &lines[begin + 1..];
+        let Some(end) = lines.iter().position(|(_, line)| is_boundary(line, "End")) else { break };
+        sections.push(Section { body: &lines[..end], end: &lines[end] });
+        lines = &lines[end..];
+    }
+    sections
+}
+
+/// Splits a table's row into cells at white space. White space inside brackets or parentheses does not end a
+/// cell.
+pub fn cells(line: &str) -> Vec<&str> {
+    let mut depth = 0usize;
+    let cells = line.split(|c: char| {
+        depth = if "([".contains(c) { depth + 1 } else { depth.saturating_sub(")]".contains(c).into()) };
+        depth == 0 && c.is_whitespace()
+    });
+    cells.filter(|cell| !cell.is_empty()).collect()
+}
+
+impl<'a> Section<'a> {
+    /// Returns the table's column headings, in upper case.
+    pub fn headings(&self) -> Vec<String> {
+        self.body
+            .first()
+            .map(|(_, line)| cells(line).into_iter().map(str::to_ascii_uppercase).collect())
+            .unwrap_or_default()
+    }
+
+    /// Finds the row whose `RESOURCENAME` is `name`, and returns its place and its cells.
+    pub fn row(&self, name: &str) -> Option<(&'a Place, Vec<&'a str>)> {
+        let column = self.headings().iter().position(|heading| heading == "RESOURCENAME")?;
+        self.body
+            .iter()
+            .skip(1)
+            .map(|(place, line)| (place, cells(line)))
+            .find(|(_, cells)| cells.get(column) == Some(&name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_is_read_as_sites_write_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let main = "\u{feff}# Begin Resource\r\nBEGIN  resource\r\nType\tResourceName DESCRIPTION # keys\r\n#INCLUDE \"rows\"\r\nend Resource\r\n";
+        std::fs::write(folder.path().join("main"), main).unwrap();
+        std::fs::write(folder.path().join("rows"), "\nNumeric gres_t4 \\\n (a (small) GPU)\n").unwrap();
+        let lines = read(&folder.path().join("main")).unwrap();
+        let (place, cells) = sections(&lines, "Resource")[0].row("gres_t4").unwrap();
+        assert_eq!(
+            (place.line, place.last_line, cells),
+            (2, 3, vec!["Numeric", "gres_t4", "(a (small) GPU)"])
+        );
+
+        std::fs::write(folder.path().join("rows"), "#INCLUDE \"rows\"").unwrap();
+        assert!(read(&folder.path().join("main")).unwrap_err().to_string().contains("limit"));
+    }
+}

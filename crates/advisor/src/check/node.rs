@@ -1,0 +1,263 @@
+//! The checks that apply to every node, whichever scheduler it runs. They do not contact a scheduler.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use engine::config_file::ConfigError;
+use engine::ledger::Entry;
+use engine::{Blame, Engine};
+use gpufence::slurm::registration::Registration;
+use gpufence::slurm::{self, cgroups};
+use gpufence::{lsf, pbs};
+use kernel::fence::proof::{self, Breach, Breaches, DeviceFiles, Prober};
+use kernel::fence::{Cgroup, FenceError, Hierarchy, Version, denial};
+use kernel::files::device_exists;
+use model::config;
+use model::grant::Grant;
+use model::inventory::{DeviceFile, Gpu, Inventory, Outlook};
+
+use super::finding::{Finding, Kind, Severity, Step, advice, error, manual, run, unchecked};
+use super::{Host, running_jobs};
+use crate::text::words::{quoted, some_of};
+
+const CONFIG: Kind =
+    error("config-malformed", "the last good configuration stays in use; with none, no GPU job starts");
+const UNHEALTHY: Kind =
+    error("gpu-unhealthy", "Slurm drains the node; PBS and LSF stop offering what is named");
+const INCOMPLETE: Kind = advice("gpu-warning", "the units that exist are offered as they are");
+const DEVICE_FILE: Kind = error("device-file-missing", "a job that is given the unit is refused");
+const STALE: Kind =
+    error("snapshot-stale", "the next launch has to discover the node, and running jobs see it wrongly");
+const LEDGER: Kind = error("ledger-damaged", "no unit is granted under PBS, LSF or `gpufence run`");
+const BROKEN_FENCE: Kind = error("job-fence-broken", "the job can use GPUs that others are given");
+const JOB_UNCHECKED: Kind = unchecked("job-fence-unchecked");
+const TRIAL: Kind = error("fence-fails", "jobs are refused, and a Slurm node drains");
+const TRIAL_UNCHECKED: Kind = unchecked("fence-unchecked");
+const SLURMD: Kind = error("slurmd-outdated", "the node drains, or offers no GPU");
+
+/// How long we wait before testing a job's fence a second time, after the first test failed.
+const RECHECK_DELAY: Duration = Duration::from_millis(100);
+
+/// Turns an error in loading gpufence's own configuration file into a finding.
+pub fn config_error(error: &ConfigError) -> Finding {
+    let fix = manual("Correct it; docs/configuration.md lists the keys.");
+    match error {
+        ConfigError::Malformed { path, line, problem } => {
+            CONFIG.at(format!("{}:{line}", path.display()), problem, fix)
+        }
+        ConfigError::Unreadable(error) => CONFIG.at(error.path.display(), &error.cause, fix),
+    }
+}
+
+/// Runs all checks of the node: the GPUs' health, the device files, the snapshot, what slurmd registered, the
+/// ledger and the fences. The last two are skipped on a node without GPUs, and only root can test fences.
+pub fn findings(host: &Host) -> Vec<Finding> {
+    let (inventory, engine) = (&host.inventory, &host.machine.engine);
+    let mut findings = check_gpu_health(inventory, engine);
+    findings.extend(inventory.warnings.iter().map(|warning| {
+        INCOMPLETE.at("hardware", warning, manual("If that is not intended, partition the GPU again."))
+    }));
+    findings.extend(check_device_files(inventory));
+    findings.extend(check_snapshot(engine));
+    let slurmd_problem =
+        Registration::mismatch(engine, inventory).filter(|_| !host.machine.config.slurm.is_audit());
+    findings
+        .extend(slurmd_problem.map(|problem| SLURMD.at("slurmd", problem, run("systemctl restart slurmd"))));
+    if inventory.is_empty() {
+        return findings;
+    }
+    let entries = engine.ledger().entries();
+    for error in &entries.damaged {
+        let finding = LEDGER.at(error.path.display(), error, manual("Make sure that its job has ended."));
+        findings.push(finding.then(run(format!("rm {}", quoted(&error.path.to_string_lossy())))));
+    }
+    if kernel::users::is_root() {
+        let fenced_jobs = entries.readable.iter().filter(|entry| !entry.is_unfenced);
+        findings.extend(fenced_jobs.filter_map(|entry| check_job_fence(entry, inventory, engine)));
+        findings.extend(check_trial_fence(inventory, engine));
+    } else {
+        findings.push(TRIAL_UNCHECKED.at(
+            "kernel",
+            "only root can test a new fence, or the fences of running jobs",
+            manual("Run this as root."),
+        ));
+    }
+    findings
+}
+
+/// Reports the problems that the health check mentions but takes nothing out of service for: a mistake in the
+/// configuration file, and a GPU fault that counts only if the next check sees it too.
+pub fn unconfirmed_problems(host: &Host) -> Vec<Finding> {
+    let as_unchecked = |kind| Kind { severity: Severity::Unchecked, ..kind };
+    let mut findings = Vec::new();
+    if let Some(mistake) = &host.machine.config.node.mistake {
+        findings.push(as_unchecked(CONFIG).at(config::DEFAULT_PATH, mistake, manual("Correct it.")));
+    }
+    for gpu in host.inventory.gpus.iter().filter(|gpu| gpu.is_offered()) {
+        if let Some(suspicion) = &gpu.suspicion {
+            let problem = format!("{} fails if the next check sees this too: {suspicion}", gpu.name);
+            findings.push(as_unchecked(UNHEALTHY).at("hardware", problem, manual("Check again.")));
+        }
+    }
+    findings
+}
+
+/// Reports each fault of the node's hardware. GPUs with the same fault share one finding.
+fn check_gpu_health(inventory: &Inventory, engine: &Engine) -> Vec<Finding> {
+    let node_faults =
+        inventory.faults.iter().map(|fault| UNHEALTHY.at("hardware", fault, manual("Remove the cause.")));
+    let gpu_faults = inventory.gpus_by_fault().into_iter().map(|(problem, gpus)| Finding {
+        kind: UNHEALTHY,
+        place: "hardware".to_owned(),
+        problem,
+        fix: repair_or_withhold_steps(&gpus, engine),
+    });
+    node_faults.chain(gpu_faults).collect()
+}
+
+/// Lists the steps for GPUs that share a fault: wait for their jobs, then repair the GPUs or withhold them.
+/// Taken in this order, the steps kill no running job.
+fn repair_or_withhold_steps(gpus: &[&Gpu], engine: &Engine) -> Vec<Step> {
+    let uses_these_gpus = |entry: &Entry| {
+        entry.may_use_any_unit() || entry.gpus.iter().any(|held| gpus.iter().any(|gpu| gpu.pci == held.pci))
+    };
+    let wait = running_jobs::names(engine, uses_these_gpus)
+        .map(|jobs| manual(format!("Before you reset it, wait for {jobs}.")));
+    let names: Vec<_> = gpus.iter().map(|gpu| gpu.name.as_str()).collect();
+    let repair = match gpus[0].outlook {
+        Outlook::Damaged => format!(
+            "Repair it. Then resume the node under Slurm, or run `gpufence resume {}` under PBS and LSF.",
+            names.join(" ")
+        ),
+        Outlook::MayPass => "If the fault does not go away, repair the cooling or reset the GPU.".to_owned(),
+        Outlook::NeedsSetUp => "Remove the cause.".to_owned(),
+    };
+    // Prefer the UUID. Other nodes may share the configuration file, and there a name or a PCI address would
+    // withhold a healthy GPU.
+    let selectors: Vec<_> = gpus.iter().map(|gpu| format!("{:?}", gpu.uuid_or_address())).collect();
+    let scope = if gpus.iter().all(|gpu| gpu.uuid.is_some()) { "" } else { " on this node alone" };
+    let withhold = format!(
+        "To go on without it, add {} to `withhold` in {}{scope}, and check again. Under Slurm, do not lower Gres= before that check says how: Slurm would kill the node's GPU jobs.",
+        selectors.join(", "),
+        config::DEFAULT_PATH
+    );
+    wait.into_iter().chain([manual(repair), manual(withhold)]).collect()
+}
+
+/// Reports the device files of offered units that are missing from `/dev` or have the wrong device number.
+fn check_device_files(inventory: &Inventory) -> Option<Finding> {
+    let needed: BTreeSet<_> = inventory.offered().iter().flat_map(|held| held.unit.files.iter()).collect();
+    let (present, missing): (Vec<DeviceFile>, Vec<_>) =
+        needed.into_iter().partition(|&file| device_exists(file));
+    if missing.is_empty() {
+        return None;
+    }
+    let paths: Vec<_> = missing.iter().map(|file| file.path()).collect();
+    Some(Finding {
+        kind: DEVICE_FILE,
+        place: "/dev".to_owned(),
+        problem: format!("missing, or with the wrong device number: {}", some_of(&paths)),
+        fix: missing.iter().map(|&file| recreate_device_file_step(file, &present)).collect(),
+    })
+}
+
+/// Makes the step that creates `file` again with `mknod`.
+///
+/// The owner and mode are copied from one of the `present` files with the same major number, if there is one,
+/// because the site may restrict its GPUs to one group.
+fn recreate_device_file_step(file: DeviceFile, present: &[DeviceFile]) -> Step {
+    let (path, number) = (file.path(), file.number());
+    let folder = path.rsplit_once('/').unwrap_or_default().0;
+    let similar_file = present.iter().find(|other| other.number().major == number.major);
+    let set_access = match similar_file.map(|other| other.path()) {
+        Some(similar) => format!("chown --reference={similar} {path} && chmod --reference={similar} {path}"),
+        None => format!("chmod 666 {path}"),
+    };
+    run(format!(
+        "mkdir -p {folder} && rm -f {path} && mknod {path} c {} {} && {set_access}",
+        number.major, number.minor
+    ))
+}
+
+/// Reports a snapshot of the node that cannot be read or no longer matches the GPUs' layout. Having no
+/// snapshot is not a mistake.
+fn check_snapshot(engine: &Engine) -> Option<Finding> {
+    let problem = match engine.snapshot() {
+        Ok(saved) => engine.check_layout(&saved?.layout).err()?.to_string(),
+        Err(error) => error.to_string(),
+    };
+    Some(STALE.at(engine.snapshot_path().display(), problem, run("gpufence run true")))
+}
+
+/// Tests the fence of one running job, and reports it if the fence is broken or cannot be tested. A failure
+/// counts only if a second test fails too, and the job is neither starting nor ended.
+fn check_job_fence(entry: &Entry, inventory: &Inventory, engine: &Engine) -> Option<Finding> {
+    let as_granted = entry.as_granted(inventory);
+    let test_fence = || verify_job_fence(entry, &Grant::of_all(&as_granted), engine);
+    // A fence looks broken for a moment while it is being made, or while its job is ending.
+    test_fence().err()?;
+    std::thread::sleep(RECHECK_DELAY);
+    let error =
+        test_fence().err().filter(|_| engine.is_live(entry) && !engine.ledger().is_starting(&entry.job))?;
+    let (job, id) = (&entry.job, quoted(&entry.job.id));
+    let FenceError::DoesNotHold(breaches) = error else {
+        return Some(JOB_UNCHECKED.at(job, format!("{job}: {error}"), manual("Try again when it runs.")));
+    };
+    let stop_command =
+        [(slurm::SCHEDULER, "scancel"), (pbs::SCHEDULER, "qrerun"), (lsf::SCHEDULER, "brequeue")]
+            .into_iter()
+            .find_map(|(scheduler, command)| (scheduler == job.scheduler).then_some(command))
+            .unwrap_or("kill");
+    Some(BROKEN_FENCE.at(job, format!("for {job}, {breaches}"), run(format!("{stop_command} {id}"))))
+}
+
+/// Verifies that the job's processes are inside its fence, and that no device file outside `grant` can be
+/// opened from the job's cgroups.
+fn verify_job_fence(entry: &Entry, grant: &Grant, engine: &Engine) -> Result<(), FenceError> {
+    let hierarchy = Hierarchy::find()?;
+    if let Some((leader, _)) = engine.lifted_leaders(entry).first() {
+        return Err(Breaches(vec![Breach::ProcessOutside(leader.pid)]).into());
+    }
+    let files = DeviceFiles::find()?;
+    let observe = |cgroup: &Cgroup| {
+        if cgroup.version == Version::V2 {
+            // On cgroup v2 the fence applies equally to all descendants, and only a cgroup that has processes
+            // can be entered. So probe the first such cgroup.
+            return cgroup
+                .with_processes()
+                .next()
+                .map_or(Ok(Vec::new()), |inside| files.observe_inside(&inside, Prober::Root, grant));
+        }
+        // Keep Slurm from trying to remove the cgroup while our probe is inside it.
+        let slurm_lock =
+            (entry.job.scheduler == slurm::SCHEDULER).then(|| cgroups::block_removal(&hierarchy)).transpose();
+        let _slurm_lock = slurm_lock.map_err(|cause| FenceError::Kernel {
+            action: "lock",
+            path: hierarchy.top().path,
+            cause,
+        })?;
+        files.observe_inside(cgroup, Prober::RootLeavingTo(&hierarchy.top()), grant)
+    };
+    engine.cgroups_of(entry).map(|own| &own.cgroup).filter(|cgroup| cgroup.is_populated()).try_for_each(
+        |cgroup| {
+            // A task may hold fewer units than its job, so a granted file that does not open is no mistake.
+            let foreign: Vec<_> = observe(cgroup)?.into_iter().filter(|file| !file.granted).collect();
+            Ok(proof::require_no_breach(&grant.emptied(), &foreign)?)
+        },
+    )
+}
+
+/// Builds and tests a fence for an imaginary job, and reports it if that fails. A timeout only means that the
+/// fence could not be tested.
+fn check_trial_fence(inventory: &Inventory, engine: &Engine) -> Option<Finding> {
+    let home = engine.kernel().cgroup_of(std::process::id()).map(denial::outside);
+    let error = home.map_err(Into::into).and_then(|home| engine.try_fence(&home, inventory)).err()?;
+    Some(if error.blame == Blame::NotYetKnown {
+        TRIAL_UNCHECKED.at("kernel", error, manual("Try again."))
+    } else {
+        let fix = manual(
+            "Remove the cause. A fence needs a writable /run, and either cgroup v1's devices controller or cgroup v2 with bpf().",
+        );
+        TRIAL.at("kernel", error, fix)
+    })
+}

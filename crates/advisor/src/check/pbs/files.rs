@@ -1,0 +1,175 @@
+//! Checks the hooks and the scheduler's configuration by reading their files under PBS's home. Only root can
+//! read those files.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use kernel::files::ReadError;
+
+use super::{UNREADABLE, qmgr_step};
+use crate::check::Host;
+use crate::check::finding::{Finding, Kind, Step, advice, append, error, manual, replace, run};
+use crate::setup::pbs::{EVENTS, HOOK, HOOK_FILE};
+use crate::setup::pbs_conf;
+use crate::text::lines::{self, Place};
+use crate::text::words::quoted;
+
+const IGNORED: Kind =
+    error("pbs-sched-config", "the scheduler ignores the resource, and starts GPU jobs on any host");
+const ELSEWHERE: Kind =
+    advice("pbs-sched-elsewhere", "a resource that the scheduler ignores would go unnoticed");
+const NO_HOOK: Kind =
+    error("pbs-hook-disabled", "no unit is published, and no job is fenced or given its GPUs");
+const OUTDATED: Kind = error(
+    "pbs-hook-outdated",
+    "some tasks go without their GPUs, or the hook fails on what the library says",
+);
+const ORDER: Kind = error("pbs-cgroups-order", "pbs_cgroups moves a task after it has been fenced");
+const CLASH: Kind = error("pbs-cgroups-devices", "two hooks hand out the same GPUs, and jobs lose theirs");
+
+/// The name of the cgroups hook that comes with PBS.
+const STOCK_HOOK: &str = "pbs_cgroups";
+
+/// Checks the hooks, in the server's copy if the server runs here and otherwise in MoM's. Also checks
+/// sched_config if the scheduler runs here. `home` is `PBS_HOME`.
+pub fn findings(host: &Host, home: &Path) -> Vec<Finding> {
+    let failure = |error: ReadError| {
+        vec![UNREADABLE.at(
+            error.path.display(),
+            error.cause,
+            manual("Run this as root, on the server's host or an execution host."),
+        )]
+    };
+    let runs_here =
+        |daemon: &str| pbs_conf::get(&format!("PBS_START_{daemon}")).is_some_and(|value| value == "1");
+    let mom_hooks =
+        || pbs_conf::get("PBS_MOM_HOME").map_or(home.to_owned(), PathBuf::from).join("mom_priv/hooks");
+    let folder = if runs_here("SERVER") { home.join("server_priv/hooks") } else { mom_hooks() };
+    let mut findings = check_hooks(host, &folder).unwrap_or_else(failure);
+    if runs_here("SCHED") {
+        findings.extend(check_sched_config(host, &home.join("sched_priv")).unwrap_or_else(failure));
+    } else {
+        let fix = manual("Run `gpufence check pbs` there too.");
+        findings.push(ELSEWHERE.at(
+            "sched_config",
+            "it was not read, since the scheduler runs on another host",
+            fix,
+        ));
+    }
+    findings
+}
+
+/// Checks that the `resources:` line of sched_config in `folder` lists our count and type resources. The
+/// scheduler ignores any resource that is not listed there.
+fn check_sched_config(host: &Host, folder: &Path) -> Result<Vec<Finding>, ReadError> {
+    let names = &host.machine.config.pbs;
+    let lines = lines::read(&folder.join("sched_config"))?;
+    let lists = lines.iter().filter_map(|(place, line)| {
+        Some((place, line.strip_prefix("resources")?.trim_start().strip_prefix(':')?))
+    });
+    let lists: Vec<_> = lists.map(|(place, list)| (place, list.trim().trim_matches('"'))).collect();
+    let is_listed = |name: &str| lists.iter().any(|(_, list)| list.split(',').any(|own| own.trim() == name));
+    let missing: Vec<_> = [&names.count_resource.0, &names.type_resource.0]
+        .into_iter()
+        .map(String::as_str)
+        .filter(|name| !is_listed(name))
+        .collect();
+    if missing.is_empty() {
+        return Ok(Vec::new());
+    }
+    let line_with_missing = |list: &str| [format!("resources: \"{list}, {}\"", missing.join(", "))];
+    let corrected = match lists.last() {
+        Some((place, list)) => replace(place, line_with_missing(list)),
+        None => append(&folder.join("sched_config"), line_with_missing("ncpus, mem, arch, host, vnode")),
+    };
+    let reload = run(format!("kill -HUP $(cat {})", quoted(&folder.join("sched.lock").to_string_lossy())));
+    Ok(vec![IGNORED.in_file(format!("`resources:` lacks {}", missing.join(" and ")), corrected).then(reload)])
+}
+
+/// The attributes of a hook, as the lines of its `.HK` file. PBS saves only those that differ from the
+/// default.
+struct Hook(Vec<(Place, String)>);
+
+impl Hook {
+    /// Reads the attributes of the hook `name`. Returns `None` if `folder` exists and has no such hook.
+    fn read(folder: &Path, name: &str) -> Result<Option<Self>, ReadError> {
+        match lines::read(&folder.join(format!("{name}.HK"))) {
+            Err(error) if error.cause.kind() == ErrorKind::NotFound && folder.is_dir() => Ok(None),
+            lines => Ok(Some(Self(lines?))),
+        }
+    }
+
+    /// Returns the value of an attribute, or `None` if it has its default.
+    fn get(&self, attribute: &str) -> Option<&str> {
+        Some(lines::setting(&self.0, attribute)?.1)
+    }
+
+    /// Whether the hook is enabled, which is the default.
+    fn is_enabled(&self) -> bool {
+        self.get("enabled") != Some("false")
+    }
+
+    /// Returns the hook's position among the hooks of an event. Lower numbers run first, and the default is
+    /// 1.
+    fn order(&self) -> i64 {
+        self.get("order").and_then(|order| order.parse().ok()).unwrap_or(1)
+    }
+}
+
+/// Makes the step that runs our setup script, which creates or updates the hook.
+fn run_setup_step() -> Step {
+    run("gpufence config pbs | sh")
+}
+
+/// Checks that our hook in `folder` is enabled and up to date. If `pbs_cgroups` is enabled too, checks that
+/// ours runs after it and that it does not manage devices.
+fn check_hooks(host: &Host, folder: &Path) -> Result<Vec<Finding>, ReadError> {
+    let (place, mut findings) = (format!("hook {HOOK}"), Vec::new());
+    let ours = Hook::read(folder, HOOK)?;
+    match &ours {
+        None => findings.push(NO_HOOK.at(&place, "the server has no such hook", run_setup_step())),
+        Some(hook) if !hook.is_enabled() => findings.push(NO_HOOK.at(
+            &place,
+            "it is disabled",
+            qmgr_step(&format!("set hook {HOOK} enabled=true")),
+        )),
+        Some(hook) => {
+            let events: Vec<_> = hook.get("event").unwrap_or_default().split(',').collect();
+            let script = lines::text(&host.prefix.join(HOOK_FILE))?;
+            if let Some(event) = EVENTS.split(',').find(|event| !events.contains(event)) {
+                findings.push(OUTDATED.at(&place, format!("it lacks the event {event}"), run_setup_step()));
+            } else if lines::text(&folder.join(format!("{HOOK}.PY"))).ok() != Some(script) {
+                findings.push(OUTDATED.at(
+                    &place,
+                    "its script is not that of this host's gpufence",
+                    run_setup_step(),
+                ));
+            }
+        }
+    }
+    if let Some(stock) = Hook::read(folder, STOCK_HOOK)?.filter(Hook::is_enabled) {
+        if ours.is_some_and(|ours| ours.order() <= stock.order()) {
+            let fix =
+                qmgr_step(&format!("set hook {HOOK} order={}", stock.order().saturating_add(100).min(1000)));
+            findings.push(ORDER.at(&place, format!("it does not run after {STOCK_HOOK}"), fix));
+        }
+        findings.extend(check_stock_hook_devices(&folder.join(format!("{STOCK_HOOK}.CF")))?);
+    }
+    Ok(findings)
+}
+
+/// Reports a `pbs_cgroups` configuration, the JSON file at `path`, whose devices section is enabled. Both
+/// hooks would then hand out the same GPUs.
+fn check_stock_hook_devices(path: &Path) -> Result<Option<Finding>, ReadError> {
+    let malformed = |error: serde_json::Error| ReadError { path: path.to_owned(), cause: error.into() };
+    let settings: serde_json::Value = serde_json::from_str(&lines::text(path)?).map_err(malformed)?;
+    let enabled = &settings["cgroup"]["devices"]["enabled"];
+    // A string is a condition that enables the section on some hosts, so it counts as enabled.
+    Ok((*enabled == true || enabled.is_string()).then(|| {
+        let edit = r#"import json, sys; c = json.load(sys.stdin); c["cgroup"]["devices"]["enabled"] = False; print(json.dumps(c, indent=4))"#;
+        let export = format!("qmgr -c 'export hook {STOCK_HOOK} application/x-config default'");
+        let fix = run(format!("{export} | python3 -c '{edit}' >{STOCK_HOOK}.json"));
+        let import = qmgr_step(&format!("import hook {STOCK_HOOK} application/x-config default {STOCK_HOOK}.json"));
+        CLASH.at(path.display(), format!("the devices section of {STOCK_HOOK} is enabled"), fix).then(import)
+    }))
+}

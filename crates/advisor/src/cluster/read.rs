@@ -1,0 +1,247 @@
+//! Gets a scheduler's output, from its commands or from saved files, recognises its format, and passes it to
+//! the parser for that scheduler.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use gpufence::config::PbsConfig;
+use kernel::command;
+
+use super::error::{Error, Result, SlurmError};
+use super::input::{self, Input};
+use super::model::{Cluster, Scheduler};
+use super::request::Job;
+use super::{kubernetes, pbs, slurm};
+
+/// The programs that we look for, in order. Slurm comes first because it ships a `pbsnodes` of its own.
+const CLIENTS: [(Scheduler, &str); 4] = [
+    (Scheduler::Slurm, "scontrol"),
+    (Scheduler::Pbs, "pbsnodes"),
+    (Scheduler::Kubernetes, "kubectl"),
+    (Scheduler::Kubernetes, "oc"),
+];
+/// How many unknown members a top-level JSON object may have before we decide that no scheduler wrote it.
+const MAX_UNKNOWN_MEMBERS: usize = 64;
+
+/// Whether a file or a command's output had anything but white space in it.
+enum Content {
+    Empty,
+    Parsed,
+}
+
+/// Which job the user asked about.
+#[derive(Clone, Copy)]
+pub enum Wanted<'a> {
+    /// No job: only the nodes are wanted.
+    None,
+    /// The job with this id, or the pod with this name.
+    Job(&'a str),
+    /// An imaginary Slurm job with this `--gres`, for a request that Slurm would refuse to accept.
+    Gres(&'a str),
+}
+
+/// Collects the output of one scheduler from several files or commands, and builds the cluster from it.
+pub struct Reader<'a> {
+    wanted: Wanted<'a>,
+    /// The scheduler that the input so far came from. `None` until some input has been recognised.
+    scheduler: Option<Scheduler>,
+    slurm: slurm::Reports<'a>,
+    pbs: pbs::Reports<'a>,
+    kubernetes: kubernetes::Reports<'a>,
+}
+
+impl Wanted<'_> {
+    /// Returns the only scheduler that the job can belong to, if that is clear. Job ids start with a digit, so
+    /// any other name is a pod's.
+    fn implied_scheduler(self) -> Option<Scheduler> {
+        match self {
+            Self::Job(name) if !name.starts_with(|c: char| c.is_ascii_digit()) => Some(Scheduler::Kubernetes),
+            Self::Gres(_) => Some(Scheduler::Slurm),
+            _ => None,
+        }
+    }
+}
+
+impl<'a> Reader<'a> {
+    /// Makes a reader that looks for the `wanted` job. `resources` names PBS's resources for GPU count and
+    /// type.
+    pub fn new(wanted: Wanted<'a>, resources: &'a PbsConfig) -> Self {
+        let job = if let Wanted::Job(name) = wanted { Some(name) } else { None };
+        let (slurm, pbs) = (slurm::Reports::new(job), pbs::Reports::new(job, resources));
+        Self { wanted, scheduler: None, slurm, pbs, kubernetes: kubernetes::Reports::new(job) }
+    }
+
+    /// Reads saved output from files, in any order, and returns the cluster and the wanted job.
+    pub fn read_files(mut self, paths: &[PathBuf]) -> Result<(Cluster, Option<Job>)> {
+        for path in paths {
+            self.read_file(path)
+                .map_err(|cause| Error::InFile { path: path.clone(), cause: cause.into() })?;
+        }
+        self.finish()
+    }
+
+    /// Parses one file of saved output. An empty or oversized file is an error.
+    fn read_file(&mut self, path: &Path) -> Result<()> {
+        let file = File::open(path).map_err(Error::Io)?;
+        if file.metadata().is_ok_and(|metadata| metadata.len() > input::MAX_BYTES) {
+            return Err(Error::TooLarge);
+        }
+        match self.read(file)? {
+            Content::Parsed => Ok(()),
+            Content::Empty => Err(Error::Empty),
+        }
+    }
+
+    /// Runs a scheduler's commands, each within `timeout`, and returns the cluster and the wanted job.
+    ///
+    /// Unless a scheduler is `chosen` or follows from the wanted job, this uses the first one whose commands
+    /// are installed and answer.
+    pub fn query_scheduler(
+        mut self,
+        chosen: Option<Scheduler>,
+        timeout: Duration,
+    ) -> Result<(Cluster, Option<Job>)> {
+        let only = chosen.or(self.wanted.implied_scheduler());
+        let clients = CLIENTS.into_iter().filter(|&(scheduler, _)| only.is_none_or(|only| only == scheduler));
+        let mut failures = Vec::new();
+        for (scheduler, client) in clients.clone() {
+            let Some(folder) = find_program_folder(client) else { continue };
+            let queries = match scheduler {
+                Scheduler::Slurm => self.slurm.queries(),
+                Scheduler::Pbs => self.pbs.queries(),
+                Scheduler::Kubernetes => self.kubernetes.queries(client),
+            };
+            match self.run_query(&folder, &queries[0], timeout) {
+                Ok(()) => self.scheduler = Some(scheduler),
+                // Nothing has been parsed yet, so the next client can still start afresh.
+                Err(failure) if self.scheduler.is_none() => {
+                    failures.push(failure);
+                    continue;
+                }
+                Err(failure) => return Err(failure),
+            }
+            for query in &queries[1..] {
+                let outcome = self.run_query(&folder, query, timeout);
+                if query.is_required {
+                    outcome?;
+                }
+            }
+            return self.finish();
+        }
+        if failures.is_empty() {
+            Err(Error::NoClientFound(clients.map(|(_, client)| client).collect()))
+        } else {
+            Err(Error::AllClientsFailed(failures))
+        }
+    }
+
+    /// Runs one command from `folder` and parses its output as it arrives. Empty output is not an error.
+    fn run_query(&mut self, folder: &Path, query: &input::Query, timeout: Duration) -> Result<()> {
+        let mut command = Command::new(folder.join(&query.words[0]));
+        let streamed = command::stream(command.args(&query.words[1..]), timeout, |output| self.read(output));
+        let outcome = streamed.map_err(Error::Io).and_then(|parsed| parsed.map(drop));
+        outcome.map_err(|cause| Error::InCommand { command: query.words.join(" "), cause: cause.into() })
+    }
+
+    /// Recognises the format of one file or command output from its beginning, and parses all of it.
+    fn read(&mut self, reader: impl Read) -> Result<Content> {
+        let mut input = Input::new(reader);
+        match input.peek()? {
+            None => return Ok(Content::Empty),
+            Some(b'{') => {
+                while input.peek()?.is_some() {
+                    self.read_json(&mut input)?;
+                }
+            }
+            Some(_) if input.rest().contains(&b'\r') && !input.rest().contains(&b'\n') => {
+                return Err(Error::OnlyCarriageReturns);
+            }
+            Some(_) if slurm::recognises(input.rest()) => {
+                self.set_scheduler(Scheduler::Slurm)?;
+                self.slurm.read(&mut input)?;
+            }
+            Some(_) if pbs::recognises(input.rest()) => {
+                self.set_scheduler(Scheduler::Pbs)?;
+                self.pbs.read_text(&mut input)?;
+            }
+            Some(_) => return Err(Error::UnknownFormat),
+        }
+        Ok(Content::Parsed)
+    }
+
+    /// Parses one top-level JSON object, and tells from its members which scheduler wrote it.
+    fn read_json(&mut self, input: &mut Input) -> Result<()> {
+        let mut other_members = serde_json::Map::new();
+        let mut has_list = false;
+        input.for_each_member(b"{}", |input| {
+            let key = input.read_key()?;
+            match (pbs::Kind::from_json_key(&key), input.peek()?) {
+                (_, Some(b'[')) if key == "items" => {
+                    self.set_scheduler(Scheduler::Kubernetes)?;
+                    input.for_each_member(b"[]", |input| self.kubernetes.read_object(input))?;
+                    has_list = true;
+                }
+                (Some(kind), Some(b'{')) => {
+                    self.set_scheduler(Scheduler::Pbs)?;
+                    self.pbs.read_json(kind, input)?;
+                    has_list = true;
+                }
+                (_, Some(b'[')) if ["nodes", "jobs"].contains(&key.as_str()) => {
+                    return Err(SlurmError::JsonOutput.into());
+                }
+                _ => {
+                    other_members.insert(key, input.read_record(|input| kubernetes::parse_json(input))?);
+                    if other_members.len() > MAX_UNKNOWN_MEMBERS {
+                        return Err(Error::UnknownFormat);
+                    }
+                }
+            }
+            Ok(())
+        })?;
+        if has_list {
+            Ok(())
+        } else if other_members.contains_key("pbs_version") {
+            // PBS had no objects to list.
+            self.set_scheduler(Scheduler::Pbs)
+        } else if other_members.get("kind").is_some_and(|kind| kind == "Pod" || kind == "Node") {
+            self.set_scheduler(Scheduler::Kubernetes)?;
+            let single_object = serde_json::Value::from(other_members).to_string();
+            self.kubernetes.read_object(&mut Input::new(single_object.as_bytes()))
+        } else {
+            Err(Error::UnknownFormat)
+        }
+    }
+
+    /// Records which scheduler the input comes from. Fails if earlier input came from a different one.
+    fn set_scheduler(&mut self, found: Scheduler) -> Result<()> {
+        let earlier = *self.scheduler.get_or_insert(found);
+        if earlier == found { Ok(()) } else { Err(Error::MixedSchedulers { found, earlier }) }
+    }
+
+    /// Builds the cluster and the wanted job from all the input that has been parsed.
+    fn finish(mut self) -> Result<(Cluster, Option<Job>)> {
+        match (self.scheduler.ok_or(Error::NoInput)?, self.wanted) {
+            (Scheduler::Slurm, wanted) => {
+                if let Wanted::Gres(gres) = wanted {
+                    self.slurm.set_imaginary_job(gres)?;
+                }
+                self.slurm.finish()
+            }
+            (_, Wanted::Gres(_)) => Err(Error::GresWithoutSlurm),
+            (Scheduler::Pbs, _) => self.pbs.finish(),
+            (Scheduler::Kubernetes, _) => self.kubernetes.finish(),
+        }
+    }
+}
+
+/// Returns the first absolute folder that contains `program`. It searches `PATH` and then PBS's own folder,
+/// because PBS's commands are often not on `PATH`.
+fn find_program_folder(program: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path)
+        .chain(std::iter::once_with(crate::setup::pbs_conf::commands).flatten())
+        .find(|folder| folder.is_absolute() && folder.join(program).is_file())
+}

@@ -1,0 +1,6 @@
+//! Reads a site's configuration of each scheduler, and makes the lines and scripts that put gpufence into it.
+
+pub mod lsf;
+pub mod pbs;
+pub(crate) mod pbs_conf;
+pub mod slurm;

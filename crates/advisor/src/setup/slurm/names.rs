@@ -1,0 +1,239 @@
+//! Finds the gpufence settings that make a node offer the GPUs and types that the site's Slurm configuration
+//! lists today.
+//!
+//! The site's type names are worth keeping, because limits and billing weights name them, and silently match
+//! nothing once a type is gone.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpufence::slurm::gres::{self, Agreement, Gres};
+use model::config::NodeConfig;
+use model::inventory::{Gpu, Inventory};
+
+use super::existing::ExistingConfig;
+
+/// The most types that we try to pair up. The limit is low because [`best_pairing`] tries every pairing.
+const MAX_TYPES: usize = 8;
+/// The most unfinished pairings that [`best_pairing`] keeps, which bounds its memory.
+const MAX_PAIRINGS: usize = 1 << 20;
+/// AMD's compute partition modes. The first, `spx`, means that the GPU is not partitioned.
+const PARTITION_MODES: [&str; 5] = ["spx", "dpx", "tpx", "qpx", "cpx"];
+
+/// Settings to add to gpufence's configuration so that a node matches the site's existing `Gres=`.
+#[derive(Default)]
+pub struct CompatibilitySettings {
+    /// The site's name for each of gpufence's types.
+    pub renames: BTreeMap<String, String>,
+    /// The PCI addresses of the GPUs to withhold, because the site's gres.conf leaves them out.
+    pub withhold: Vec<String>,
+}
+
+/// Finds the renames and withheld GPUs that `config` lacks for the node to match the site's `Gres=`.
+///
+/// `unrenamed` is the node's inventory with gpufence's own type names. Returns the inventory as it will be
+/// with the new settings, and those settings. If none are needed, or none would make the node match, the
+/// settings are empty and the inventory is as `config` makes it.
+pub fn match_site_config(
+    mut unrenamed: Inventory,
+    config: &NodeConfig,
+    existing: &ExistingConfig,
+) -> (Inventory, CompatibilitySettings) {
+    let differs =
+        |inventory: &Inventory| matches!(gres::compare(&existing.gres(), inventory), Agreement::Differs(_));
+    let mut current = unrenamed.clone();
+    config.apply_to(&mut current);
+    if differs(&current) {
+        let mut settings = infer_settings(&mut unrenamed, existing);
+        settings.renames.retain(|ours, theirs| config.site_type(ours) != theirs);
+        for unit in unrenamed.gpus.iter_mut().flat_map(|gpu| &mut gpu.units) {
+            let renamed = settings.renames.get(&unit.type_name).map(String::as_str);
+            unit.type_name = renamed.unwrap_or(config.site_type(&unit.type_name)).to_owned();
+        }
+        if !differs(&unrenamed) {
+            return (unrenamed, settings);
+        }
+    }
+    (current, CompatibilitySettings::default())
+}
+
+/// Works out which GPUs to withhold and which of the site's names to give each type, and marks those GPUs as
+/// withheld in `inventory`. If two sets of renames fit equally well, it proposes no renames.
+fn infer_settings(inventory: &mut Inventory, existing: &ExistingConfig) -> CompatibilitySettings {
+    let configured = existing.gres();
+    let wanted = gres::gpus_by_type(&configured);
+    let withhold = withhold_unlisted(
+        inventory,
+        existing,
+        wanted.values().fold(0, |sum, count| count.saturating_add(sum)),
+    );
+    let theirs: Vec<_> = wanted.into_iter().filter_map(|(name, count)| Some((name?, count))).collect();
+
+    let types_in_gres_conf = |ours: &str| -> BTreeSet<_> {
+        let units = inventory.offered().into_iter().filter(|held| held.unit.type_name == ours);
+        units
+            .filter_map(|held| Some(existing.gres_line_for(held.unit)?.get("Type")?.to_ascii_lowercase()))
+            .collect()
+    };
+    let ours: Vec<_> = inventory
+        .counts()
+        .into_iter()
+        .map(|(name, count)| OurType { name, count, listed_as: types_in_gres_conf(name) })
+        .collect();
+    let pairs = ours.iter().zip(best_pairing(&ours, &theirs).unwrap_or_default());
+    let renames: BTreeMap<_, _> =
+        pairs.map(|(ours, index)| (ours.name.to_owned(), theirs[index].0.to_owned())).collect();
+    CompatibilitySettings { renames, withhold }
+}
+
+/// Returns a warning for each GPU type in the node's `Gres=` that `inventory` does not offer. The warning
+/// names the lines of slurm.conf that refer to the type.
+pub fn lost_type_warnings(inventory: &Inventory, existing: &ExistingConfig) -> Vec<String> {
+    let (configured, offered) = (existing.gres(), inventory.counts());
+    let lost = configured.iter().filter(|gres| gres.is_gpu()).filter_map(|gres: &Gres| {
+        let name = gres.type_name.as_deref().filter(|name| !offered.contains_key(name))?;
+        let tres = format!("gres/gpu:{name}");
+        let mentions_type = |value: &str| value.split([',', '=']).any(|word| word.eq_ignore_ascii_case(&tres));
+        let mentions = existing.slurm_conf.iter().filter_map(|line| {
+            let (key, _) = line.pairs.iter().find(|(_, value)| mentions_type(value))?;
+            Some(format!(", and {key} at {}", line.place))
+        });
+        Some(format!(
+            "{}: no type of this node could be matched to {gres}; unless you rename one in [types], limits on {name} match nothing here{}",
+            existing.node_line.as_ref()?.place,
+            mentions.collect::<String>()
+        ))
+    });
+    lost.collect()
+}
+
+/// Marks the offered GPUs that gres.conf does not list as withheld, and returns their PCI addresses.
+///
+/// It does so only if gres.conf lists exactly the `wanted` number of units, which shows that the site left
+/// the others out on purpose.
+fn withhold_unlisted(inventory: &mut Inventory, existing: &ExistingConfig, wanted: u64) -> Vec<String> {
+    let is_listed = |gpu: &Gpu| gpu.units.iter().any(|unit| existing.gres_line_for(unit).is_some());
+    let listed = inventory.offered().into_iter().filter(|held| is_listed(held.gpu)).count() as u64;
+    if listed == 0 || listed != wanted {
+        return Vec::new();
+    }
+    let unlisted = inventory.gpus.iter_mut().filter(|gpu| gpu.is_offered() && !is_listed(gpu));
+    unlisted
+        .map(|gpu| {
+            gpu.withheld = true;
+            gpu.pci.to_string()
+        })
+        .collect()
+}
+
+/// One of the node's GPU types, under gpufence's name for it.
+struct OurType<'a> {
+    name: &'a str,
+    /// How many units of the type the node offers.
+    count: u64,
+    /// The types, in lower case, that the site's gres.conf gives to these units.
+    listed_as: BTreeSet<String>,
+}
+
+/// An assignment of the site's types to some or all of our types. Pairings are ordered by their score.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Pairing {
+    /// The sum of the paired names' similarities.
+    score: usize,
+    /// For each of our types so far, the index of the site's type that it is paired with.
+    site_indices: Vec<usize>,
+    /// For each of the site's types, how many of its GPUs are not yet paired.
+    unpaired_counts: Vec<u64>,
+}
+
+impl Pairing {
+    /// Returns this pairing with our next type, which has `count` units, paired with the site's type at
+    /// `site_index`. Returns `None` if that type has too few GPUs left.
+    fn extended(&self, site_index: usize, count: u64, similarity: usize) -> Option<Self> {
+        let mut unpaired_counts = self.unpaired_counts.clone();
+        unpaired_counts[site_index] = unpaired_counts[site_index].checked_sub(count)?;
+        let site_indices = [self.site_indices.as_slice(), &[site_index]].concat();
+        Some(Self { score: self.score + similarity, site_indices, unpaired_counts })
+    }
+}
+
+/// Pairs each of our types with one of the site's, which are given as names and counts. Returns the index of
+/// the site's type for each of ours.
+///
+/// Several of our types may share one of the site's, but the counts must add up exactly. Among such pairings,
+/// the one with the most similar names wins. Returns `None` if there is no pairing, or a tie.
+fn best_pairing(our_types: &[OurType], site_types: &[(&str, u64)]) -> Option<Vec<usize>> {
+    if our_types.len().max(site_types.len()) > MAX_TYPES {
+        return None;
+    }
+    let unpaired_counts = site_types.iter().map(|&(_, count)| count).collect();
+    let mut pairings = vec![Pairing { score: 0, site_indices: Vec::new(), unpaired_counts }];
+    for our_type in our_types {
+        let similarities: Vec<_> =
+            site_types.iter().map(|(name, _)| name_similarity(our_type, name)).collect();
+        let extended = pairings.iter().flat_map(|pairing| {
+            let candidates = similarities.iter().enumerate();
+            candidates
+                .filter_map(move |(index, &similarity)| pairing.extended(index, our_type.count, similarity?))
+        });
+        pairings = extended.take(MAX_PAIRINGS).collect();
+    }
+    pairings.retain(|pairing| pairing.unpaired_counts.iter().all(|&count| count == 0));
+    pairings.sort();
+    let best = pairings.pop()?;
+    let is_tie = pairings.last().is_some_and(|second| second.score == best.score);
+    (!is_tie).then_some(best.site_indices)
+}
+
+/// Scores how well the site's type name `theirs` fits one of our types, as the length of the longest
+/// substring that the names share. A single shared character scores 0.
+///
+/// Returns `None` if the name cannot mean this type: it names another partition mode or MIG profile, as after
+/// a repartition, or gres.conf gives the units another type.
+fn name_similarity(ours: &OurType, theirs: &str) -> Option<usize> {
+    let (name, theirs) = (ours.name.to_ascii_lowercase(), theirs.to_ascii_lowercase());
+    let is_partitioning = |word: &&str| PARTITION_MODES[1..].contains(word) || word.contains("g.");
+    let is_partitioned_differently =
+        theirs.split(['_', '-']).filter(is_partitioning).any(|partitioning| !name.contains(partitioning))
+            || (theirs.contains(PARTITION_MODES[0]) && name.split('_').any(|word| is_partitioning(&word)));
+    if is_partitioned_differently || ours.listed_as.iter().any(|listed| *listed != theirs) {
+        return None;
+    }
+    let has_common_substring = |length: &usize| {
+        name.as_bytes()
+            .windows(*length)
+            .any(|part| theirs.as_bytes().windows(*length).any(|other| other == part))
+    };
+    Some((2..=name.len()).take_while(has_common_substring).last().unwrap_or(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Pairs two lists of `type:count`, and returns the site's name for each of our types.
+    fn paired(ours: &str, theirs: &str) -> Option<String> {
+        let (ours, theirs) = (Gres::parse_list(ours), Gres::parse_list(theirs));
+        let ours: Vec<_> = ours
+            .iter()
+            .map(|gres| OurType { name: &gres.name, count: gres.count, listed_as: [].into() })
+            .collect();
+        let theirs: Vec<_> = theirs.iter().map(|gres| (gres.name.as_str(), gres.count)).collect();
+        Some(best_pairing(&ours, &theirs)?.iter().map(|&index| theirs[index].0).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn types_are_paired_by_count_and_then_by_name() {
+        for (ours, theirs, expected) in [
+            ("h100:8", "hopper:8", Some("hopper")),
+            ("t4:1,h100:2", "big:2,small:1", Some("small big")),
+            ("a100_40gb:2,h100:2", "nvidia_h100_80gb_hbm3:2,A100:2", Some("A100 nvidia_h100_80gb_hbm3")),
+            ("a100_1g.5gb:2,a100_2g.10gb:2", "2g.10gb:2,1g.5gb:2", Some("1g.5gb 2g.10gb")),
+            ("a100_40gb:1,a100_80gb:3", "a100:4", Some("a100 a100")),
+            ("t4:2,h100:2", "big:2,small:2", None),
+            ("mi355x_qpx:32", "mi355x:8", None),
+            ("a100_2g.10gb:2", "a100_3g.20gb:2", None),
+        ] {
+            assert_eq!(paired(ours, theirs).as_deref(), expected, "{theirs}");
+        }
+    }
+}

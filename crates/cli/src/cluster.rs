@@ -1,0 +1,181 @@
+//! The commands `gpufence avail` and `gpufence why`: their options, and their output as text.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use advisor::cluster::avail::{self, Availability, Counts, TypeSummary};
+use advisor::cluster::model::{Cluster, Scheduler};
+use advisor::cluster::read::{Reader, Wanted};
+use advisor::cluster::why::{self, Explanation, Job, Verdict};
+use anyhow::{Context, Result};
+use gpufence::config::Config;
+use tabwriter::TabWriter;
+
+use crate::output::{self, printable};
+
+/// How many causes of unusable GPUs `avail` lists for each type.
+const MAX_CAUSES_SHOWN: usize = 5;
+/// How many of a job's chunks `why` lists.
+const MAX_CHUNKS_SHOWN: usize = 5;
+
+// The options that both commands have. This is not a doc comment, because clap would print it as help.
+#[derive(clap::Args)]
+pub struct Source {
+    /// Read the scheduler's saved output instead of asking it
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    from: Vec<PathBuf>,
+    /// Ask this scheduler [default: the first that answers]
+    #[arg(long, conflicts_with = "from")]
+    scheduler: Option<Scheduler>,
+    /// How long each of its commands may take
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    timeout: u16,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+// The options of `gpufence avail`.
+#[derive(clap::Args)]
+pub struct AvailArguments {
+    /// One row for each node and type
+    #[arg(short, long)]
+    nodes: bool,
+    #[command(flatten)]
+    source: Source,
+}
+
+// The options of `gpufence why`.
+#[derive(clap::Args)]
+pub struct WhyArguments {
+    /// A job's id, or a pod's NAME or NAMESPACE/NAME
+    #[arg(required_unless_present = "gres")]
+    job: Option<String>,
+    /// Instead of a job, a request that Slurm refuses to accept, such as gpu:h100:2
+    #[arg(long, conflicts_with = "job")]
+    gres: Option<String>,
+    #[command(flatten)]
+    source: Source,
+}
+
+impl Source {
+    /// Reads the cluster and the wanted job from the files of `--from`, or else from the scheduler's
+    /// commands.
+    fn read(&self, wanted: Wanted, config: &Config) -> Result<(Cluster, Option<Job>)> {
+        let reader = Reader::new(wanted, &config.pbs);
+        if self.from.is_empty() {
+            Ok(reader.query_scheduler(self.scheduler, Duration::from_secs(self.timeout.into()))?)
+        } else {
+            Ok(reader.read_files(&self.from)?)
+        }
+    }
+}
+
+/// Runs `gpufence avail`, which prints how many GPUs of each type are free and usable.
+pub fn avail(arguments: &AvailArguments, config: &Config) -> Result<ExitCode> {
+    let report = avail::availability(&arguments.source.read(Wanted::None, config)?.0);
+    if arguments.source.json {
+        output::print_json(&report)
+    } else {
+        output::print(&format_availability(&report, arguments.nodes)?)
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs `gpufence why`, which explains why a job waits. It exits with 0 if the job fits now or is not
+/// waiting.
+pub fn why(arguments: &WhyArguments, config: &Config) -> Result<ExitCode> {
+    let wanted = arguments.job.as_deref().map(Wanted::Job).or(arguments.gres.as_deref().map(Wanted::Gres));
+    let (cluster, job) = arguments.source.read(wanted.unwrap_or(Wanted::None), config)?;
+    let explanation = why::explain(&cluster, &job.context("no job was named")?);
+    if arguments.source.json {
+        output::print_json(&explanation)
+    } else {
+        output::print(&format_explanation(&explanation))
+    }?;
+    Ok(output::status(matches!(explanation.verdict, Verdict::FitsNow | Verdict::NotWaiting)))
+}
+
+/// Formats the report of `avail` as a table and the notes below it. With `by_node` the table has a row for
+/// each node and type, and otherwise one for each type.
+fn format_availability(report: &Availability, by_node: bool) -> Result<String> {
+    const COLUMNS: &str = "TYPE\tPRESENT\tFREE\tUSABLE\tBUSY\tSTRANDED\tBARRED";
+    let mut table = TabWriter::new(Vec::new());
+    let mut lines = Vec::new();
+    if report.types.is_empty() {
+        writeln!(table, "The scheduler knows of no GPU.")?;
+    } else if by_node {
+        writeln!(table, "NODE\t{COLUMNS}\tCAUSE")?;
+        for row in &report.nodes {
+            let causes =
+                if row.causes.is_empty() { "-".to_owned() } else { printable(&row.causes.join("; ")) };
+            writeln!(
+                table,
+                "{}\t{}\t{causes}",
+                printable(&row.node),
+                format_counts(&row.type_name, row.counts)
+            )?;
+        }
+    } else {
+        writeln!(table, "{COLUMNS}")?;
+        for summary in &report.types {
+            writeln!(table, "{}", format_counts(&summary.name, summary.counts))?;
+            lines.extend(format_unusable(summary));
+        }
+    }
+    lines.extend(report.notes.iter().cloned());
+    Ok(String::from_utf8(table.into_inner()?)? + &paragraph(lines))
+}
+
+/// Formats a type's name and its six counts as table cells, separated by tabs.
+fn format_counts(type_name: &str, counts: Counts) -> String {
+    format!("{}\t{}", printable(type_name), counts.columns().map(|count| count.to_string()).join("\t"))
+}
+
+/// Returns the lines that give the main causes of a type's unusable GPUs, with the tolerations for any
+/// taints.
+fn format_unusable(summary: &TypeSummary) -> Vec<String> {
+    let mut lines = Vec::new();
+    for group in summary.unusable.iter().take(MAX_CAUSES_SHOWN) {
+        lines.push(format!("{}: {}", summary.name, group.describe()));
+        lines.extend(group.cause.tolerations.iter().map(|toleration| format!("  toleration: {toleration}")));
+    }
+    if let Some(more @ 1..) = summary.unusable.len().checked_sub(MAX_CAUSES_SHOWN) {
+        lines.push(format!("{}: --nodes shows {more} more causes", summary.name));
+    }
+    lines
+}
+
+/// Formats the answer of `why` as text: the headline, a paragraph of details, and a paragraph of fixes.
+fn format_explanation(explanation: &Explanation) -> String {
+    let Explanation { headline, asks, nearest, other_nodes, notes, largest_now, fixes, .. } = explanation;
+    let mut text = printable(headline) + "\n";
+    if explanation.verdict == Verdict::NotWaiting {
+        return text;
+    }
+    let mut lines =
+        vec![format!("It asks for {}.", asks[..asks.len().min(MAX_CHUNKS_SHOWN)].join("; and for "))];
+    lines.extend((!nearest.is_empty() || other_nodes.is_some()).then(|| "Nearest nodes:".to_owned()));
+    for group in nearest {
+        lines.push(format!("  {}", group.describe()));
+        lines.extend(
+            group.held_by.iter().map(|holders| format!("    on {}, held by {holders}", group.nodes[0])),
+        );
+    }
+    lines.extend(other_nodes.iter().map(|others| format!("  Not shown: {others}")));
+    lines.extend(notes.iter().cloned());
+    lines.extend(largest_now.iter().map(|largest| format!("The largest request that fits now: {largest}.")));
+    text += &paragraph(lines);
+    text + &paragraph(
+        fixes.iter().flat_map(|fix| [format!("{}:", fix.what), format!("  {}", fix.paste)]).collect(),
+    )
+}
+
+/// Joins lines into a paragraph that starts with a blank line and is safe to print on a terminal. No lines
+/// give an empty string.
+fn paragraph(lines: Vec<String>) -> String {
+    let text: String = lines.iter().map(|line| printable(line) + "\n").collect();
+    if text.is_empty() { text } else { format!("\n{text}") }
+}

@@ -1,0 +1,82 @@
+//! `gpufence config`: prints the configuration that a scheduler needs for gpufence.
+
+mod slurm;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use advisor::setup::{lsf, pbs};
+use anyhow::{Context, Result};
+use gpufence::machine::Machine;
+use model::inventory::Inventory;
+
+use crate::output;
+use crate::source::Source;
+
+/// The prefixes under which `make install` and the packages install gpufence, in that order.
+const USUAL_PREFIXES: [&str; 2] = ["/usr/local", "/usr"];
+
+// The subcommands of `gpufence config`, one for each scheduler.
+#[derive(clap::Subcommand)]
+pub enum Scheduler {
+    /// Lines for Slurm's files, and the renames that keep the site's types
+    #[command(
+        after_help = "Examples:\n  gpufence config slurm\n  gpufence config slurm --root gpu01.json --node 'gpu[01-16]'"
+    )]
+    Slurm(slurm::Arguments),
+    /// A shell script of qmgr commands, for the PBS server's host
+    #[command(after_help = "Example:\n  gpufence config pbs | sudo sh")]
+    Pbs {
+        /// Print the script that takes gpufence out again
+        #[arg(long)]
+        remove: bool,
+    },
+    /// Stanzas for lsf.shared, lsf.cluster, lsb.resources and the queues
+    #[command(after_help = "Example:\n  gpufence config lsf")]
+    Lsf(Source),
+}
+
+/// Runs `gpufence config` for the chosen scheduler.
+pub fn main(scheduler: &Scheduler, machine: &Machine) -> Result<ExitCode> {
+    match scheduler {
+        Scheduler::Slurm(arguments) => return slurm::main(arguments, machine),
+        Scheduler::Lsf(source) => return print_lsf_stanzas(source, machine),
+        Scheduler::Pbs { remove: true } => output::print(&pbs::removal(&machine.config.pbs)),
+        Scheduler::Pbs { remove: false } => {
+            output::print(&pbs::set_up(&machine.config.pbs, &prefix()?.join(pbs::HOOK_FILE)))
+        }
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs `gpufence config lsf`, which prints LSF's stanzas for the GPU types of the machine that `source`
+/// names.
+fn print_lsf_stanzas(source: &Source, machine: &Machine) -> Result<ExitCode> {
+    let inventory = source.whole_machine(&machine.node())?;
+    output::print(&lsf::stanzas(&inventory, &prefix()?))?;
+    Ok(report_problems(&inventory, &inventory))
+}
+
+/// Prints the faults and warnings of the `discovered` hardware on standard error, and returns a failing exit
+/// status if there is a fault.
+///
+/// `printed` is the inventory from which the configuration was written. If it still has a fault, the
+/// configuration lacks some GPUs, and a last message says so.
+fn report_problems(discovered: &Inventory, printed: &Inventory) -> ExitCode {
+    discovered.problems().iter().for_each(|problem| output::complain(problem));
+    if !printed.all_faults().is_empty() {
+        output::complain("what could not be used is left out");
+    }
+    output::status(discovered.all_faults().is_empty())
+}
+
+/// Returns the prefix under which gpufence's library is installed, such as `/usr`.
+///
+/// It tries this command's own prefix first, and then the usual ones. If none has the library, it returns
+/// `/usr/local`.
+pub fn prefix() -> Result<PathBuf> {
+    let command = std::env::current_exe().context("cannot find the gpufence command")?;
+    let mut prefixes = command.ancestors().nth(2).into_iter().chain(USUAL_PREFIXES.map(Path::new));
+    let installed = prefixes.find(|prefix| prefix.join("lib/libgpufence.so").exists());
+    Ok(installed.unwrap_or(USUAL_PREFIXES[0].as_ref()).to_owned())
+}

@@ -1,0 +1,164 @@
+//! Admission where the ledger keeps jobs apart: a job gets its units only if no other live job has them.
+
+use std::time::Duration;
+
+use kernel::fence::{Cgroup, Version};
+use kernel::lock::FileLock;
+use kernel::process::ProcessId;
+
+use super::{Place, Request};
+use crate::ledger::{Entry, Job, JobCgroup};
+use crate::{Blame, Ending, Engine, JobState, Objection, Refusal};
+
+/// How long a later task of a running job waits to have its leader recorded. It starts either way.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
+
+impl Engine {
+    /// Admits a task after making sure that its job's units are free. `home` is the cgroup that its place names.
+    pub(super) fn admit_by_the_ledger(&self, request: &Request, home: &Cgroup) -> Result<(), Refusal> {
+        match self.ledger().find(request.job) {
+            Ok(Some(entry)) if self.try_later_task(request, &entry) => return Ok(()),
+            Ok(None) => self.require_usable(request, &Vec::new)?,
+            // The job was admitted before, even if its entry is damaged now.
+            _ => {}
+        }
+        let outcome = match self.reserve_and_fence(request, home) {
+            Err(busy) if busy.blame == Blame::NotYetKnown => return Err(busy),
+            Err(refusal) => Err(refusal),
+            // The ledger's lock is no longer held, so a probe that hangs delays no other job.
+            Ok(_starting_mark) => self.prove_and_enter(request),
+        };
+        if outcome.is_err() {
+            let _ = self.undo_reservation(request);
+        }
+        outcome
+    }
+
+    /// Lets a further task into the fence that its job has already, and returns whether that worked.
+    ///
+    /// This depends neither on the lock, nor on other jobs' entries, nor on room in the state folder. It is not
+    /// tried if the scheduler has taken a unit back, since that unit may be another job's by now.
+    fn try_later_task(&self, request: &Request, entry: &Entry) -> bool {
+        let is_settled = self.has_fence_at(entry, &request.cgroup()) && entry.taken_back.is_empty();
+        if !is_settled || self.prove_and_enter(request).is_err() {
+            return false;
+        }
+        if let Some(leader) = self.leader_to_record(request) {
+            let _ = self
+                .within(LEADER_TIMEOUT)
+                .ledger()
+                .amend(request.job, |entry| self.add_leader(entry, leader));
+        }
+        true
+    }
+
+    /// Records the job's units as taken, and fences its cgroup. They stay the job's for as long as the returned
+    /// lock is kept, although it has no process yet.
+    fn reserve_and_fence(&self, request: &Request, home: &Cgroup) -> Result<FileLock, Refusal> {
+        let (ledger, job, cgroup) = (self.ledger(), request.job, request.cgroup());
+        let lock = ledger.lock()?;
+        if !request.grant.units().is_empty() || ledger.find(job).is_err() {
+            self.require_free(request, self.whole_ledger(&lock, home, request.node)?)?;
+        }
+        let mut entry = match ledger.find(job)? {
+            Some(entry) if !entry.is_unfenced => Entry { job: job.clone(), ..entry },
+            _ => Entry::new(job.clone(), request.grant),
+        };
+        if let Some(unlisted) = request.grant.units().iter().find(|&&unit| entry.overlap(unit).is_none()) {
+            return Err(Objection::NotGranted { unit: unlisted.unit.name.clone() }.into());
+        }
+        let starting_mark = ledger.mark_as_starting(&lock, job)?;
+        let needs_fence = !self.has_fence_at(&entry, &cgroup);
+        let needs_cgroup = needs_fence && matches!(request.place, Place::Below(_));
+        if needs_cgroup {
+            self.kernel.create(&cgroup)?;
+        }
+        if needs_fence {
+            self.add_cgroup(&mut entry, cgroup.clone(), needs_cgroup);
+        }
+        if let Some(leader) = self.leader_to_record(request) {
+            self.add_leader(&mut entry, leader);
+        }
+        // The entry comes before the fence, since the fence can open units to a process that is in the cgroup
+        // already. If this process dies between the two, the next try fails its proof.
+        if let Err(error) = ledger.save(&entry) {
+            if needs_cgroup {
+                self.kernel.remove(&cgroup, Duration::ZERO);
+            }
+            return Err(error.into());
+        }
+        if needs_fence {
+            self.kernel.apply_fence(&cgroup, &request.grant.rules())?;
+        }
+        Ok(starting_mark)
+    }
+
+    /// Fails if a job among `entries`, other than the request's own, still holds one of the requested units. What a
+    /// job that has ended has left running is killed first.
+    fn require_free(&self, request: &Request, mut entries: Vec<Entry>) -> Result<(), Refusal> {
+        let cgroup = request.cgroup();
+        entries.retain(|other| !other.job.is_same_run(request.job));
+        for &unit in request.grant.units() {
+            let holders: Vec<_> = entries.iter().filter(|other| other.overlap(unit).is_some()).collect();
+            // A fence inside a job's fence takes nothing from anyone else.
+            if holders.iter().any(|holder| self.encloses(holder, &cgroup)) {
+                continue;
+            }
+            for holder in holders {
+                if self.state_of(&holder.job) == JobState::Ended {
+                    self.kill_leftovers(holder);
+                }
+                if !self.vacate(holder) {
+                    return Err(
+                        Objection::Held { unit: unit.unit.name.clone(), holder: holder.job.clone() }.into()
+                    );
+                }
+                // A scheduler's own cgroup stays, with a fence that opens the unit. The note keeps a later task of
+                // the holder from entering it unchecked.
+                if self.cgroups_of(holder).next().is_some() {
+                    self.ledger()
+                        .save(&Entry { taken_back: holder.unit_names().collect(), ..holder.clone() })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Frees the units of a job whose task was refused, unless the job has other tasks.
+    fn undo_reservation(&self, request: &Request) -> Result<(), Refusal> {
+        if let Some(leader) = self.leader_to_record(request) {
+            self.ledger()
+                .amend(request.job, |entry| entry.leaders.retain(|known| known.pid != leader.pid))?;
+        }
+        self.release(request.job, Ending::IfVacant).map(drop)
+    }
+
+    /// Notes in an admitted job's entry why its command must not run, for a hook that can tell the job's owner.
+    pub fn record_refusal(&self, job: &Job, refusal: &Refusal) -> Result<(), Refusal> {
+        self.ledger().amend(job, |entry| entry.refusal = Some(refusal.to_string()))
+    }
+
+    /// Whether the entry lists this very cgroup as one that has been fenced.
+    fn has_fence_at(&self, entry: &Entry, cgroup: &Cgroup) -> bool {
+        entry.cgroups.iter().any(|own| own.cgroup == *cgroup && self.still_exists(own))
+    }
+
+    /// Adds `cgroup` to the entry, and drops the cgroups that no longer exist.
+    pub(crate) fn add_cgroup(&self, entry: &mut Entry, cgroup: Cgroup, is_ours: bool) {
+        entry.cgroups.retain(|own| self.still_exists(own));
+        entry.cgroups.push(JobCgroup { inode: self.kernel.inode(&cgroup), cgroup, is_ours });
+    }
+
+    /// Returns the task's first process, if it must be recorded. That is so on cgroup v1, where systemd can move a
+    /// job out of its fence and the job must then be found again.
+    fn leader_to_record(&self, request: &Request) -> Option<ProcessId> {
+        let leader = request.task.leader().filter(|_| request.cgroup().version == Version::V1)?;
+        Some(self.kernel.identify(leader))
+    }
+
+    /// Adds the first process of another task to the entry, and drops those of tasks that have ended.
+    fn add_leader(&self, entry: &mut Entry, leader: ProcessId) {
+        entry.leaders.retain(|&known| known != leader && self.kernel.find(known).is_some());
+        entry.leaders.push(leader);
+    }
+}

@@ -1,0 +1,103 @@
+//! Admission where the scheduler keeps jobs apart, and has made a cgroup for each step of a job.
+//!
+//! Such a step is recorded in the ledger too, but it starts even if the ledger cannot be written.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Mutex, PoisonError};
+
+use kernel::fence::Cgroup;
+use model::grant::{Grant, Rules};
+
+use super::Request;
+use crate::ledger::Entry;
+use crate::{Engine, Refusal};
+
+/// One step of a job, as its scheduler has set it up.
+pub struct Step<'a> {
+    /// What the log calls it.
+    pub name: String,
+    pub cgroup: Cgroup,
+    pub fence: &'a StepFence,
+    /// The number by which the scheduler knows each unit of the grant.
+    pub unit_numbers: Vec<usize>,
+    /// Returns what speaks against the step's GPUs now. The request's inventory may be as old as the daemon.
+    pub objections: &'a dyn Fn() -> Vec<Refusal>,
+}
+
+/// What has been done to a step's cgroup so far. The process that runs the step keeps it from task to task.
+#[derive(Default)]
+pub struct StepFence {
+    /// The rules that were last put on the cgroup.
+    applied: Mutex<Option<Rules>>,
+    is_admitted: AtomicBool,
+}
+
+impl StepFence {
+    /// Whether the step has passed its checks and has its fence, so that its tasks only need their proof.
+    pub fn is_admitted(&self) -> bool {
+        self.is_admitted.load(SeqCst)
+    }
+}
+
+impl Engine {
+    /// Checks, fences and records a step, unless that was done for an earlier task of it.
+    pub(super) fn fence_step_once(&self, request: &Request, step: &Step) -> Result<(), Refusal> {
+        if !step.fence.is_admitted() {
+            self.require_usable_for_step(request, step)?;
+            self.restrict_step(&step.cgroup, step.fence, request.grant)?;
+            log::info!("step {} holds {}", step.name, request.grant);
+            self.record_step(request, step, Entry::new(request.job.clone(), request.grant));
+            step.fence.is_admitted.store(true, SeqCst);
+        }
+        Ok(())
+    }
+
+    /// Closes all GPU files but those of `grant` in a step's cgroup, unless just those rules are on it already.
+    ///
+    /// It neither checks nor proves anything. An adapter calls it when the scheduler is about to open files for the
+    /// step ahead of its admission, and to leave a step that was refused with no GPU.
+    pub fn restrict_step(&self, cgroup: &Cgroup, fence: &StepFence, grant: &Grant) -> Result<(), Refusal> {
+        let (mut applied, rules) =
+            (fence.applied.lock().unwrap_or_else(PoisonError::into_inner), grant.rules());
+        if applied.as_ref() != Some(&rules) {
+            self.kernel.apply_fence(cgroup, &rules)?;
+            *applied = Some(rules);
+        }
+        Ok(())
+    }
+
+    /// Says whether a step would be refused for its GPUs, and changes no cgroup.
+    ///
+    /// The step is recorded as unfenced either way, so that its units keep their numbers if enforcement begins
+    /// while it runs.
+    pub(super) fn audit_step(&self, request: &Request, step: &Step) -> Result<(), Refusal> {
+        let verdict = self.require_usable_for_step(request, step);
+        self.record_step(
+            request,
+            step,
+            Entry { is_unfenced: true, ..Entry::new(request.job.clone(), request.grant) },
+        );
+        verdict
+    }
+
+    /// Checks the step's GPUs, unless its job has a live step here. That job has its files open already, so refusing
+    /// its next step would protect nobody.
+    fn require_usable_for_step(&self, request: &Request, step: &Step) -> Result<(), Refusal> {
+        // A step whose entry is damaged is not known to be live, so the GPUs are checked.
+        let is_running =
+            || self.ledger().runs_of(request.job).readable.iter().any(|entry| self.is_live(entry));
+        if request.grant.units().is_empty() || is_running() {
+            return Ok(());
+        }
+        self.require_usable(request, step.objections)
+    }
+
+    /// Completes and saves the entry of a step that holds units. A failure is only logged.
+    fn record_step(&self, request: &Request, step: &Step, mut entry: Entry) {
+        if !request.grant.units().is_empty() {
+            self.add_cgroup(&mut entry, step.cgroup.clone(), false);
+            entry.unit_numbers.clone_from(&step.unit_numbers);
+            self.ledger().save(&entry).unwrap_or_else(|error| log::warn!("{error}"));
+        }
+    }
+}

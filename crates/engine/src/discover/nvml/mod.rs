@@ -1,0 +1,101 @@
+//! What NVIDIA's management library (NVML) says, and how it is asked without putting the caller at risk.
+//!
+//! NVML can hang, keeps GPU files open and does not survive `fork`. So it is only ever loaded by a short-lived
+//! `gpufence` process, the helper, which answers with a [`Report`].
+
+mod helper;
+
+use kernel::files::ReadError;
+use model::inventory::PciAddress;
+use serde::{Deserialize, Serialize};
+
+use super::tree::Tree;
+pub use helper::{CommandError, Helper, HelperError, SUBCOMMAND};
+
+/// The file in which a folder that stands for `/` keeps NVML's report.
+const SAVED_REPORT: &str = "nvml.json";
+
+/// All that NVML has said about a node.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub devices: Vec<DeviceReport>,
+    /// Why some GPUs, or all, are not among the devices.
+    pub errors: Vec<String>,
+}
+
+impl Report {
+    /// Makes the report of a query that described no GPU at all.
+    pub fn failure(error: impl ToString) -> Self {
+        Self { devices: Vec::new(), errors: vec![error.to_string()] }
+    }
+}
+
+/// What NVML has said about one GPU. A value that it could not give is `None`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DeviceReport {
+    pub pci: PciAddress,
+    pub device_id: u16,
+    pub name: String,
+    pub uuid: Option<String>,
+    /// The N of its `/dev/nvidiaN`.
+    pub minor: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    pub temperature_c: Option<u32>,
+    /// The far end of each active NVLink, which may be a switch.
+    pub links: Vec<PciAddress>,
+    /// Its MIG instances, or `None` unless MIG is enabled.
+    pub mig: Option<Vec<MigReport>>,
+    #[serde(default)]
+    pub health: HealthReport,
+}
+
+/// The readings by which an NVIDIA GPU's health is judged.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HealthReport {
+    /// The uncorrectable memory errors since the driver was loaded or the GPU was reset.
+    pub uncorrected_errors: Option<u64>,
+    /// Whether a row remapping or a page retirement waits for a reset.
+    pub repair_pending: bool,
+    /// Whether a bad memory row could not be remapped.
+    pub remap_failed: bool,
+    /// What the driver advises doing, as a value of `nvmlDeviceGpuRecoveryAction_t`.
+    pub recovery_action: Option<u64>,
+    /// The temperature at which the GPU slows itself down.
+    pub slowdown_c: Option<u32>,
+}
+
+/// What NVML has said about one MIG compute instance.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MigReport {
+    pub name: String,
+    pub uuid: String,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+    pub memory_bytes: Option<u64>,
+}
+
+/// Where NVML's report comes from.
+pub enum NvmlSource<'a> {
+    /// This machine's NVML.
+    Helper(Helper<'a>),
+    /// The report that is saved in the tree, since this machine's NVML knows nothing of another's GPUs.
+    Saved,
+}
+
+impl NvmlSource<'_> {
+    /// Returns the report on all GPUs, or on those in `only`. A failure becomes an error in the report.
+    pub fn report(&self, tree: &Tree, only: Option<&[PciAddress]>) -> Report {
+        match self {
+            Self::Helper(helper) => helper.ask(only.unwrap_or_default()),
+            Self::Saved => saved_report(tree).unwrap_or_else(Report::failure),
+        }
+    }
+}
+
+/// Reads the report that was saved in a folder which stands for `/`.
+fn saved_report(tree: &Tree) -> Result<Report, ReadError> {
+    let not_saved = || tree.malformed(SAVED_REPORT, "NVML's answers were not saved there");
+    let text = tree.text(SAVED_REPORT)?.ok_or_else(not_saved)?;
+    serde_json::from_str(&text).map_err(|error| tree.malformed(SAVED_REPORT, error.to_string()))
+}

@@ -1,0 +1,114 @@
+//! Prepares a host whose scheduler can start a process without asking gpufence.
+//!
+//! Its daemon is put into the denial, a cgroup that opens no GPU, so that only an admitted task gets any.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use kernel::fence::{Cgroup, denial};
+use kernel::process::Process;
+use model::grant::Grant;
+use model::inventory::Inventory;
+
+use crate::admission::{Place, Progress, Request, Task};
+use crate::ledger::{Entry, Job, RunNumber, SchedulerName};
+use crate::{Blame, Ending, Engine, Refusal};
+
+/// How long another process that is changing a denial is waited for.
+const DENIAL_TIMEOUT: Duration = Duration::from_secs(12);
+
+impl Engine {
+    /// Puts `daemon` into the denial, repairs the ledger and lifted fences, and proves that a job could be fenced.
+    pub fn prepare_host(&self, daemon: &Process, node: &Inventory) -> Result<(), Refusal> {
+        let nothing = Grant::of_nothing(node);
+        let denied = as_host_check(|| {
+            Ok(self.kernel.impose_denial(daemon, &nothing, self.time_for(DENIAL_TIMEOUT))?)
+        })?;
+        let home = denial::outside(denied.clone());
+        // An entry that stays damaged takes no host out of service. Each grant that it stops reports it.
+        let _ = self.recover(&home, node);
+        self.restore_lifted(&denied, node);
+        self.reconcile()?;
+        self.try_fence(&home, node)
+    }
+
+    /// Closes all GPUs in a cgroup v2 `tree` into which the scheduler moves its jobs, out of the daemon's denial.
+    pub fn deny_tree(&self, tree: &Cgroup, node: &Inventory) -> Result<(), Refusal> {
+        as_host_check(|| {
+            Ok(self.kernel.deny_tree(tree, &Grant::of_nothing(node), self.time_for(DENIAL_TIMEOUT))?)
+        })
+    }
+
+    /// Proves that a job could be fenced below `home`, by admitting and releasing one that has no unit and no process.
+    pub fn try_fence(&self, home: &Cgroup, node: &Inventory) -> Result<(), Refusal> {
+        let thread = rustix::thread::gettid().as_raw_nonzero();
+        let job = &Job::new(SchedulerName::NONE, format!("trial{thread}"), RunNumber(1));
+        let (grant, place) = (&Grant::of_nothing(node), Place::Below(home.clone()));
+        let request = Request { node, job, grant, progress: Progress::New, place, task: Task::None };
+        let admitted = as_host_check(|| self.admit(&request));
+        admitted.and(self.release(job, Ending::IfVacant).map(drop))
+    }
+
+    /// Records a job that started without a fence. It can open every unit, so none is granted until it ends.
+    ///
+    /// It counts as live while one of `leaders` is or, if there are none, until its marker shows that it has ended.
+    pub fn record_unfenced(&self, job: Job, leaders: &[Process], node: &Inventory) -> Result<(), Refusal> {
+        let _lock = self.ledger().lock()?;
+        let runs = self.ledger().runs_of(&job);
+        // A job with any entry, even a damaged one, has been seen before.
+        if !runs.readable.is_empty() || !runs.damaged.is_empty() {
+            return Ok(());
+        }
+        log::warn!("{job} started without a fence and may use any GPU, so none is offered while that is so");
+        let leaders = leaders.iter().map(|leader| self.kernel.identify(leader)).collect();
+        Ok(self.ledger().save(&Entry {
+            is_unfenced: true,
+            leaders,
+            ..Entry::new(job, &Grant::of_nothing(node))
+        })?)
+    }
+
+    /// Closes the GPUs to a job that started without a fence and has turned out to need none, and frees them.
+    pub fn deny_unfenced(&self, entry: &Entry, daemon: &Process) -> Result<(), Refusal> {
+        self.move_into_denial(daemon, || self.kernel.families(&self.live_leaders(entry)))?;
+        self.release(&entry.job, Ending::Unconditional).map(drop)
+    }
+
+    /// Closes the GPUs to what `daemon` started before it was in the denial. That waits until no job without a
+    /// fence is running and no entry is damaged, since such a job may need them.
+    pub fn deny_earlier_tasks(&self, daemon: &Process) -> Result<(), Refusal> {
+        let Ok(entries) = self.ledger().entries().whole() else { return Ok(()) };
+        if entries.iter().any(|entry| entry.is_unfenced && self.is_live(entry)) {
+            return Ok(());
+        }
+        self.move_into_denial(daemon, || self.kernel.descendants(daemon))
+    }
+
+    /// Moves users' processes among `candidates` into `daemon`'s denial, if they are still in the cgroup where the
+    /// daemon was before. Those in other cgroups are fenced already, or are somebody else's to place.
+    fn move_into_denial(
+        &self,
+        daemon: &Process,
+        candidates: impl FnOnce() -> Vec<Process>,
+    ) -> Result<(), Refusal> {
+        let denied = self.kernel.cgroup_of(daemon.pid)?;
+        if !denial::is_denied(&denied) {
+            return Ok(());
+        }
+        let left_behind = self.kernel.user_processes_in(&denial::outside(denied.clone()));
+        let left_behind: BTreeSet<_> = left_behind.iter().map(|process| process.pid).collect();
+        let mut open = if left_behind.is_empty() { Vec::new() } else { candidates() };
+        open.retain(|process| left_behind.contains(&process.pid));
+        Ok(self.kernel.move_all(&open, &denied)?)
+    }
+}
+
+/// Runs a check of the host in which no job plays a part, so that any failure but a busy lock is the node's fault.
+/// A probe that gives no answer is tried a second time before it is believed.
+fn as_host_check<T>(check: impl Fn() -> Result<T, Refusal>) -> Result<T, Refusal> {
+    let outcome = check().or_else(|first| if first.is_unanswered_probe() { check() } else { Err(first) });
+    outcome.map_err(|refusal| {
+        let is_busy = refusal.blame == Blame::NotYetKnown && !refusal.is_unanswered_probe();
+        if is_busy { refusal } else { Refusal { blame: Blame::Node, ..refusal } }
+    })
+}

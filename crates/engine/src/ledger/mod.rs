@@ -1,0 +1,168 @@
+//! The record of which job holds which units on this node, with one file for each run of a job.
+//!
+//! A job holds its units for as long as its cgroups have processes. So an event that is missed can neither free a
+//! unit early nor lose it for good.
+
+mod entry;
+mod job;
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fs, io};
+
+use kernel::files::{self, ReadError, WriteError};
+use kernel::lock::FileLock;
+use kernel::stored::{self, Format};
+
+use crate::{Engine, Refusal};
+pub use entry::{Entry, JobCgroup};
+pub use job::{Job, Marker, RunNumber, SchedulerName};
+
+const FORMAT: Format<Entry> = Format::new(1);
+/// How long the lock is waited for. It is longer than a holder waits for the processes that it has killed.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(12);
+
+/// The ledger's files, in an engine's state folder.
+#[derive(Clone, Copy)]
+pub struct Ledger<'a> {
+    engine: &'a Engine,
+}
+
+/// What was found in the ledger. A damaged file hides no other, and each caller must say what it means for them.
+#[derive(Default)]
+pub struct Entries {
+    pub readable: Vec<Entry>,
+    /// The files that cannot be read. Each may belong to a running job, which may hold any unit.
+    pub damaged: Vec<ReadError>,
+}
+
+impl Entries {
+    /// Returns all entries, or fails if any is damaged.
+    pub fn whole(self) -> Result<Vec<Entry>, ReadError> {
+        self.damaged.into_iter().next().map_or(Ok(self.readable), Err)
+    }
+}
+
+/// The lock that a process holds while it looks at who has a unit and changes that.
+pub(crate) struct LedgerLock {
+    _lock: FileLock,
+}
+
+impl<'a> Ledger<'a> {
+    /// Returns the ledger of `engine`, whose deadline also limits the waits for the lock.
+    pub(crate) fn of(engine: &'a Engine) -> Self {
+        Self { engine }
+    }
+
+    /// Returns the entry of this very run, if it has one.
+    pub fn find(self, job: &Job) -> Result<Option<Entry>, ReadError> {
+        FORMAT.load(&self.entry_path(job))
+    }
+
+    /// Returns all entries, including those of jobs whose processes are gone.
+    pub fn entries(self) -> Entries {
+        self.entries_starting_with("")
+    }
+
+    /// Returns the entries of all runs and steps that have `job`'s id.
+    pub fn runs_of(self, job: &Job) -> Entries {
+        let mut entries = self.entries_starting_with(&job.name_prefix());
+        entries.readable.retain(|entry| entry.job.has_id_of(job));
+        entries
+    }
+
+    /// Whether the job's fence is being made or proved now. It then holds its units, although it has no process yet.
+    pub fn is_starting(self, job: &Job) -> bool {
+        FileLock::is_taken(&self.starting_folder().join(job.file_name()))
+    }
+
+    /// Reads the entries whose file names start with `prefix`.
+    fn entries_starting_with(self, prefix: &str) -> Entries {
+        let (folder, mut entries) = (self.folder(), Entries::default());
+        let names =
+            files::names_if_any(&folder).map_err(|error| entries.damaged.push(error)).unwrap_or_default();
+        for name in names.iter().filter(|name| name.starts_with(prefix) && name.ends_with(".json")) {
+            match FORMAT.load(&folder.join(name)) {
+                Ok(entry) => entries.readable.extend(entry),
+                Err(error) => entries.damaged.push(error),
+            }
+        }
+        entries
+    }
+
+    /// Waits for the ledger's lock, which is held until the result is dropped.
+    pub(crate) fn lock(self) -> Result<LedgerLock, WriteError> {
+        let path = self.engine.folders.run.join("jobs.lock");
+        Ok(LedgerLock { _lock: FileLock::exclusive(&path, self.engine.time_for(LOCK_TIMEOUT))? })
+    }
+
+    /// Writes an entry, in place of the one that its run had.
+    pub(crate) fn save(self, entry: &Entry) -> Result<(), WriteError> {
+        FORMAT.save(&self.entry_path(&entry.job), entry)
+    }
+
+    /// Changes a job's entry under the lock. It does nothing if the job has none.
+    pub(crate) fn amend(self, job: &Job, change: impl FnOnce(&mut Entry)) -> Result<(), Refusal> {
+        let _lock = self.lock()?;
+        let Some(mut entry) = self.find(job)? else { return Ok(()) };
+        change(&mut entry);
+        Ok(self.save(&entry)?)
+    }
+
+    /// Deletes a job's entry. Only `release.rs` calls this, so that every job ends in one place.
+    pub(crate) fn delete(self, job: &Job) -> io::Result<()> {
+        fs::remove_file(self.entry_path(job))
+    }
+
+    /// Makes [`Self::is_starting`] true for `job` until the result is dropped or this process dies.
+    pub(crate) fn mark_as_starting(self, _: &LedgerLock, job: &Job) -> Result<FileLock, WriteError> {
+        FileLock::shared(&self.starting_folder().join(job.file_name()), self.engine.time_for(LOCK_TIMEOUT))
+    }
+
+    /// Deletes the file that marked `job` as starting, unless a task of it is starting now.
+    pub(crate) fn delete_starting_mark(self, _: &LedgerLock, job: &Job) {
+        if !self.is_starting(job) {
+            let _ = fs::remove_file(self.starting_folder().join(job.file_name()));
+        }
+    }
+
+    /// Deletes what killed processes have left: half-written files, and starting marks of jobs that have no entry.
+    pub(crate) fn remove_litter(self) -> Result<(), WriteError> {
+        stored::remove_drafts(&self.engine.folders.run);
+        stored::remove_drafts(&self.folder());
+        for name in files::read_names(&self.starting_folder()).unwrap_or_default() {
+            let mark = self.starting_folder().join(&name);
+            if !self.folder().join(format!("{name}.json")).exists() {
+                let _lock = self.lock()?;
+                if !FileLock::is_taken(&mark) {
+                    let _ = fs::remove_file(mark);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes the damaged entries of `scheduler`. This is only for a scheduler that keeps its jobs apart by itself,
+    /// so that none of its grants depends on them.
+    pub fn discard_damaged(self, scheduler: &SchedulerName) {
+        for damaged in self.entries_starting_with(&format!("{scheduler}-")).damaged {
+            log::warn!("a ledger entry is discarded: {damaged}");
+            let _ = fs::remove_file(damaged.path);
+        }
+    }
+
+    /// Returns the folder with the entries.
+    fn folder(self) -> PathBuf {
+        self.engine.folders.run.join("jobs")
+    }
+
+    /// Returns the folder with a file for each job, which is locked while the job's fence is being made and proved.
+    fn starting_folder(self) -> PathBuf {
+        self.engine.folders.run.join("starting")
+    }
+
+    /// Returns the path of a job's entry.
+    fn entry_path(self, job: &Job) -> PathBuf {
+        self.folder().join(format!("{}.json", job.file_name()))
+    }
+}

@@ -1,0 +1,198 @@
+//! This machine's inventory, from discovery or from the snapshot.
+//!
+//! The snapshot is the hardware as root last found it, before the site's configuration is applied. It serves the
+//! processes that are inside a fence or must not wait for a driver.
+
+mod damage;
+pub mod outage;
+mod overview;
+mod second_look;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use kernel::fence::proof::{DeviceFiles, try_unit_here};
+use kernel::files::ReadError;
+use kernel::stored::Format;
+use kernel::watchdog::{self, WatchdogError};
+use model::config::NodeConfig;
+use model::inventory::layout::LayoutChange;
+use model::inventory::{DRM_MAJOR, Gpu, GuardedMajor, Inventory, NVIDIA_MAJOR, Outlook};
+use rustix::io::Errno;
+
+use crate::Engine;
+use crate::capture::Capture;
+use crate::discover::nvml::{CommandError, Helper, NvmlSource};
+use crate::discover::tree::Tree;
+use crate::discover::{self, Sources, layout};
+pub use overview::{Overview, Scope};
+
+const SNAPSHOT_FORMAT: Format<Inventory> = Format::new(1);
+/// How long a discovery may take beyond NVML's own timeout. Each file that hangs uses up some of it.
+const TIME_FOR_FILES: Duration = Duration::from_secs(15);
+
+/// The kind of process that asks about the node, which decides how the NVML helper is started.
+#[derive(Clone, Copy)]
+pub enum Caller {
+    /// The `gpufence` command, run by a person.
+    Person,
+    /// The `gpufence` command, run as a service.
+    Daemon,
+    /// Another program that has loaded the library. The function finds the `gpufence` command.
+    Library(fn() -> Result<PathBuf, CommandError>),
+}
+
+/// This machine's GPUs under a site's configuration. Each inventory that it returns is fit for making a fence.
+pub struct Node<'a> {
+    pub engine: &'a Engine,
+    pub config: &'a NodeConfig,
+    pub caller: Caller,
+}
+
+impl Engine {
+    /// Returns the path of the snapshot. None is written on a node that has never had a GPU.
+    pub fn snapshot_path(&self) -> PathBuf {
+        self.folders.run.join("inventory.json")
+    }
+
+    /// Reads the snapshot, without the site's configuration. Returns `None` if there is none.
+    pub fn snapshot(&self) -> Result<Option<Inventory>, ReadError> {
+        SNAPSHOT_FORMAT.load(&self.snapshot_path())
+    }
+}
+
+impl Node<'_> {
+    /// Reads the hardware now, and saves nothing.
+    pub fn discover(&self) -> Inventory {
+        self.configured(self.read_hardware(discover::discover, self.usable_snapshot().as_ref()))
+    }
+
+    /// Reads the hardware now, and replaces the snapshot unless a fence hides part of the node.
+    ///
+    /// Schedulers act on the result, so it shows heat or a missed answer only once two readings in a row have.
+    pub fn renew_snapshot(&self) -> Inventory {
+        let saved = self.usable_snapshot();
+        let mut found = self.read_hardware(discover::discover, saved.as_ref());
+        if let Some(saved) = saved.filter(|saved| second_look::is_needed(&found) && self.is_still_true(saved))
+        {
+            second_look::doubt_first_sightings(&mut found, &saved);
+        }
+        let path = self.engine.snapshot_path();
+        if (!found.is_empty() || path.exists()) && kernel::users::is_root() && !is_inside_a_fence() {
+            // Jobs can be fenced without a snapshot, so a failure is only logged.
+            SNAPSHOT_FORMAT.save(&path, &found).unwrap_or_else(|error| log::error!("{error}"));
+        }
+        self.configured(found)
+    }
+
+    /// Returns the inventory from which a new job is granted: the snapshot if it is still true, or else a new one.
+    /// It fails if the layout has changed and this process is inside a fence, where it cannot discover the node.
+    pub fn for_new_job(&self) -> Result<Inventory, LayoutChange> {
+        let Some(saved) = self.usable_snapshot() else { return Ok(self.renew_snapshot()) };
+        // Without a scheduler nothing renews the snapshot regularly, so a fault in it may be long over.
+        let may_have_recovered = matches!(self.caller, Caller::Person) && !saved.all_faults().is_empty();
+        match self.engine.check_layout(&saved.layout) {
+            Ok(()) if !may_have_recovered => Ok(self.configured(saved)),
+            checked if is_any_unit_closed(&saved) => checked.map(|()| self.configured(saved)),
+            _ => Ok(self.renew_snapshot()),
+        }
+    }
+
+    /// Returns the inventory for a job that has its units already: the snapshot, however old. No driver is asked
+    /// unless there is none, so a fault of another GPU cannot delay the job.
+    pub fn for_running_job(&self) -> Inventory {
+        let Some(mut saved) = self.usable_snapshot() else { return self.renew_snapshot() };
+        layout::guard_against_changes(&mut saved);
+        self.configured(saved)
+    }
+
+    /// Reads the hardware now, unless the snapshot is true and younger than `max_age`, or this process is inside a
+    /// fence. It then returns the snapshot. Nothing is saved.
+    pub fn discover_unless_recent(&self, max_age: Duration) -> Inventory {
+        let written = std::fs::metadata(self.engine.snapshot_path()).and_then(|file| file.modified());
+        let is_recent = written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < max_age));
+        self.configured(match self.usable_snapshot() {
+            Some(saved) if (is_recent && self.is_still_true(&saved)) || is_any_unit_closed(&saved) => saved,
+            saved => self.read_hardware(discover::discover, saved.as_ref()),
+        })
+    }
+
+    /// Records all that a discovery of this machine reads, so that it can be replayed elsewhere.
+    pub fn capture(&self) -> Result<Capture, WatchdogError> {
+        let (earlier, nvml) =
+            (self.usable_snapshot().map(|saved| saved.gpus).unwrap_or_default(), self.nvml());
+        watchdog::run(self.discovery_timeout(), || Capture::take(Path::new("/"), &nvml, earlier.clone()))
+    }
+
+    /// Applies the site's configuration to an inventory.
+    pub fn configured(&self, mut inventory: Inventory) -> Inventory {
+        self.config.apply_to(&mut inventory);
+        inventory
+    }
+
+    /// Returns the snapshot if there is one that can be read. A damaged one is replaced by the next discovery.
+    fn usable_snapshot(&self) -> Option<Inventory> {
+        self.engine.snapshot().ok().flatten()
+    }
+
+    /// Whether the machine still has the layout of `saved`.
+    fn is_still_true(&self, saved: &Inventory) -> bool {
+        self.engine.check_layout(&saved.layout).is_ok()
+    }
+
+    /// Runs `discover` in a process of its own, since a driver can block any read, and marks the GPUs that are on
+    /// record as damaged. `saved` lets a GPU that is lost keep its name and units.
+    fn read_hardware(&self, discover: fn(&Sources) -> Inventory, saved: Option<&Inventory>) -> Inventory {
+        let (earlier, nvml) = (saved.map_or(&[][..], |saved| &saved.gpus), self.nvml());
+        let found = watchdog::run(self.discovery_timeout(), || {
+            let tree = Tree::live();
+            discover(&Sources { tree: &tree, nvml: &|only| nvml.report(&tree, only), earlier })
+        });
+        let mut found = found.unwrap_or_else(|error| unanswered(saved, &error));
+        self.engine.mark_recorded_damage(&mut found);
+        found
+    }
+
+    /// Returns how long a whole discovery may take.
+    fn discovery_timeout(&self) -> Duration {
+        self.engine.time_for(self.config.nvidia.timeout() + TIME_FOR_FILES)
+    }
+
+    /// Returns the way in which this caller asks NVML.
+    fn nvml(&self) -> NvmlSource<'_> {
+        let command = match self.caller {
+            // This leads to the very program that is running, even if its file has been replaced since.
+            Caller::Person | Caller::Daemon => Ok("/proc/self/exe".into()),
+            Caller::Library(find_command) => find_command(),
+        };
+        let keep_environment = matches!(self.caller, Caller::Person);
+        NvmlSource::Helper(Helper {
+            engine: self.engine,
+            command,
+            config: &self.config.nvidia,
+            keep_environment,
+        })
+    }
+}
+
+/// Makes the inventory for a discovery that gave no answer at all. It keeps the GPUs of `saved`, and offers none.
+fn unanswered(saved: Option<&Inventory>, error: &WatchdogError) -> Inventory {
+    let Some(mut inventory) = saved.filter(|saved| !saved.gpus.is_empty()).cloned() else {
+        let guarded = [DRM_MAJOR, NVIDIA_MAJOR].map(GuardedMajor::closed).into();
+        return Inventory { guarded, faults: vec![error.to_string()], ..Inventory::default() };
+    };
+    for gpu in inventory.gpus.iter_mut().filter(|gpu| !Gpu::is_damaged(gpu)) {
+        (gpu.fault, gpu.outlook, gpu.suspicion) = (Some(error.to_string()), Outlook::MayPass, None);
+    }
+    inventory
+}
+
+/// Whether a device cgroup keeps this process from any GPU file in `/dev`.
+pub fn is_inside_a_fence() -> bool {
+    DeviceFiles::find().is_ok_and(|files| files.is_any_denied())
+}
+
+/// Whether a device cgroup keeps this process from any unit of `inventory`. This is quicker than listing `/dev`.
+fn is_any_unit_closed(inventory: &Inventory) -> bool {
+    inventory.units().any(|found| try_unit_here(found.unit) == Err(Errno::PERM))
+}

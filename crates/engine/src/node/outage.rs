@@ -1,0 +1,169 @@
+//! Decides when a whole node is taken out of service, and when it goes back.
+//!
+//! The scheduler's own reason or comment says whose the outage is: gpufence's if it ends in [`RETURNS_BY_ITSELF`].
+//! So an administrator takes an outage over by giving another reason.
+
+use kernel::stored::Format;
+use model::config::HealthConfig;
+use model::inventory::{Gpu, Inventory};
+use serde::{Deserialize, Serialize};
+
+use crate::{Blame, Engine, GpuProblem};
+
+/// The start of each reason and comment that gpufence gives.
+pub const PREFIX: &str = "gpufence: ";
+/// The end of the reason for an outage that gpufence may end. The hook in `packaging/` has the same words.
+pub const RETURNS_BY_ITSELF: &str = " (returns by itself)";
+
+const FORMAT: Format<History> = Format::lasting(1);
+const DAY_SECONDS: u64 = 86_400;
+
+/// How long a node stays out of service.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outage {
+    /// gpufence puts it back once the fault has stayed away.
+    UntilItPasses,
+    /// Only a person puts it back.
+    UntilResumed,
+}
+
+impl Outage {
+    /// Returns the outage that a refusal with this blame calls for, under a scheduler that can take out only whole
+    /// nodes. It is `None` if neither the node nor a GPU has a fault.
+    pub fn for_refusal(blame: Blame) -> Option<Self> {
+        match blame {
+            Blame::Job | Blame::NotYetKnown | Blame::Gpu(GpuProblem::Reserved) => None,
+            Blame::Node | Blame::Gpu(GpuProblem::Changed | GpuProblem::Unhealthy) => {
+                Some(Self::UntilItPasses)
+            }
+            Blame::Gpu(GpuProblem::Damaged) => Some(Self::UntilResumed),
+        }
+    }
+}
+
+/// What a health check means for the node as a whole.
+#[derive(Debug, PartialEq)]
+pub enum NodeHealth {
+    Fine,
+    /// A problem has been seen once. The node is neither taken out nor put back.
+    Suspect,
+    Faulty {
+        cause: String,
+        outage: Outage,
+    },
+}
+
+impl NodeHealth {
+    /// Judges a node by the `faults` that a health check has found, if any, and the inventory that it read.
+    pub fn judge(faults: Option<String>, inventory: &Inventory) -> Self {
+        match faults {
+            Some(cause) if inventory.gpus.iter().any(Gpu::is_damaged) => {
+                Self::Faulty { cause, outage: Outage::UntilResumed }
+            }
+            Some(cause) => Self::Faulty { cause, outage: Outage::UntilItPasses },
+            None if inventory.gpus.iter().any(|gpu| gpu.suspicion.is_some()) => Self::Suspect,
+            None => Self::Fine,
+        }
+    }
+}
+
+/// What is to become of a node that is out, and in which no fault is found now.
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    /// The fault has not stayed away for long enough.
+    Wait,
+    Resume,
+    /// The node stays out with this reason, until a person resumes it.
+    LeaveToAPerson(String),
+}
+
+/// Returns the cause in `reason`, if that is the reason for an outage that gpufence may end.
+pub fn passing_cause(reason: &str) -> Option<&str> {
+    reason.strip_prefix(PREFIX)?.strip_suffix(RETURNS_BY_ITSELF)
+}
+
+impl Engine {
+    /// Notes that a fault has shown, which starts the wait for the node's return anew.
+    pub fn note_fault(&self) {
+        self.update_history(|history| history.quiet = None);
+    }
+
+    /// Notes that no fault has shown in a node that is out for `cause`, and says what follows.
+    pub fn note_no_fault(&self, cause: &str, config: &HealthConfig) -> Verdict {
+        self.update_history(|history| history.judge(cause, config, self.clock.unix_seconds()))
+    }
+
+    /// Lets `change` act on the stored history. One that cannot be read starts afresh, which only delays a return.
+    fn update_history<T>(&self, change: impl FnOnce(&mut History) -> T) -> T {
+        FORMAT.update(&self.folders.lasting.join("outages.json"), change)
+    }
+}
+
+/// The node's recent outages. Times are in seconds since 1970, since they must outlast a reboot.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct History {
+    /// The cause of the present outage, and since when no fault has been found.
+    quiet: Option<(String, u64)>,
+    /// When the node was put back within the last day.
+    resumed_at: Vec<u64>,
+}
+
+impl History {
+    /// Decides whether a node that is out for `cause`, and shows no fault at the time `now`, goes back.
+    fn judge(&mut self, cause: &str, config: &HealthConfig, now: u64) -> Verdict {
+        if !config.auto_resume {
+            return Verdict::LeaveToAPerson(format!("{PREFIX}{cause}"));
+        }
+        self.resumed_at.retain(|&time| now.abs_diff(time) < DAY_SECONDS);
+        if self.resumed_at.len() as u64 >= config.resumes_per_day.get() {
+            // The person who resumes it starts the count anew.
+            *self = Self::default();
+            return Verdict::LeaveToAPerson(format!(
+                "{PREFIX}it keeps failing, so it waits for a person: {cause}"
+            ));
+        }
+        let same_outage = self.quiet.take().filter(|(known, since)| known == cause && *since <= now);
+        let since = same_outage.map_or(now, |(_, since)| since);
+        if now - since < config.resume_after_seconds.get() {
+            self.quiet = Some((cause.to_owned(), since));
+            return Verdict::Wait;
+        }
+        self.resumed_at.push(now);
+        Verdict::Resume
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fault_must_stay_away_for_the_whole_wait() {
+        let (mut history, config) = (History::default(), HealthConfig::default());
+        assert_eq!([0, 299].map(|now| history.judge("hot", &config, now)), [Verdict::Wait, Verdict::Wait]);
+        history.quiet = None;
+        assert_eq!(history.judge("hot", &config, 400), Verdict::Wait);
+        assert_eq!(history.judge("silent", &config, 700), Verdict::Wait);
+        assert_eq!(history.judge("silent", &config, 1000), Verdict::Resume);
+    }
+
+    #[test]
+    fn a_fourth_outage_within_a_day_waits_for_a_person() {
+        let config = HealthConfig::default();
+        let resumes = |hours_apart: u64| {
+            let mut history = History::default();
+            [0, 1, 2, 3].map(|outage| {
+                let start = outage * hours_apart * 3600;
+                history.judge("hot", &config, start) == Verdict::Wait
+                    && history.judge("hot", &config, start + 300) == Verdict::Resume
+            })
+        };
+        assert_eq!((resumes(1), resumes(9)), ([true, true, true, false], [true; 4]));
+    }
+
+    #[test]
+    fn only_a_reason_with_both_of_our_marks_is_ours_to_end() {
+        assert_eq!(passing_cause("gpufence: gpu0: hot (returns by itself)"), Some("gpu0: hot"));
+        assert_eq!(["gpufence: gpu0: hot", "hot (returns by itself)"].map(passing_cause), [None, None]);
+    }
+}

@@ -1,0 +1,79 @@
+//! The node as it is shown to a person. It is quicker to get than an inventory, and no fence can be made from it.
+
+use std::collections::BTreeMap;
+
+use kernel::fence::proof::try_unit_here;
+use model::inventory::{Gpu, Inventory};
+
+use super::{Node, is_any_unit_closed, is_inside_a_fence};
+use crate::discover;
+
+/// GPUs and their problems, for display. The inventory inside stays private, because it lacks the device majors
+/// that a fence must close.
+pub struct Overview {
+    inventory: Inventory,
+    pub scope: Scope,
+}
+
+/// How much of a node an overview shows.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    WholeNode,
+    /// Only the units that the calling job can open.
+    OwnJob,
+}
+
+impl Node<'_> {
+    /// Returns what to show of this machine. Inside a job that is the job's own units, taken from the snapshot,
+    /// since the drivers would describe them wrongly there.
+    pub fn overview(&self) -> Overview {
+        let (found, is_inside_a_job) = match self.usable_snapshot() {
+            Some(saved) if is_any_unit_closed(&saved) => (saved, true),
+            saved => {
+                let found = self.read_hardware(discover::for_display, saved.as_ref());
+                let is_inside_a_job = !found.all_faults().is_empty() && is_inside_a_fence();
+                (found, is_inside_a_job)
+            }
+        };
+        let inventory = self.configured(found);
+        if is_inside_a_job { Overview::of_own_units(inventory) } else { Overview::of(inventory) }
+    }
+}
+
+impl Overview {
+    /// Shows all of `inventory`.
+    pub fn of(inventory: Inventory) -> Self {
+        Self { inventory, scope: Scope::WholeNode }
+    }
+
+    /// Shows the units of `inventory` that this process can open, and none of the node's problems.
+    fn of_own_units(Inventory { mut gpus, .. }: Inventory) -> Self {
+        for gpu in &mut gpus {
+            gpu.units.retain(|unit| try_unit_here(unit).is_ok());
+            // The snapshot's reading is old.
+            gpu.temperature_c = None;
+        }
+        gpus.retain(|gpu| !gpu.units.is_empty());
+        Self { inventory: Inventory { gpus, ..Inventory::default() }, scope: Scope::OwnJob }
+    }
+
+    /// Returns the GPUs, in PCI order.
+    pub fn gpus(&self) -> &[Gpu] {
+        &self.inventory.gpus
+    }
+
+    /// Counts the offered units of each type.
+    pub fn counts(&self) -> BTreeMap<&str, u64> {
+        self.inventory.counts()
+    }
+
+    /// Returns all faults, and then the warnings.
+    pub fn problems(&self) -> Vec<String> {
+        self.inventory.problems()
+    }
+
+    /// Whether the node or a GPU that is meant for jobs has a fault.
+    pub fn has_faults(&self) -> bool {
+        !self.inventory.all_faults().is_empty()
+    }
+}

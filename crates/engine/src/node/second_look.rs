@@ -1,0 +1,57 @@
+//! Believes heat or a missed answer only when two discoveries in a row have seen it.
+
+use model::inventory::{Gpu, Inventory, Outlook};
+
+/// Whether `gpu` has a problem that may pass by itself.
+fn may_pass(gpu: &Gpu) -> bool {
+    gpu.problem().is_some() && gpu.outlook == Outlook::MayPass
+}
+
+/// Whether `found` has a problem that may pass, and so must be compared with the discovery before it.
+pub fn is_needed(found: &Inventory) -> bool {
+    found.gpus.iter().any(may_pass)
+}
+
+/// Turns each passing problem that the discovery `before` did not see into a mere suspicion, which takes nothing out
+/// of service.
+///
+/// The layout must be unchanged since `before`, because a GPU that does not answer keeps its earlier units.
+pub fn doubt_first_sightings(found: &mut Inventory, before: &Inventory) {
+    for gpu in found.gpus.iter_mut().filter(|gpu| may_pass(gpu)) {
+        let was_fine =
+            |earlier: &&Gpu| earlier.pci == gpu.pci && earlier.is_offered() && earlier.suspicion.is_none();
+        if let Some(earlier) = before.gpus.iter().find(was_fine) {
+            let (suspicion, temperature_c) = (gpu.problem().map(str::to_owned), gpu.temperature_c);
+            *gpu = Gpu { suspicion, temperature_c, ..earlier.clone() };
+        }
+    }
+    found.layout.complete_from(&before.layout);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use model::examples::mixed_node;
+
+    /// Returns, for each look at gpu0, whether it is still offered.
+    fn offered_after(looks: &[Option<Outlook>]) -> Vec<bool> {
+        let mut before = mixed_node();
+        let look = |outlook: &Option<Outlook>| {
+            let mut found = mixed_node();
+            found.gpus[0].unhealthy = outlook.map(|_| "problem".to_owned());
+            found.gpus[0].outlook = outlook.unwrap_or_default();
+            doubt_first_sightings(&mut found, &before);
+            before = found;
+            before.gpus[0].is_offered()
+        };
+        looks.iter().map(look).collect()
+    }
+
+    #[test]
+    fn a_passing_problem_counts_from_its_second_look_in_a_row_and_damage_from_its_first() {
+        let (hot, damaged) = (Some(Outlook::MayPass), Some(Outlook::Damaged));
+        assert_eq!(offered_after(&[hot, None, hot, None]), [true; 4]);
+        assert_eq!(offered_after(&[hot, hot, hot, None]), [true, false, false, true]);
+        assert_eq!(offered_after(&[damaged, hot]), [false, false]);
+    }
+}

@@ -1,0 +1,89 @@
+//! Brings the ledger back in line with the kernel, after events were missed or files were lost.
+
+use std::time::Duration;
+
+use kernel::fence::Cgroup;
+use model::grant::Grant;
+use model::inventory::Inventory;
+
+use crate::ledger::{Entry, Job, LedgerLock};
+use crate::{Ending, Engine, JobState, Refusal};
+
+impl Engine {
+    /// Ends the jobs whose end was missed, going by their markers, and removes what killed processes have left.
+    ///
+    /// A damaged entry is left as it is. [`Self::recover`] rebuilds it if it can, and until then it stops every grant.
+    pub fn reconcile(&self) -> Result<(), Refusal> {
+        for entry in self.ledger().entries().readable {
+            self.reconcile_job(&entry, self.state_of(&entry.job))?;
+        }
+        Ok(self.ledger().remove_litter()?)
+    }
+
+    /// Ends one job if `state`, which is what its scheduler says of it, allows that.
+    pub fn reconcile_job(&self, entry: &Entry, state: JobState) -> Result<(), Refusal> {
+        let ending = match state {
+            JobState::Ended => Ending::Confirmed,
+            JobState::Unknown if !self.is_live(entry) => Ending::IfVacant,
+            JobState::Unknown | JobState::Running => return Ok(()),
+        };
+        self.release(&entry.job, ending).map(drop)
+    }
+
+    /// Rebuilds the lost and damaged entries of the jobs whose cgroups gpufence made below `home`. It fails if an
+    /// entry is still damaged afterwards.
+    pub fn recover(&self, home: &Cgroup, node: &Inventory) -> Result<(), Refusal> {
+        self.whole_ledger(&self.ledger().lock()?, home, node).map(drop)
+    }
+
+    /// Returns all entries, after rebuilding any for a job's cgroup below `home` that the ledger does not list.
+    pub(crate) fn whole_ledger(
+        &self,
+        _: &LedgerLock,
+        home: &Cgroup,
+        node: &Inventory,
+    ) -> Result<Vec<Entry>, Refusal> {
+        let entries = self.ledger().entries();
+        let is_listed = |cgroup: &Cgroup| {
+            let mut listed = entries.readable.iter().flat_map(|entry| &entry.cgroups);
+            listed.any(|own| own.cgroup == *cgroup && self.still_exists(own))
+        };
+        let mut unlisted = Vec::new();
+        for cgroup in self.kernel.children(home).into_iter().filter(|cgroup| !is_listed(cgroup)) {
+            let job = Job::of_cgroup(&cgroup).filter(|_| self.kernel.is_owned_by_root(&cgroup));
+            unlisted.extend(job.map(|job| (job, cgroup)));
+        }
+        if unlisted.is_empty() {
+            return Ok(entries.whole()?);
+        }
+        for (job, cgroup) in unlisted {
+            self.rebuild_entry(job, cgroup, node)?;
+        }
+        Ok(self.ledger().entries().whole()?)
+    }
+
+    /// Records `job` as the holder of the units that open in `cgroup`, or removes that cgroup if it has no process.
+    fn rebuild_entry(&self, job: Job, cgroup: Cgroup, node: &Inventory) -> Result<(), Refusal> {
+        let readable_entry = self.ledger().find(&job).ok().flatten();
+        // A damaged entry goes before its cgroup, since nothing could clear it once that cgroup is gone.
+        if readable_entry.is_none() && !self.kernel.is_populated(&cgroup) {
+            self.release(&job, Ending::Unconditional)?;
+        }
+        if self.kernel.remove(&cgroup, Duration::ZERO) {
+            if readable_entry.is_none() {
+                self.release(&job, Ending::Unconditional)?;
+            }
+            return Ok(());
+        }
+        let observations = self.kernel.probe(&cgroup, &Grant::of_nothing(node))?;
+        let opens = |number| observations.iter().any(|seen| seen.number == number && seen.answer.is_ok());
+        let open_units =
+            node.units().filter(|found| found.unit.own_file().is_some_and(|file| opens(file.number())));
+        let grant = Grant::new(node, open_units);
+        log::warn!("the ledger had lost {job}, which holds {grant}");
+        let mut entry = Entry::new(job, &grant);
+        entry.cgroups = readable_entry.map(|entry| entry.cgroups).unwrap_or_default();
+        self.add_cgroup(&mut entry, cgroup, true);
+        Ok(self.ledger().save(&entry)?)
+    }
+}

@@ -1,0 +1,141 @@
+//! Ends jobs and frees their units. Every job leaves the ledger through [`Engine::end`] in this file.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use crate::ledger::{Entry, Job, RunNumber};
+use crate::{Engine, Refusal};
+
+/// How long killed processes get to end. One that held much GPU memory takes seconds.
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long the removal of a cgroup waits for processes that have ended to leave it.
+const REMOVAL_TIMEOUT: Duration = Duration::from_millis(200);
+/// How often, and how far apart, the deletion of an entry is tried while this process is not permitted to.
+const DELETION_TRIES: u32 = 100;
+const DELETION_PAUSE: Duration = Duration::from_millis(2);
+
+/// Why a job is released, which decides what may be done to its processes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    /// The scheduler has positively said that the job is over, so what it has left running is killed.
+    Confirmed,
+    /// Nobody has said so. The job ends only if it has no process left.
+    IfVacant,
+    /// Its processes are no longer gpufence's concern: the scheduler removes them itself, or they open no GPU.
+    /// The entry goes at once, without the lock.
+    Unconditional,
+}
+
+/// What has become of a released job's units.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Units {
+    Free,
+    /// The job still has a process, or may have one, so no other job gets them yet.
+    StillHeld,
+}
+
+impl Engine {
+    /// Ends one run of a job as far as `ending` allows, and says whether its units are free.
+    pub fn release(&self, job: &Job, ending: Ending) -> Result<Units, Refusal> {
+        match ending {
+            Ending::Confirmed => self.release_confirmed(job),
+            Ending::IfVacant => self.release_if_vacant(job),
+            Ending::Unconditional => {
+                self.end(job);
+                Ok(Units::Free)
+            }
+        }
+    }
+
+    /// Ends all runs of a job up to `last`, which the scheduler has said are over, and says whether their units
+    /// are free. Those of a run whose entry is damaged count as still held.
+    pub fn release_runs(&self, job: &Job, last: RunNumber) -> Result<Units, Refusal> {
+        let runs = self.ledger().runs_of(job);
+        let mut units = if runs.damaged.is_empty() { Units::Free } else { Units::StillHeld };
+        for entry in runs.readable.iter().filter(|entry| entry.job.run <= last) {
+            if self.release(&entry.job, Ending::Confirmed)? == Units::StillHeld {
+                units = Units::StillHeld;
+            }
+        }
+        Ok(units)
+    }
+
+    /// Notes the units that the scheduler has taken back from a running job, in place of those noted before. They
+    /// stay the job's, since it may have them open, but are no longer offered to the scheduler.
+    pub fn take_back(
+        &self,
+        job: &Job,
+        unit_names: impl FnOnce(&Entry) -> Vec<String>,
+    ) -> Result<(), Refusal> {
+        self.ledger().amend(job, |entry| entry.taken_back = unit_names(entry))
+    }
+
+    /// Kills what a job that is over has left running, and ends it. What cannot be killed keeps the job's units.
+    fn release_confirmed(&self, job: &Job) -> Result<Units, Refusal> {
+        let Some(entry) = self.ledger().find(job)? else { return Ok(Units::Free) };
+        if entry.may_use_any_unit() {
+            // It is not known which processes are this job's, so none is killed or waited for.
+            return self.release(job, Ending::Unconditional);
+        }
+        self.kill_leftovers(&entry);
+        if self.release_if_vacant(job)? == Units::Free || !entry.holds_units() {
+            return Ok(Units::Free);
+        }
+        self.take_back(job, |entry| entry.unit_names().collect())?;
+        Ok(Units::StillHeld)
+    }
+
+    /// Ends a job if it has no process left.
+    fn release_if_vacant(&self, job: &Job) -> Result<Units, Refusal> {
+        let lock = self.ledger().lock()?;
+        if self.ledger().find(job)?.is_some_and(|entry| !self.vacate(&entry)) {
+            return Ok(Units::StillHeld);
+        }
+        self.end(job);
+        self.ledger().delete_starting_mark(&lock, job);
+        Ok(Units::Free)
+    }
+
+    /// Takes a job out of the ledger. This is the one place where a job ends.
+    ///
+    /// Another thread of a scheduler's daemon can take on a user's identity for a moment, so a deletion that is not
+    /// permitted is tried again. An entry that stays all the same is ended by the next reconciliation.
+    fn end(&self, job: &Job) {
+        for _ in 0..DELETION_TRIES {
+            if !self.ledger().delete(job).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
+                return;
+            }
+            self.clock.sleep(DELETION_PAUSE);
+        }
+    }
+
+    /// Kills the processes of a job that is over, if they can open a GPU. A job that gpufence never fenced is left
+    /// alone, since it is not known which processes are its own.
+    pub(crate) fn kill_leftovers(&self, entry: &Entry) {
+        if !entry.holds_units() || entry.is_unfenced || !self.is_live(entry) {
+            return;
+        }
+        log::info!("killing the processes that {} left behind", entry.job);
+        let leaders = self.live_leaders(entry);
+        if !leaders.is_empty() {
+            // They may be outside the job's cgroups, if its fence has been lifted.
+            self.kernel.kill(&self.kernel.families(&leaders));
+        }
+        let engine = self.within(KILL_TIMEOUT);
+        for own in self.cgroups_of(entry) {
+            self.kernel.kill_all_in(&own.cgroup, engine.time_for(KILL_TIMEOUT));
+        }
+    }
+
+    /// Returns whether the job has no process left, and if so removes the cgroups that gpufence made for it. The
+    /// removal is the proof, since a listing of a cgroup can miss a process that forks.
+    pub(crate) fn vacate(&self, entry: &Entry) -> bool {
+        if self.ledger().is_starting(&entry.job) || self.is_live_outside_its_cgroups(entry) {
+            return false;
+        }
+        self.cgroups_of(entry).all(|own| match own.is_ours {
+            true => self.kernel.remove(&own.cgroup, self.time_for(REMOVAL_TIMEOUT)),
+            false => !self.kernel.is_populated(&own.cgroup),
+        })
+    }
+}

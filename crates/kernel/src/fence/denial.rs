@@ -1,0 +1,115 @@
+//! The denial: a cgroup that opens no GPU, for a scheduler that can start a process without asking gpufence.
+//!
+//! The scheduler's daemon lives in the denial, and so does all that it starts. A job's cgroup is made beside the
+//! denial and not below it, since a child cgroup cannot open what its parent closes.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::time::Duration;
+
+use model::grant::Grant;
+
+use super::program::{self, Subjects};
+use super::proof::{self, DeviceFiles, Prober};
+use super::{Cgroup, FenceError, Hierarchy, Version, v2};
+use crate::lock::FileLock;
+use crate::process::Process;
+
+/// The start of the name of each denial cgroup.
+pub const PREFIX: &str = "gpufence-denied-";
+const LOCK: &str = "/run/gpufence/denial.lock";
+
+/// Whether `cgroup` is a denial, going by its name.
+pub fn is_denied(cgroup: &Cgroup) -> bool {
+    cgroup.name().starts_with(PREFIX)
+}
+
+/// Returns the parent of `cgroup` if that is a denial, and otherwise `cgroup` itself.
+pub fn outside(cgroup: Cgroup) -> Cgroup {
+    match cgroup.path.parent() {
+        Some(parent) if is_denied(&cgroup) => Cgroup { path: parent.to_owned(), ..cgroup },
+        _ => cgroup,
+    }
+}
+
+/// Moves the calling thread, which must be root's, out of the denial so that it sees all GPUs again. Only on cgroup
+/// v1 is that needed, since on v2 the denial exempts root.
+pub fn step_outside() -> Result<(), FenceError> {
+    // Without a hierarchy there is no denial to leave.
+    let Ok(own) = Hierarchy::find().and_then(|hierarchy| hierarchy.own_cgroup()) else {
+        return Ok(());
+    };
+    if own.version == Version::V1 && is_denied(&own) { outside(own).enter() } else { Ok(()) }
+}
+
+/// Moves `daemon` into a denial unless it is in one that holds, and returns the denial's cgroup.
+///
+/// `nothing` is a grant of no unit. Another process that is changing a denial is waited for up to `timeout`.
+pub fn impose(
+    hierarchy: &Hierarchy,
+    daemon: &Process,
+    nothing: &Grant,
+    timeout: Duration,
+) -> Result<Cgroup, FenceError> {
+    let pinned = daemon.pin().ok_or(FenceError::Ended(daemon.pid))?;
+    let _lock = lock(timeout)?;
+    let (current, rules) = (hierarchy.cgroup_of(daemon.pid)?, nothing.rules());
+    // A filter cannot be replaced, so other rules or another program get another cgroup.
+    let filter = (&rules, program::compile(&rules, Subjects::AllButRoot));
+    let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(filter);
+    let home = outside(current.clone());
+    let denied = home.child(&format!("{PREFIX}{:08x}", digest as u32));
+    let is_in_place = current == denied
+        && match require_closed(&denied, nothing) {
+            Err(FenceError::DoesNotHold(breaches)) => {
+                log::warn!(
+                    "the denial of process {} had been lifted, and is applied again: {breaches}",
+                    daemon.pid
+                );
+                false
+            }
+            outcome => outcome.map(|()| true)?,
+        };
+    if !is_in_place {
+        denied.create()?;
+        super::apply_to(Subjects::AllButRoot, &denied, &rules)?;
+        require_closed(&denied, nothing)?;
+        denied.move_in(&pinned)?;
+    }
+    for outdated in home.children().iter().filter(|other| is_denied(other) && **other != denied) {
+        outdated.remove();
+    }
+    Ok(denied)
+}
+
+/// Proves that an ordinary user's process in `cgroup` opens no GPU file.
+fn require_closed(cgroup: &Cgroup, nothing: &Grant) -> Result<(), FenceError> {
+    Ok(proof::require_no_breach(
+        nothing,
+        &DeviceFiles::find()?.observe_inside(cgroup, Prober::User, nothing)?,
+    )?)
+}
+
+/// Takes the lock that keeps two processes from changing a denial at once. Returns `None` if its file cannot be
+/// made: no other process gets the lock then either, and the GPUs must be closed all the same.
+fn lock(timeout: Duration) -> Result<Option<FileLock>, FenceError> {
+    match FileLock::exclusive(LOCK.as_ref(), timeout) {
+        Err(error) if error.is_timeout() => Err(FenceError::at("lock", LOCK)(error.cause)),
+        lock => Ok(lock.ok()),
+    }
+}
+
+/// Closes all GPUs in a cgroup v2 `tree` into which a scheduler moves its jobs, out of its daemon's denial. A job's
+/// own fence further down overrides this filter.
+pub fn impose_overridable(tree: &Cgroup, nothing: &Grant, timeout: Duration) -> Result<(), FenceError> {
+    let _lock = lock(timeout)?;
+    if tree.inode().is_none() {
+        tree.create()?;
+    }
+    v2::deny_overridably(&tree.path, &program::compile(&nothing.rules(), Subjects::AllButRoot))?;
+    // The proof needs a child cgroup, since one that hands out controllers can hold no process itself.
+    let trial = tree.child(&format!("{PREFIX}trial"));
+    trial.create()?;
+    let outcome = require_closed(&trial, nothing);
+    trial.remove();
+    outcome
+}

@@ -1,0 +1,48 @@
+//! Applies a fence on cgroup v1, by writing lines to the cgroup's `devices.deny`.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use model::grant::Rules;
+
+use super::FenceError;
+
+/// Denies the cgroup at `cgroup` every device that `rules` forbid.
+pub fn apply(cgroup: &Path, rules: &Rules) -> Result<(), FenceError> {
+    let path = cgroup.join("devices.deny");
+    let mut file = File::options().write(true).open(&path).map_err(FenceError::at("open", &path))?;
+    // Each line needs a write of its own: the kernel silently ignores all but the first rule in a write.
+    let written = denials(rules).iter().try_for_each(|denial| file.write_all(denial.as_bytes()));
+    written.map_err(FenceError::at("write to", &path))
+}
+
+/// Returns the lines for `devices.deny` that enforce `rules`. Cgroup v1 cannot make an exception to a
+/// wildcard denial, so a major that has spared minors is denied one minor at a time.
+fn denials(rules: &Rules) -> Vec<String> {
+    let mut denials = Vec::new();
+    for rule in &rules.0 {
+        if rule.spared.is_empty() {
+            denials.push(format!("c {}:* rwm", rule.major));
+        } else {
+            let minors = (0..=rule.reach).filter(|minor| !rule.spared.contains(minor));
+            denials.extend(minors.map(|minor| format!("c {}:{minor} rwm", rule.major)));
+        }
+    }
+    denials
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use model::inventory::GuardedMajor;
+
+    #[test]
+    fn a_wildcard_is_used_only_where_nothing_is_spared() {
+        let rules = Rules(vec![
+            GuardedMajor { major: 195, spared: [].into(), reach: 255 },
+            GuardedMajor { major: 226, spared: [1, 2].into(), reach: 3 },
+        ]);
+        assert_eq!(denials(&rules), ["c 195:* rwm", "c 226:0 rwm", "c 226:3 rwm"]);
+    }
+}

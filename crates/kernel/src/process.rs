@@ -1,0 +1,202 @@
+//! Reads what `/proc` says about processes, and tells a process from a later one that gets its id.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
+
+/// Identifies one process in a form that can be stored. It does not match a later process that gets the same id.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub pid: u32,
+    /// When it started, in clock ticks since boot. A tick is 10 ms, in which an id can be reused.
+    pub started: u64,
+    /// The inode of its pidfd. From Linux 6.9 on, no other process ever gets the same.
+    pub serial: Option<u64>,
+}
+
+impl ProcessId {
+    /// Returns the process, unless it has ended or has begun to.
+    pub fn find(self) -> Option<Process> {
+        Process::of(self.pid).filter(|process| !process.is_ending && process.id() == self)
+    }
+}
+
+/// A handle on a process that cannot be mistaken for a later one with its id. It uses a pidfd where the kernel
+/// has those (Linux 5.3), and the start time elsewhere.
+#[derive(Debug)]
+pub struct Pinned {
+    pub process: Process,
+    pub pidfd: Option<OwnedFd>,
+}
+
+impl Pinned {
+    /// Whether the id still belongs to this process.
+    pub fn exists(&self) -> bool {
+        let Some(pidfd) = &self.pidfd else { return self.process.exists() };
+        // The kernel shows the id -1 once the process has been reaped.
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd()));
+        info.is_ok_and(|info| !info.contains("\nPid:\t-1")) && self.process.exists()
+    }
+
+    /// Sends SIGKILL to the process. It is no error if the process has ended.
+    pub fn kill(&self) {
+        let _ = match (&self.pidfd, Pid::from_raw(self.process.pid as i32)) {
+            (Some(pidfd), _) => pidfd_send_signal(pidfd, Signal::KILL),
+            (None, Some(pid)) => kill_process(pid, Signal::KILL),
+            (None, None) => Ok(()),
+        };
+    }
+}
+
+/// Returns how long ago a process started, given its start time in clock ticks since boot.
+pub fn age(started: u64) -> Duration {
+    let since_boot = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).tv_sec.unsigned_abs();
+    Duration::from_secs(since_boot.saturating_sub(started / rustix::param::clock_ticks_per_second()))
+}
+
+/// A process as it was at the moment when it was read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub parent: u32,
+    pub session: u32,
+    /// When it started, in clock ticks since boot.
+    pub started: u64,
+    /// Whether it has begun to exit, and so will run no more of its own code.
+    pub is_ending: bool,
+}
+
+impl Process {
+    /// Reads the process with this id. Returns `None` if there is none.
+    pub fn of(pid: u32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The fields follow the process's name, which is in brackets and may hold any bytes.
+        let fields = stat.rsplit(|&byte| byte == b')').next()?;
+        let fields: Vec<_> = std::str::from_utf8(fields).ok()?.split_whitespace().collect();
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let is_ending = field(9)? & libc::PF_EXITING as u64 != 0;
+        Some(Self {
+            pid,
+            parent: field(4)? as u32,
+            session: field(6)? as u32,
+            started: field(22)?,
+            is_ending,
+        })
+    }
+
+    /// Whether this process still exists. It is false if another process has its id by now.
+    pub fn exists(&self) -> bool {
+        Self::of(self.pid).is_some_and(|now| now.started == self.started)
+    }
+
+    /// Returns the identity by which this process can be found again later.
+    pub fn id(&self) -> ProcessId {
+        let serial = self.pidfd().and_then(|pidfd| rustix::fs::fstat(pidfd).ok()).map(|stat| stat.st_ino);
+        ProcessId { pid: self.pid, started: self.started, serial }
+    }
+
+    /// Returns a handle that stays with this very process, or `None` if it has ended since it was read.
+    pub fn pin(&self) -> Option<Pinned> {
+        let pinned = Pinned { process: self.clone(), pidfd: self.pidfd() };
+        self.exists().then_some(pinned)
+    }
+
+    /// Opens a pidfd for whichever process has this id now. Returns `None` on a kernel without them.
+    fn pidfd(&self) -> Option<OwnedFd> {
+        pidfd_open(Pid::from_raw(self.pid.try_into().ok()?)?, PidfdFlags::empty()).ok()
+    }
+
+    /// Returns `leaders`, the members of the sessions that they lead, and all descendants of those.
+    pub fn families(leaders: &[Self]) -> Vec<Self> {
+        let ids: BTreeSet<_> = leaders.iter().map(|leader| leader.pid).collect();
+        Self::with_descendants(|process| ids.contains(&process.pid) || ids.contains(&process.session))
+    }
+
+    /// Returns its children, their children, and so on.
+    pub fn descendants(&self) -> Vec<Self> {
+        Self::with_descendants(|process| process.parent == self.pid)
+    }
+
+    /// Returns the live processes that `is_wanted` picks, and all of their descendants.
+    fn with_descendants(is_wanted: impl Fn(&Self) -> bool) -> Vec<Self> {
+        let (mut found, mut children) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        for process in Self::all().filter(|process| !process.is_ending) {
+            if is_wanted(&process) {
+                found.push(process);
+            } else {
+                children.entry(process.parent).or_default().push(process);
+            }
+        }
+        let mut next = 0;
+        while let Some(parent) = found.get(next).map(|process: &Self| process.pid) {
+            found.extend(children.remove(&parent).unwrap_or_default());
+            next += 1;
+        }
+        found
+    }
+
+    /// Returns every process that `/proc` lists.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
+        names.filter_map(|name| Self::of(name.to_str()?.parse().ok()?))
+    }
+
+    /// Returns its parent, that one's parent, and so on.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
+        // A parent that is younger than its child is another process with a reused id.
+        let parent_of =
+            |child: &Self| Self::of(child.parent).filter(|parent| parent.started <= child.started);
+        std::iter::successors(parent_of(self), parent_of)
+    }
+
+    /// Returns its real, effective, saved and file system user ids, or `None` if it has ended.
+    pub fn user_ids(&self) -> Option<[u32; 4]> {
+        // The process's name cannot imitate a line of this file, since the kernel escapes its line ends.
+        let status = fs::read(format!("/proc/{}/status", self.pid)).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let ids = status.lines().find_map(|line| line.strip_prefix("Uid:"))?.split_whitespace();
+        ids.map(|id| id.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
+    }
+
+    /// Whether its real user is root. It is false for a process that has ended.
+    pub fn runs_as_root(&self) -> bool {
+        self.user_ids().is_some_and(|[real, ..]| real == 0)
+    }
+
+    /// Returns one of its environment variables. A process can rewrite those, so trust them only if it is root's.
+    pub fn variable(&self, name: &str) -> Option<OsString> {
+        let prefix = format!("{name}=");
+        self.nul_separated("environ").iter().find_map(|word| {
+            Some(OsStr::from_bytes(word.as_bytes().strip_prefix(prefix.as_bytes())?).to_owned())
+        })
+    }
+
+    /// Returns the argument that follows `option` on its command line. Trust it only if the process is root's.
+    pub fn argument_after(&self, option: &str) -> Option<OsString> {
+        self.nul_separated("cmdline").into_iter().skip_while(|word| word != option).nth(1)
+    }
+
+    /// Returns the first word of its command line, in which a daemon may show what it is doing.
+    pub fn title(&self) -> Option<String> {
+        self.nul_separated("cmdline").into_iter().next()?.into_string().ok()
+    }
+
+    /// Reads one of its files in `/proc` and splits it at each NUL. The list is empty if that cannot be read.
+    fn nul_separated(&self, file: &str) -> Vec<OsString> {
+        let bytes = fs::read(format!("/proc/{}/{file}", self.pid)).unwrap_or_default();
+        bytes.split(|&byte| byte == 0).map(|word| OsStr::from_bytes(word).to_owned()).collect()
+    }
+
+    /// Returns the path of the program that it runs, even if an upgrade has replaced that file.
+    pub fn program(&self) -> Option<PathBuf> {
+        let path = fs::read_link(format!("/proc/{}/exe", self.pid)).ok()?;
+        Some(path.to_str()?.trim_end_matches(" (deleted)").into())
+    }
+}

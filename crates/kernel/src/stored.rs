@@ -1,0 +1,148 @@
+//! The one way in which gpufence keeps state: as JSON with a format version, in a file that is replaced in one step.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::marker::PhantomData;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+use crate::files::{self, ReadError, WriteError};
+
+/// The folder for state that ends with a reboot.
+pub const RUN_FOLDER: &str = "/run/gpufence";
+/// The folder for state that must outlast a reboot.
+pub const LASTING_FOLDER: &str = "/var/lib/gpufence";
+/// The extension of a file that is being written. The id of the writing thread follows it.
+const DRAFT: &str = "draft";
+
+/// Why stored bytes cannot be turned back into their content.
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    #[error("it is damaged: {0}")]
+    Damaged(#[from] serde_json::Error),
+    #[error("it has format {found}, and this release knows only {known}")]
+    UnknownFormat { found: u32, known: u32 },
+}
+
+/// One stored format: the type `T` of its content, and a version that belongs to this format alone.
+pub struct Format<T> {
+    version: u32,
+    /// Whether a saved file is flushed to disk, so that a power cut cannot leave it empty.
+    is_flushed: bool,
+    content: PhantomData<fn(T) -> T>,
+}
+
+/// The envelope around all stored content.
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    content: T,
+}
+
+impl<T> Format<T> {
+    /// Declares a format whose files need not survive a power cut.
+    pub const fn new(version: u32) -> Self {
+        Self { version, is_flushed: false, content: PhantomData }
+    }
+
+    /// Declares a format whose files are flushed to disk before they replace the old ones.
+    pub const fn lasting(version: u32) -> Self {
+        Self { version, is_flushed: true, content: PhantomData }
+    }
+}
+
+impl<T: Serialize + DeserializeOwned> Format<T> {
+    /// Returns `content` as the bytes of this format.
+    pub fn encode(&self, content: &T) -> serde_json::Result<Vec<u8>> {
+        serde_json::to_vec(&Versioned { format: self.version, content })
+    }
+
+    /// Parses bytes of this format. The error tells another version from damage.
+    pub fn decode(&self, bytes: &[u8]) -> Result<T, DecodeError> {
+        let unknown = |found| DecodeError::UnknownFormat { found, known: self.version };
+        match serde_json::from_slice(bytes) {
+            Ok(Versioned { format, content }) if format == self.version => Ok(content),
+            Ok(Versioned { format, .. }) => Err(unknown(format)),
+            Err(damage) => match serde_json::from_slice::<Versioned<IgnoredAny>>(bytes) {
+                Ok(Versioned { format, .. }) if format != self.version => Err(unknown(format)),
+                _ => Err(damage.into()),
+            },
+        }
+    }
+
+    /// Reads a file of this format. Returns `None` if there is no such file.
+    pub fn load(&self, path: &Path) -> Result<Option<T>, ReadError> {
+        let content = files::read_text(path)?.map(|text| self.decode(text.as_bytes())).transpose();
+        content.map_err(|cause| ReadError { path: path.to_owned(), cause: io::Error::other(cause) })
+    }
+
+    /// Replaces the file at `path` in one step. All users can read it whatever the umask is, which may be a job's.
+    pub fn save(&self, path: &Path, content: &T) -> Result<(), WriteError> {
+        let draft = path.with_extension(format!("{DRAFT}{}", rustix::thread::gettid().as_raw_nonzero()));
+        let write = || {
+            let mut file = files::create_with(
+                File::options().write(true).create(true).truncate(true).mode(0o644),
+                &draft,
+            )?;
+            file.set_permissions(Permissions::from_mode(0o644))?;
+            file.write_all(&self.encode(content)?)?;
+            if self.is_flushed {
+                file.sync_all()?;
+            }
+            fs::rename(&draft, path)
+        };
+        write().map_err(|cause| {
+            let _ = fs::remove_file(&draft);
+            WriteError { path: path.to_owned(), cause }
+        })
+    }
+}
+
+impl<T: Serialize + DeserializeOwned + Default + Clone + PartialEq> Format<T> {
+    /// Lets `change` act on the content of the file at `path`, and saves it if that has changed it.
+    ///
+    /// This is for notes whose loss does no harm. A file that is missing or damaged counts as the default, and a
+    /// failure to save is only logged.
+    pub fn update<R>(&self, path: &Path, change: impl FnOnce(&mut T) -> R) -> R {
+        let before = self.load(path).ok().flatten().unwrap_or_default();
+        let mut content = before.clone();
+        let outcome = change(&mut content);
+        if content != before {
+            self.save(path, &content).unwrap_or_else(|error| log::error!("{error}"));
+        }
+        outcome
+    }
+}
+
+/// Whether `bytes` begin as those of every stored format do.
+pub fn is_encoded(bytes: &[u8]) -> bool {
+    bytes.starts_with(br#"{"format":"#)
+}
+
+/// Removes the half-written files in `folder` whose writers were killed.
+pub fn remove_drafts(folder: &Path) {
+    for path in files::read_names(folder).unwrap_or_default().iter().map(|name| folder.join(name)) {
+        let writer = path.extension().and_then(|extension| extension.to_str()?.strip_prefix(DRAFT));
+        if writer.is_some_and(|thread| !Path::new("/proc").join(thread).exists()) {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_version_is_told_from_damage() {
+        let format = Format::<Vec<u8>>::new(1);
+        let whole = format.encode(&vec![7; 99]).unwrap();
+        assert_eq!(format.decode(&whole).unwrap().len(), 99);
+        assert!(matches!(format.decode(&whole[..100]), Err(DecodeError::Damaged(_))));
+        let later = br#"{"format": 2, "content": "something else"}"#;
+        assert!(matches!(format.decode(later), Err(DecodeError::UnknownFormat { found: 2, known: 1 })));
+    }
+}

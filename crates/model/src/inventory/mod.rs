@@ -1,0 +1,86 @@
+//! What a node has: its GPUs, and the units that a job can be given.
+
+mod device;
+mod gpu;
+pub mod layout;
+mod modes;
+mod pci_address;
+pub mod types;
+mod unit;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use device::{ComputeFiles, DRM_MAJOR, DeviceFile, DeviceNumber, GuardedMajor, NVIDIA_MAJOR};
+pub use gpu::{Gpu, Health, Outlook, Vendor, WITHHELD, is_default};
+use layout::Layout;
+pub use modes::{ComputeMode, MemoryMode};
+pub use pci_address::PciAddress;
+pub use unit::{Unit, UnitKind, UnitRef};
+
+/// A node's GPUs, with all that is needed to make a fence for some of their units.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Inventory {
+    /// The GPUs, in PCI order.
+    pub gpus: Vec<Gpu>,
+    /// The device majors that a fence closes.
+    pub guarded: Vec<GuardedMajor>,
+    /// What to read in order to learn whether this inventory is still true.
+    pub layout: Layout,
+    /// Failures that belong to no single GPU. If there are any, GPUs or units may be missing from the list.
+    pub faults: Vec<String>,
+    /// Oddities that take nothing out of service.
+    pub warnings: Vec<String>,
+}
+
+impl Inventory {
+    /// Whether it is certain that the node has no GPU, and so nothing to fence.
+    pub fn is_empty(&self) -> bool {
+        self.gpus.is_empty() && self.faults.is_empty()
+    }
+
+    /// Returns every unit, offered or not, in PCI order.
+    pub fn units(&self) -> impl Iterator<Item = UnitRef<'_>> {
+        self.gpus.iter().flat_map(Gpu::unit_refs)
+    }
+
+    /// Returns the units that new jobs may have, in the order in which their runtimes number them.
+    pub fn offered(&self) -> Vec<UnitRef<'_>> {
+        let mut units: Vec<_> = self.units().filter(|unit| unit.gpu.is_offered()).collect();
+        units.sort_by_key(UnitRef::runtime_order);
+        units
+    }
+
+    /// Counts the offered units of each type.
+    pub fn counts(&self) -> BTreeMap<&str, u64> {
+        let mut counts = BTreeMap::new();
+        for offered in self.offered() {
+            *counts.entry(offered.unit.type_name.as_str()).or_default() += 1;
+        }
+        counts
+    }
+
+    /// Returns all faults, and then the warnings.
+    pub fn problems(&self) -> Vec<String> {
+        self.all_faults().into_iter().chain(self.warnings.iter().cloned()).collect()
+    }
+
+    /// Returns the faults of the node, and then the problems of the GPUs that are meant for jobs.
+    pub fn all_faults(&self) -> Vec<String> {
+        let gpu_problems = self.gpus_by_fault().into_iter().map(|(problem, _)| problem);
+        self.faults.iter().cloned().chain(gpu_problems).collect()
+    }
+
+    /// Groups the GPUs that have the same problem. Each group comes with a text such as `gpu1, gpu3: PROBLEM`.
+    pub fn gpus_by_fault(&self) -> Vec<(String, Vec<&Gpu>)> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for gpu in &self.gpus {
+            if let Some(problem) = gpu.problem() {
+                groups.entry(problem).or_default().push(gpu);
+            }
+        }
+        let names = |gpus: &[&Gpu]| gpus.iter().map(|gpu| gpu.name.as_str()).collect::<Vec<_>>().join(", ");
+        groups.into_iter().map(|(problem, gpus)| (format!("{}: {problem}", names(&gpus)), gpus)).collect()
+    }
+}

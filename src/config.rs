@@ -1,0 +1,155 @@
+//! The layout of `/etc/gpufence/config.toml`: the node's settings, and a section for each scheduler.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use engine::Engine;
+use engine::config_file::{self, ConfigError};
+use kernel::host_name::short_host_name;
+use model::config::{Bounded, DEFAULT_PATH, GpuSelector, HealthConfig, NodeConfig, NvidiaConfig, TypeName};
+use serde::Deserialize;
+
+use crate::slurm::hostlist::HostList;
+
+/// All of a site's settings.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(from = "File")]
+pub struct Config {
+    pub node: NodeConfig,
+    pub slurm: SlurmConfig,
+    pub pbs: PbsConfig,
+    pub lsf: LsfConfig,
+}
+
+/// The keys and sections of the file. Any other key is a mistake.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    version: Bounded<1, 1, 1>,
+    withhold: Vec<GpuSelector>,
+    types: BTreeMap<TypeName, TypeName>,
+    nvidia: NvidiaConfig,
+    health: HealthConfig,
+    slurm: SlurmConfig,
+    pbs: PbsConfig,
+    lsf: LsfConfig,
+}
+
+impl From<File> for Config {
+    fn from(File { version: _, withhold, types, nvidia, health, slurm, pbs, lsf }: File) -> Self {
+        Self { node: NodeConfig { withhold, types, nvidia, health, mistake: None }, slurm, pbs, lsf }
+    }
+}
+
+impl Config {
+    /// Reads the file at `path`, and fails if it has a mistake. A missing file gives the defaults.
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        config_file::load(path)
+    }
+
+    /// Reads the site's file. While that has a mistake, this returns the last good settings and notes the mistake.
+    pub fn of_site(engine: &Engine) -> Self {
+        let (mut config, mistake): (Self, _) = engine.load_config_or_last_good(DEFAULT_PATH.as_ref());
+        config.node.mistake = mistake;
+        config
+    }
+}
+
+/// The `[slurm]` section.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SlurmConfig {
+    audit: bool,
+    /// The nodes on which `audit` does not apply, so that all nodes can share one file.
+    enforce_on: HostList,
+}
+
+impl SlurmConfig {
+    /// Whether this node is in audit mode, in which stock Slurm stays in charge and gpufence only logs.
+    pub fn is_audit(&self) -> bool {
+        self.audit && !self.enforce_on.contains(&short_host_name())
+    }
+}
+
+/// The `[lsf]` section.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LsfConfig {
+    /// The user as whom the service asks LSF about jobs, if that is not the owner of lsf.conf.
+    pub user: Option<String>,
+}
+
+/// The `[pbs]` section, which names the resources that count GPUs and give their type.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PbsConfig {
+    pub count_resource: ResourceName,
+    pub type_resource: ResourceName,
+}
+
+impl Default for PbsConfig {
+    fn default() -> Self {
+        Self {
+            count_resource: ResourceName("ngpus".to_owned()),
+            type_resource: ResourceName("gpu_model".to_owned()),
+        }
+    }
+}
+
+/// A name that PBS accepts for a resource.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ResourceName(pub String);
+
+/// A text that PBS would not accept as the name of a resource.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a resource name: use a letter, then up to 63 letters, digits and _-")]
+pub struct InvalidResourceName(String);
+
+impl TryFrom<String> for ResourceName {
+    type Error = InvalidResourceName;
+
+    fn try_from(name: String) -> Result<Self, InvalidResourceName> {
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+        let is_valid =
+            name.len() <= 64 && name.chars().all(is_allowed) && name.starts_with(char::is_alphabetic);
+        if is_valid { Ok(Self(name)) } else { Err(InvalidResourceName(name)) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use model::examples;
+
+    fn parse(text: &str) -> Result<Config, ConfigError> {
+        config_file::parse(text, Path::new("c.toml"))
+    }
+
+    #[test]
+    fn mistakes_name_their_line() {
+        for (text, expected) in [
+            ("# note\nwithold = []", "c.toml, line 2: unknown field `withold`"),
+            ("[nvidia]\n\nlibary = '/x'", "c.toml, line 3: unknown field `libary`"),
+            ("[nvidia]\nlibrary = 'x.so'", "line 2: \"x.so\" is not an absolute path"),
+            ("[nvidia]\ntimeout_seconds = 0", "line 2: 0 is not between 1 and 600"),
+            ("withhold = ['gpu0p1']", "line 1: \"gpu0p1\" names no GPU"),
+            ("[types]\nt4 = 'a:b'", "line 2: \"a:b\" is not a type"),
+            ("[types]\na100_1g.10gb = 'x'", "line 2: expected a type in quotes; a name with a dot"),
+            ("[slurm]\nenforce_on = 'n[1-'", "line 2: `n[1-` is not a list"),
+            ("version = 2", "line 1: this release knows only 1, not 2"),
+        ] {
+            let error = parse(text).unwrap_err().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_renames_and_withholds() {
+        let text = "\u{feff}withhold = ['00000000:0B:00.0', 'GPU3']\r\n[types]\r\nH100 = 'Hopper'\r\n";
+        let mut inventory = examples::mixed_node();
+        parse(text).unwrap().node.apply_to(&mut inventory);
+        let counts: Vec<_> = inventory.counts().into_iter().collect();
+        assert_eq!(counts, [("Hopper", 1), ("a100_1g.10gb", 2)]);
+    }
+}

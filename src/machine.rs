@@ -1,0 +1,58 @@
+//! What an adapter or a command starts from: the site's configuration and this machine's engine.
+
+use std::time::Duration;
+
+use engine::Engine;
+use engine::node::{Caller, Node};
+
+use crate::config::Config;
+use crate::{ffi, slurm};
+
+/// This machine during one event or one command.
+#[derive(Clone)]
+pub struct Machine {
+    pub config: Config,
+    pub engine: Engine,
+    caller: Caller,
+}
+
+impl Machine {
+    /// Uses the given configuration.
+    pub fn new(config: Config, caller: Caller) -> Self {
+        Self { config, engine: Engine::live(), caller }
+    }
+
+    /// Uses the site's configuration, or the last good one while that has a mistake.
+    pub fn with_site_config(caller: Caller) -> Self {
+        let engine = Engine::live();
+        Self { config: Config::of_site(&engine), engine, caller }
+    }
+
+    /// Returns the machine as the library sees it from inside another program.
+    pub(crate) fn for_library() -> Self {
+        Self::with_site_config(Caller::Library(ffi::own_command))
+    }
+
+    /// Returns this machine with one deadline, `timeout` from now, for all further waits.
+    pub fn within(self, timeout: Duration) -> Self {
+        Self { engine: self.engine.within(timeout), ..self }
+    }
+
+    /// Returns this machine with gpufence's own names for all types, whatever the site has renamed.
+    pub fn without_renames(&self) -> Self {
+        let mut machine = self.clone();
+        machine.config.node.types.clear();
+        machine
+    }
+
+    /// Returns the machine's GPUs under the configuration.
+    pub fn node(&self) -> Node<'_> {
+        Node { engine: &self.engine, config: &self.config.node, caller: self.caller }
+    }
+
+    /// Cleans up the ledger for a health check, whichever scheduler the node has. A failure is only logged.
+    pub fn tidy_ledger(&self) {
+        self.engine.ledger().discard_damaged(&slurm::SCHEDULER);
+        self.engine.reconcile().unwrap_or_else(|error| log::warn!("{error}"));
+    }
+}

@@ -1,0 +1,126 @@
+//! In slurmstepd: turns one task of the step into a request to the engine.
+
+use engine::admission::{Place, Progress, Request, Share, Step, Task};
+use engine::ledger::{Job, RunNumber};
+use engine::{Engine, Objection, Refusal};
+use model::grant::Grant;
+
+use super::plan::Plan;
+use super::slurm_data::Devices;
+use super::spank::Context;
+use super::step::{self, Held};
+use crate::slurm::SCHEDULER;
+
+/// One task of the step, with what Slurm has given to it and to the step.
+pub struct SlurmTask<'a> {
+    context: &'a Context,
+    plan: &'a Plan,
+    devices: Devices,
+    /// The units that the task holds, in the form in which it is told of them.
+    pub held: Held,
+    pub task_grant: Grant<'a>,
+    pub step_grant: Grant<'a>,
+    /// The task's process. The extern step has no task, so slurmstepd stands in for the logins that it will adopt.
+    pub pid: u32,
+}
+
+impl<'a> SlurmTask<'a> {
+    /// Reads what Slurm has given to the task that the hook is called for.
+    pub fn current(context: &'a Context, plan: &'a Plan) -> Result<Self, Refusal> {
+        let devices = Devices::current();
+        let held = step::allocated(plan, &devices)?;
+        let task_grant = step::grant(plan, &held);
+        let (step_grant, pid) = if context.is_extern_step() {
+            (task_grant.clone(), std::process::id())
+        } else {
+            (step::prepared_grant(plan)?, context.task_pid()?)
+        };
+        Ok(Self { context, plan, devices, held, task_grant, step_grant, pid })
+    }
+
+    /// Whether the task is bound to only a part of its step's units.
+    pub fn is_bound(&self) -> bool {
+        self.task_grant.units() != self.step_grant.units()
+    }
+
+    /// Makes the request for this task, and hands it to `decide`, which is [`Engine::admit`] or [`Engine::audit`].
+    pub fn ask(
+        &self,
+        engine: &Engine,
+        decide: fn(&Engine, &Request) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let (context, grant) = (self.context, &self.step_grant);
+        self.require_promised_gpus()?;
+        let place = Place::Step(Step {
+            name: context.step_name(),
+            cgroup: step::cgroup(engine)?,
+            fence: &step::FENCE,
+            unit_numbers: grant
+                .units()
+                .iter()
+                .filter_map(|held| self.devices.numbering.index_of(held.unit))
+                .collect(),
+            objections: &|| self.objections(engine),
+        });
+        let (job, progress, task) = (&ledger_job(context), progress(context), self.placed(engine)?);
+        decide(engine, &Request { node: &self.plan.inventory, job, grant, progress, place, task })
+    }
+
+    /// Says where Slurm has put the task, and to which share of the step's units it is bound.
+    fn placed(&self, engine: &Engine) -> Result<Task<'_>, Refusal> {
+        let cgroup = engine.kernel().cgroup_of(self.pid)?;
+        if !self.is_bound() {
+            return Ok(Task::Placed { cgroup, share: None });
+        }
+        if !cgroup.name().starts_with("task_") {
+            return Err(Refusal::blaming_job(format!("{} is not a task's cgroup", cgroup.path.display())));
+        }
+        let known_to_scheduler = self.devices.numbering.0.keys().copied().collect();
+        Ok(Task::Placed { cgroup, share: Some(Share { grant: &self.task_grant, known_to_scheduler }) })
+    }
+
+    /// Fails if Slurm's devices give the step fewer units than the controller has promised it.
+    fn require_promised_gpus(&self) -> Result<(), Refusal> {
+        let promised = if self.context.is_extern_step() { 0 } else { step::facts().promised_gpus };
+        if self.step_grant.units().len() as u64 >= promised {
+            return Ok(());
+        }
+        let reason = self.plan.withdrawn.as_deref().unwrap_or("Slurm's devices are not the node's units");
+        Err(Refusal::blaming_node(format!("it was given {promised} GPUs that cannot be granted: {reason}")))
+    }
+
+    /// Lists what speaks against the step's GPUs now: what the last health check found, what the configuration
+    /// bars, and a fault that slurmd met at its start. The plan itself shows all GPUs as healthy.
+    fn objections(&self, engine: &Engine) -> Vec<Refusal> {
+        let latest = engine.snapshot().ok().flatten().unwrap_or_default();
+        let mut objections = Vec::new();
+        for gpu in self.step_grant.gpus() {
+            let unhealthy = latest.gpus.iter().find(|seen| seen.pci == gpu.pci && seen.problem().is_some());
+            objections.extend(unhealthy.and_then(Refusal::of_gpu));
+        }
+        for gpu in self.step_grant.gpus() {
+            let bar = self.plan.bar_on(gpu.pci, engine);
+            objections
+                .extend(bar.map(|reason| Objection::NotOffered { gpu: gpu.name.clone(), reason }.into()));
+        }
+        objections.extend(self.plan.withdrawn.as_deref().map(Refusal::blaming_node));
+        objections
+    }
+}
+
+/// Returns how far the step's job has got. Only its batch and extern steps can be requeued.
+pub fn progress(context: &Context) -> Progress {
+    if context.is_first_step() {
+        Progress::New
+    } else if context.is_later_step() {
+        Progress::Underway
+    } else {
+        Progress::CannotBeRequeued
+    }
+}
+
+/// Returns the name under which the step is in the ledger.
+pub fn ledger_job(context: &Context) -> Job {
+    let (job, step) = context.job_and_step();
+    Job::new(SCHEDULER, job, RunNumber(step.into()))
+}

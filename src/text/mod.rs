@@ -1,5 +1,0 @@
-//! Parses the text that sites write in configuration files, and formats text for people to read.
-
-pub mod hostlist;
-pub mod lines;
-pub(crate) mod words;
