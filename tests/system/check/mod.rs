@@ -107,7 +107,7 @@ fn every_id_is_in_the_manual_and_in_a_test() {
         );
         found.split_terminator('\0').map(str::to_owned).collect::<BTreeSet<_>>()
     };
-    let ids = matches(r#"Kind =\s+\w+\(\s*"\K[a-z-]+"#, "src/check");
+    let ids = matches(r#"Kind =\s+\w+\(\s*"\K[a-z-]+"#, "crates/advisor/src/check");
     assert_eq!(ids, matches(r"\n\| `\K[a-z-]+(?=` \| [eua])", "docs/check.md"));
     assert_eq!(
         Vec::from_iter(ids.difference(&matches(r#""\K[a-z-]+(?=")"#, "tests/system/check"))),

@@ -196,3 +196,17 @@ pub fn is_inside_a_fence() -> bool {
 fn is_any_unit_closed(inventory: &Inventory) -> bool {
     inventory.units().any(|found| try_unit_here(found.unit) == Err(Errno::PERM))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snapshot_of_format_1_opens_whole() {
+        let stored = include_bytes!("../../../../tests/formats/snapshot-1.json");
+        let inventory = SNAPSHOT_FORMAT.decode(stored).unwrap();
+        let as_json = |bytes: &[u8]| serde_json::from_slice::<serde_json::Value>(bytes).unwrap();
+        assert_eq!(as_json(&SNAPSHOT_FORMAT.encode(&inventory).unwrap()), as_json(stored));
+        assert_eq!(inventory.units().filter(|found| found.unit.files.gpu_instance().is_some()).count(), 1);
+    }
+}
