@@ -1,6 +1,6 @@
 #!/bin/bash
-# Usage: make-packages.sh FOLDER
-# Puts a deb and an rpm of the portable build into FOLDER. Both hold the same tree.
+# Usage: make-packages.sh FOLDER [TARGET]
+# Puts a deb and an rpm into FOLDER. Both hold the tree that `make TARGET` installs, by default the portable build.
 set -euo pipefail
 umask 022
 mkdir -p "$1"
@@ -11,7 +11,7 @@ trap 'rm -rf "$work"' EXIT
 tree=$work/tree
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
-MAKEFLAGS='' make --silent install-portable PREFIX=/usr "DESTDIR=$tree"
+MAKEFLAGS='' make --silent "${2:-install-portable}" PREFIX=/usr "DESTDIR=$tree"
 # Debian and RHEL both look here, and neither looks where the other keeps zsh's completions.
 mv "$tree/usr/lib/pkgconfig" "$tree/usr/share"
 mkdir "$tree/usr/share/zsh/vendor-completions"

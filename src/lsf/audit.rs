@@ -41,7 +41,7 @@ fn audit_job(id: JobId, entry: &Entry, bjobs: &Bjobs, engine: &Engine) -> Result
             Duration::ZERO
         },
         // Any process can claim to be the first of an unfenced job, so the one on record proves nothing.
-        has_lost_its_first_process: entry.is_unfenced || has_lost_its_first_process(&entry.job, engine),
+        has_lost_its_first_process: entry.is_unfenced || has_lost_its_first_process(&entry.job),
     };
     // A job from before the installation can span hosts, and this one need not be its first.
     let locate = |record: &Record| match entry.is_unfenced && record.may_include_this_host() {

@@ -181,7 +181,7 @@ impl<'a> Claim<'a> {
         for earlier in
             holders.iter().filter(|holder| holder.job.has_id_of(&self.job) && holder.job != self.job)
         {
-            if !has_lost_its_first_process(&earlier.job, self.engine()) {
+            if !has_lost_its_first_process(&earlier.job) {
                 return Err(ClaimError::AlreadyStarted.into());
             }
             self.engine().release(&earlier.job, Ending::Confirmed)?;

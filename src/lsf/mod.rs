@@ -21,9 +21,8 @@ mod volclava;
 
 use std::time::Duration;
 
-use engine::ledger::{Job, SchedulerName};
-use engine::{Engine, JobState};
-use kernel::process::Process;
+use engine::ledger::{Job, Marker, SchedulerName};
+use kernel::process::{self, Process};
 
 use protocol::JobId;
 
@@ -37,7 +36,7 @@ fn ledger_job(id: JobId, first: &Process) -> Job {
     Job::started_by(SCHEDULER, id, first.pid, first.started)
 }
 
-/// Whether the first process of a run is known, and has ended. That alone does not show that the run is over.
-fn has_lost_its_first_process(job: &Job, engine: &Engine) -> bool {
-    job.marker.is_some() && engine.state_of(job) != JobState::Running
+/// Whether the first process of a run is known, and is certainly gone. That alone does not show that the run is over.
+fn has_lost_its_first_process(job: &Job) -> bool {
+    matches!(job.marker, Some(Marker::FirstProcess { pid, started }) if process::is_gone(pid, started))
 }

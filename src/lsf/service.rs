@@ -166,7 +166,7 @@ impl Service {
             // To spare mbatchd, LSF is asked only about unfenced jobs, those that seem to be over, and one other in turn.
             for (index, holder) in holders.iter().enumerate() {
                 if holder.is_unfenced
-                    || has_lost_its_first_process(&holder.job, engine)
+                    || has_lost_its_first_process(&holder.job)
                     || index == turn % holders.len()
                 {
                     audit(holder, &bjobs, engine);

@@ -6,7 +6,7 @@ use engine::admission::{Place, Progress, Request, Task};
 use engine::ledger::{Job, RunNumber};
 use engine::{Blame, Engine, GpuProblem, Refusal, Units};
 use kernel::fence::{Cgroup, Hierarchy, denial};
-use kernel::process::{Pinned, Process};
+use kernel::process::{self, Pinned, Process};
 use model::grant::Grant;
 use model::inventory::Inventory;
 
@@ -158,7 +158,11 @@ impl PbsJob<'_> {
         let mut entries = engine.ledger().entries();
         let mut outsiders = Vec::new();
         for process in processes.into_iter().filter(|process| !process.is_ending) {
-            let Ok(cgroup) = hierarchy.cgroup_of(process.pid) else { continue };
+            let cgroup = match hierarchy.cgroup_of(process.pid) {
+                Ok(cgroup) => cgroup,
+                Err(_) if process::has_ended(process.pid) => continue,
+                Err(error) => return Err(Refusal::blaming_job(error)),
+            };
             let entry = entries.readable.iter().find(|entry| engine.encloses(entry, &cgroup));
             match entry.map(|entry| entry.job.clone()).or_else(|| Job::of_cgroup(&cgroup)) {
                 Some(job) if job.is_same_run(&self.job) => {}

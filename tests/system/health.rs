@@ -184,6 +184,12 @@ fn root_loads_no_nvml_library_that_a_user_can_change(site: &Site) {
         ("chown nobody libnvidia-ml.so.1", "chown root libnvidia-ml.so.1", ".so.1 belongs to user 65534"),
         ("chmod o+w libnvidia-ml.so.1", "chmod o-w libnvidia-ml.so.1", ".so.1 can be written by all users"),
         ("chown nobody .", "chown root .", "because /run/nvml belongs to user 65534"),
+        ("chgrp 50 .; chmod g+w .", "chmod g-w .", "because /run/nvml can be written by group 50"),
+        (
+            "install -d -o nobody ../links; ln -s ../nvml/libnvidia-ml.so.1 ../links/it; ln -sf ../links/it libnvidia-ml.so",
+            "chown root ../links",
+            "links belongs to user 65534",
+        ),
     ] {
         let refused = machine.run(&format!("cd /run/nvml; {weaken}; gpufence list"));
         assert_eq!(refused.status, 1, "{refused:?}");

@@ -65,7 +65,8 @@ fn compare_contents(folder: &Path) {
 
 fn the_deb_takes_stock_slurm_to_fenced_jobs_and_back(site: &Site) {
     let folder = tempfile::tempdir().unwrap();
-    supplies::run(Command::new(supplies::project().join("scripts/make-packages.sh")).arg(folder.path()));
+    let script = supplies::project().join("scripts/make-packages.sh");
+    supplies::run(Command::new(script).arg(folder.path()).arg(supplies::install_target()));
     compare_contents(folder.path());
     let machine = site.machine(&nodes::partitioned());
     shell(folder.path(), &format!("cp *.deb {}/opt/testbed/gpufence.deb", site.payload().display()));

@@ -154,7 +154,7 @@ fn check_all(arguments: &Arguments, host: &Host, report: &mut Report) {
         report.checked.push(name);
         report.findings.extend(findings);
     };
-    add("node", check::node::findings(host));
+    add("node", check::node::findings(host).into_iter().chain(check::node::check_command(host)).collect());
     if is_wanted(Scheduler::Slurm, &|| has_slurm_option || check::slurm::is_configured()) {
         add("slurm", check::slurm::findings(host, &options));
     }

@@ -51,7 +51,7 @@ pub struct Arguments {
 #[derive(Debug, thiserror::Error)]
 enum StartError {
     #[error(transparent)]
-    Untrusted(#[from] TrustError),
+    Untrusted(TrustError),
     /// Holds the dynamic loader's error.
     #[error("cannot load the NVML library ({0}); install it, or set nvidia.library")]
     Load(Box<dyn std::error::Error>),
@@ -59,6 +59,15 @@ enum StartError {
     Init(NvmlError),
     #[error("NVML cannot count the GPUs: {0}")]
     Count(NvmlError),
+}
+
+impl From<TrustError> for StartError {
+    fn from(error: TrustError) -> Self {
+        match error {
+            TrustError::Unreadable { .. } => Self::Load(error.into()),
+            TrustError::Changeable { .. } => Self::Untrusted(error),
+        }
+    }
 }
 
 /// A message from one of the threads that query NVML.
@@ -146,9 +155,8 @@ fn start_queries(
     only: Vec<PciAddress>,
     sender: &mpsc::Sender<Finding>,
 ) -> Result<(), StartError> {
-    // A bare name is looked up by the system's loader, in folders that only root can write. A path that does not
-    // exist is left to the loader too, whose error says more.
-    let library = if library.is_absolute() && library.exists() { trusted_path(&library)? } else { library };
+    // A bare name is looked up by the system's loader, in folders that only root can write.
+    let library = if library.is_absolute() { trusted_path(&library)? } else { library };
     let nvml = Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {
         NvmlError::LibloadingError(cause) => StartError::Load(cause.into()),
         error => StartError::Init(error),

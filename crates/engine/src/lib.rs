@@ -75,7 +75,8 @@ impl Engine {
     /// Returns this engine with a deadline `timeout` from now, unless its own deadline is earlier.
     ///
     /// Each wait has a timeout of its own, but several in a row could outlast the time that a scheduler allows for
-    /// an event. So each is cut short at the event's deadline.
+    /// an event. So each is cut short at the event's deadline, except the probe of a fence, which always gets its few
+    /// seconds so that a late event is not taken for a fault of the node.
     pub fn within(&self, timeout: Duration) -> Self {
         Self { deadline: Some(self.clock.since_boot() + self.time_for(timeout)), ..self.clone() }
     }

@@ -1,4 +1,4 @@
-//! Ends jobs and frees their units. Every job leaves the ledger through [`Engine::end`] in this file.
+//! Ends jobs and frees their units. Every readable entry leaves the ledger through [`Engine::end`] in this file.
 
 use std::io::ErrorKind;
 use std::time::Duration;

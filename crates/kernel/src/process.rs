@@ -61,6 +61,22 @@ pub fn age(started: u64) -> Duration {
     Duration::from_secs(since_boot.saturating_sub(started / rustix::param::clock_ticks_per_second()))
 }
 
+/// Whether the process with this id is known to have ended, or to have begun to. It is false if that cannot be read.
+pub fn has_ended(pid: u32) -> bool {
+    Process::of(pid).map_or_else(|| is_absent(pid), |process| process.is_ending)
+}
+
+/// Whether the process that got this id at the time `started` is known to be gone, so that the id is free or is
+/// another's. It is false if that cannot be read.
+pub fn is_gone(pid: u32, started: u64) -> bool {
+    Process::of(pid).map_or_else(|| is_absent(pid), |process| process.started != started)
+}
+
+/// Whether `/proc` positively says that no process has this id. Unlike a read, this needs no file descriptor.
+fn is_absent(pid: u32) -> bool {
+    matches!(fs::exists(format!("/proc/{pid}")), Ok(false))
+}
+
 /// A process as it was at the moment when it was read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Process {
@@ -74,7 +90,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// Reads the process with this id. Returns `None` if there is none.
+    /// Reads the process with this id. Returns `None` if there is none, or if it cannot be read.
     pub fn of(pid: u32) -> Option<Self> {
         let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
         // The fields follow the process's name, which is in brackets and may hold any bytes.

@@ -1,8 +1,8 @@
-//! In slurmstepd, while stock Slurm is in charge: logs what the guard would do, and changes nothing.
+//! In slurmstepd, while stock Slurm is in charge: logs what the guard would do, and changes no cgroup or variable.
 //!
 //! One task stands for each step. Nothing is logged as an error, since that would reach the job's output.
 
-use engine::{Engine, Refusal};
+use engine::Refusal;
 use kernel::fence::proof;
 use model::grant::Variable;
 
@@ -18,7 +18,7 @@ pub fn compare_files(context: &Context, plan: &Plan) -> Result<(), Refusal> {
         return Ok(());
     }
     let (task, engine) = (SlurmTask::current(context, plan)?, step::engine());
-    task.ask(&engine, Engine::audit)?;
+    task.audit(&engine)?;
     if context.is_extern_step() {
         return Ok(());
     }

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use engine::{Ending, Engine, Refusal};
-use kernel::process::Process;
+use engine::{Blame, Ending, Refusal};
+use kernel::process;
 use model::grant::Grant;
 use rustix::fs::Access;
 use rustix::io::Errno;
@@ -14,12 +14,14 @@ use super::spank::Context;
 use super::step;
 
 /// Has the engine admit a task that Slurm has forked but not yet released, and tells the task if it did.
+///
+/// A task that has been killed meanwhile is no failure, unless its GPU has a fault.
 pub fn admit_task(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     let task = SlurmTask::current(context, plan)?;
-    if let Err(refusal) = task.ask(&step::engine(), Engine::admit) {
+    if let Err(refusal) = task.admit(&step::engine()) {
         // The task's owner can kill it at any moment, which must not drain the node.
-        let has_ended = Process::of(task.pid).is_none_or(|process| process.is_ending);
-        return if has_ended { Ok(()) } else { Err(refusal) };
+        let is_excused = !matches!(refusal.blame, Blame::Gpu(_)) && process::has_ended(task.pid);
+        return if is_excused { Ok(()) } else { Err(refusal) };
     }
     if context.is_extern_step() {
         return Ok(());

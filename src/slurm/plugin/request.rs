@@ -43,14 +43,27 @@ impl<'a> SlurmTask<'a> {
         self.task_grant.units() != self.step_grant.units()
     }
 
-    /// Makes the request for this task, and hands it to `decide`, which is [`Engine::admit`] or [`Engine::audit`].
-    pub fn ask(
+    /// Has the engine fence the step, if that is still to do, and prove the fence where this task is.
+    pub fn admit(&self, engine: &Engine) -> Result<(), Refusal> {
+        self.require_promised_gpus()?;
+        self.ask(engine, self.placed(engine)?, Engine::admit)
+    }
+
+    /// Says whether [`Self::admit`] would refuse the task, and changes no cgroup. The step is recorded either way.
+    pub fn audit(&self, engine: &Engine) -> Result<(), Refusal> {
+        let verdict = self.ask(engine, Task::None, Engine::audit);
+        self.require_promised_gpus()?;
+        self.placed(engine).and(verdict)
+    }
+
+    /// Makes the step's request for `task`, and hands it to `decide`.
+    fn ask(
         &self,
         engine: &Engine,
+        task: Task,
         decide: fn(&Engine, &Request) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         let (context, grant) = (self.context, &self.step_grant);
-        self.require_promised_gpus()?;
         let place = Place::Step(Step {
             name: context.step_name(),
             cgroup: step::cgroup(engine)?,
@@ -62,7 +75,7 @@ impl<'a> SlurmTask<'a> {
                 .collect(),
             objections: &|| self.objections(engine),
         });
-        let (job, progress, task) = (&ledger_job(context), progress(context), self.placed(engine)?);
+        let (job, progress) = (&ledger_job(context), progress(context));
         decide(engine, &Request { node: &self.plan.inventory, job, grant, progress, place, task })
     }
 

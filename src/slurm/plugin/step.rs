@@ -23,7 +23,7 @@ use crate::ffi;
 
 /// What is wrong when Slurm makes no device cgroups.
 pub const NEEDS_DEVICE_CGROUP: &str = "jobs cannot be fenced without task/cgroup in slurm.conf's TaskPlugin and ConstrainDevices=yes in cgroup.conf";
-/// How long one of Slurm's calls into this plugin may wait in all.
+/// How long the engine may wait in all for one task. Telling the controller of a refusal has timeouts of its own.
 const HOOK_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// What the engine has done to this step's cgroup.

@@ -48,6 +48,12 @@ fn the_nodes_faults_are_named_and_cured(site: &Site) {
             ),
             ("echo { >/run/gpufence/jobs/pbs-9-1.json", "ledger-damaged", "pbs-9-1.json", ""),
             (
+                "cp /opt/gpufence/bin/gpufence /run/copy; chown nobody /run/copy; mount --bind /run/copy /opt/gpufence/bin/gpufence",
+                "command-untrusted",
+                "bin/gpufence belongs to user 65534",
+                "chown root /run/copy",
+            ),
+            (
                 "mount -t tmpfs -o ro tmpfs /run/gpufence/jobs",
                 "fence-fails",
                 "Read-only file system",

@@ -177,6 +177,11 @@ fn a_caller_gets_nothing_but_its_own_jobs_reservation(site: &Site) {
         assert_contains(&output.stderr, reason);
     }
 
+    // A first process that cannot be read is not taken for one that has ended.
+    let first = "/proc/$(grep -oP '\"pid\": ?\\K\\d+' /run/gpufence/jobs/lsf-1-*.json | head -1)/stat";
+    machine.ok(&format!("mount --bind /dev/null {first}"));
+    assert_contains(&start(&machine, 1, "", "open-probe").stderr, "it has started already");
+
     // A job that started with nothing, and whose reservation has been raised since.
     reserve(&machine, 7, 0);
     start(&machine, 7, "", HOLD);

@@ -15,6 +15,7 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     a_stranger_who_gets_the_tasks_id_is_left_alone,
     another_jobs_grant_rebuilds_a_lost_entry_whole,
     a_typo_takes_no_host_offline,
+    a_process_whose_cgroup_cannot_be_read_is_not_attached,
     the_library_runs_no_command_that_a_user_can_change,
     the_denial_is_proved_where_modes_alone_would_close_the_files,
 ];
@@ -26,7 +27,7 @@ pub const UNDER_VALGRIND: &[Named<fn(&Site)>] = named![a_c_program_gets_the_inve
 const MOM: &str = r#"
     event() {
         printf 'pbs.event().job.%s\n' id=$2 run_version=$3 "exec_vnode=(n1:ncpus=1+n1[$4]:ngpus=1)" >/run/event
-        printf '%s\n' 'pbs.get_local_nodename()=n1' "pbs.event().type=$1" >>/run/event
+        printf '%s\n' "${more[@]}" 'pbs.get_local_nodename()=n1' "pbs.event().type=$1" >>/run/event
         ${PYTHON:-python3} -BOO /opt/testbed/pbs.py -i /run/event /opt/gpufence/share/gpufence/pbs_hook.py >/run/result
     }
     task() (
@@ -151,6 +152,16 @@ fn an_earlier_hooks_cgroup_is_fenced_where_it_is(site: &Site) {
         Probe::one(&in_mom(&machine, &script.replace("12.", "14.").replace("gpu1p0", "gpu2p0")))
             .assert("renderD144", "");
     }
+}
+
+fn a_process_whose_cgroup_cannot_be_read_is_not_attached(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    let script = "setpriv --reuid nobody setsid sleep 1000 >/dev/null 2>&1 &
+        until [[ $(</proc/$!/comm) == sleep ]]; do sleep 0.02; done
+        mount --bind /dev/null /proc/$!/cgroup
+        more=(pbs.event\\(\\).{pid=$!,job.euser=nobody})
+        event execjob_attach 1.n1 1 gpu0p0; cat /run/result";
+    assert_contains(result(&in_mom(&machine, script))["rejected"].as_str().unwrap(), "cgroup");
 }
 
 fn a_typo_takes_no_host_offline(site: &Site) {

@@ -100,7 +100,7 @@ pub fn tests_portable_build() -> bool {
 }
 
 /// Builds the product for a sandbox at the first call, and returns the target of `make` that installs it.
-fn install_target() -> &'static str {
+pub fn install_target() -> &'static str {
     static BUILD: Once = Once::new();
     if tests_portable_build() {
         // `make` has built it already, and as the user who owns the repository.

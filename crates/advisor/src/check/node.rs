@@ -33,6 +33,10 @@ const BROKEN_FENCE: Kind = error("job-fence-broken", "the job can use GPUs that 
 const JOB_UNCHECKED: Kind = unchecked("job-fence-unchecked");
 const TRIAL: Kind = error("fence-fails", "jobs are refused, and a Slurm node drains");
 const TRIAL_UNCHECKED: Kind = unchecked("fence-unchecked");
+const COMMAND: Kind = error(
+    "command-untrusted",
+    "PBS offers no NVIDIA GPU, and Slurm can neither drain the node nor requeue a job that is refused",
+);
 const SLURMD: Kind = error("slurmd-outdated", "the node drains, or offers no GPU");
 
 /// How long we wait before testing a job's fence a second time, after the first test failed.
@@ -83,6 +87,13 @@ pub fn findings(host: &Host) -> Vec<Finding> {
         ));
     }
     findings
+}
+
+/// Reports it if the library would refuse to run the installed command as root. Only root's check can find that.
+pub fn check_command(host: &Host) -> Option<Finding> {
+    let command = host.prefix.join("bin/gpufence");
+    let problem = kernel::trust::trusted_path(&command).err().filter(|_| command.exists())?;
+    Some(COMMAND.at(command.display(), problem, manual("Change that owner or mode, and check again.")))
 }
 
 /// Reports the problems that the health check mentions but takes nothing out of service for: a mistake in the

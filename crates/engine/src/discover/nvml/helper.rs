@@ -41,6 +41,10 @@ pub enum HelperError {
         "NVML did not answer within {seconds} s; if it is only slow, enable persistence mode or raise nvidia.timeout_seconds"
     )]
     TimedOut { seconds: u64 },
+    #[error(
+        "NVML did not answer within {seconds} s, which is all that the scheduler allows here; if it is only slow, enable persistence mode"
+    )]
+    EventTimedOut { seconds: u64 },
     #[error("the process that asks NVML ended without an answer")]
     NoAnswer,
     #[error("NVML's report is garbled: {0}")]
@@ -73,7 +77,14 @@ impl Helper<'_> {
         match self.read_answer(command, seconds, only) {
             Ok(answer) if answer.is_empty() => Err(HelperError::NoAnswer),
             Ok(answer) => Ok(serde_json::from_str(&answer)?),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(HelperError::TimedOut { seconds }),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                // Raising the setting would not help if the event's deadline has cut the wait much shorter.
+                let was_cut_short = time_left + TIME_AFTER_NVML < self.config.timeout();
+                Err(match was_cut_short {
+                    true => HelperError::EventTimedOut { seconds },
+                    false => HelperError::TimedOut { seconds },
+                })
+            }
             Err(cause) => Err(HelperError::CannotRun { command: command.to_owned(), cause }),
         }
     }
