@@ -12,8 +12,9 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 # Copies a file that names our paths: $(call place,MODE,SOURCE,FOLDER)
 place = sed 's|/usr/local/|$(PREFIX)/|' $(2) >"$(3)/.new" && chmod $(1) "$(3)/.new" && mv "$(3)/.new" "$(3)/$(notdir $(2))"
 LINTERS := target/linters/bin
+FUZZ_SECONDS ?= 60
 
-.PHONY: all portable quick packages install install-portable install-quick uninstall demo test test-pbs test-lsf soak lint bindings check-slurm-headers bench clean
+.PHONY: all portable quick packages install install-portable install-quick uninstall demo test test-pbs test-lsf soak fuzz lint bindings check-slurm-headers bench clean
 
 all:
 	@scripts/install-tools.sh build
@@ -101,11 +102,16 @@ soak: portable
 	GPUFENCE_TEST_SOAK=1 cargo test --locked --test system -- garbage_on_the_socket
 	GPUFENCE_TEST_SOAK=1 cargo test --locked --test system -- slurm::debian12
 
+# Runs each target in FUZZ_TARGETS, or else every target, for FUZZ_SECONDS.
+fuzz:
+	@scripts/install-tools.sh build fuzz
+	@tests/fuzz/run.sh "$(FUZZ_SECONDS)" $(FUZZ_TARGETS)
+
 lint: target/linters/installed
 	cargo fmt --all --check
 	scripts/bindings.sh check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run packaging/slurm/slurm-health packaging/lsf/eexec packaging/*/*.sh scripts/*.sh tests/testbed/scripts/*.sh
+	shellcheck .ci/run packaging/slurm/slurm-health packaging/lsf/eexec packaging/*/*.sh scripts/*.sh tests/fuzz/run.sh tests/testbed/scripts/*.sh
 	$(LINTERS)/ruff format --check
 	$(LINTERS)/ruff check
 	$(LINTERS)/mypy

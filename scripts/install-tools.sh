@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: install-tools.sh build|bindings|python|packages|sandbox|test...
+# Usage: install-tools.sh build|bindings|fuzz|python|packages|sandbox|test...
 # On Debian, installs what is missing for those purposes. Elsewhere it only names it.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
@@ -29,6 +29,9 @@ for purpose in "$@"; do
 	bindings)
 		need 'echo "#include <stddef.h>" | bindgen /dev/stdin -- -x c' bindgen "${libclang[@]}"
 		need 'cargo fmt --version' "$rustfmt"
+		;;
+	fuzz)
+		need 'c++ --version' g++
 		;;
 	python)
 		need 'python3 -c "import ensurepip"' python3-venv

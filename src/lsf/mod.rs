@@ -14,7 +14,7 @@ mod entry;
 mod granting;
 pub mod hooks;
 pub mod protocol;
-mod requirement;
+pub mod requirement;
 pub mod resources;
 pub mod service;
 mod volclava;

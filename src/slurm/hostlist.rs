@@ -52,7 +52,7 @@ impl HostList {
     }
 
     /// Counts the list's names without expanding it. The count stops at `u64::MAX`.
-    fn count(&self) -> u64 {
+    pub fn count(&self) -> u64 {
         let count_in_part = |part: &Part| match part {
             Part::Text(_) => 1,
             Part::Numbers(ranges) => ranges.iter().map(|range| u64::from(range.last - range.first) + 1).sum(),

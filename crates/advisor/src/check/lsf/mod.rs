@@ -1,8 +1,8 @@
 //! Checks LSF's configuration files, and the parts of gpufence that LSF needs on this host. It runs no LSF
 //! command.
 
-mod conf;
-mod resources;
+pub mod conf;
+pub mod resources;
 
 use std::fs;
 use std::os::unix::net::UnixStream;
