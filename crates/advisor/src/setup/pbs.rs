@@ -22,8 +22,9 @@ PATH=$PBS_EXEC/bin:$PATH
 has() { qmgr -c "list $*" >/dev/null 2>&1; }
 "#;
 
-/// Returns the script that sets gpufence up. It defines our resources, keeps a suspended job's GPUs reserved,
-/// adds the resources to sched_config, and imports the hook from `hook_file`.
+/// Returns the script that defines our resources, keeps a suspended job's GPUs reserved, adds the count and type
+/// resources to sched_config, and imports the hook from `hook_file`. If the site has defined either of those two in a
+/// way that cannot work, the script redefines it, which erases its value on every vnode.
 pub fn set_up(names: &PbsConfig, hook_file: &Path) -> String {
     let (count, types) = (&names.count_resource.0, &names.type_resource.0);
     let hook_file = hook_file.display().to_string().replace('\'', r"'\''");
@@ -67,7 +68,8 @@ qmgr -c 'set hook {HOOK} enabled=true'
     )
 }
 
-/// Returns the script that removes our hook and the vnodes that it made. The resource definitions stay.
+/// Returns the script that deletes our hook, every vnode that is named like one of ours (such as `n1[gpu0]`), and the
+/// GPU types on their hosts. The resource definitions, sched_config and the server's suspension setting stay.
 pub fn removal(names: &PbsConfig) -> String {
     let types = &names.type_resource.0;
     format!(

@@ -30,8 +30,9 @@ const CLASH: Kind = error("pbs-cgroups-devices", "two hooks hand out the same GP
 /// The name of the cgroups hook that comes with PBS.
 const STOCK_HOOK: &str = "pbs_cgroups";
 
-/// Checks the hooks, in the server's copy if the server runs here and otherwise in MoM's. Also checks
-/// sched_config if the scheduler runs here. `home` is `PBS_HOME`.
+/// Checks the hooks, in the server's copy if pbs.conf starts the server here and otherwise in MoM's. Also checks
+/// sched_config if pbs.conf starts the scheduler here, and otherwise advises checking it on the scheduler's host. A
+/// read error replaces the other findings of its check. `home` is `PBS_HOME`.
 pub fn findings(host: &Host, home: &Path) -> Vec<Finding> {
     let failure = |error: ReadError| {
         vec![UNREADABLE.at(
@@ -59,8 +60,8 @@ pub fn findings(host: &Host, home: &Path) -> Vec<Finding> {
     findings
 }
 
-/// Checks that the `resources:` line of sched_config in `folder` lists our count and type resources. The
-/// scheduler ignores any resource that is not listed there.
+/// Reports our count and type resources if no `resources:` line of sched_config in `folder` lists them, since the
+/// scheduler then ignores them. Returns at most one finding, and fails if the file cannot be read.
 fn check_sched_config(host: &Host, folder: &Path) -> Result<Vec<Finding>, ReadError> {
     let names = &host.machine.config.pbs;
     let lines = lines::read(&folder.join("sched_config"))?;
@@ -91,7 +92,8 @@ fn check_sched_config(host: &Host, folder: &Path) -> Result<Vec<Finding>, ReadEr
 struct Hook(Vec<(Place, String)>);
 
 impl Hook {
-    /// Reads the attributes of the hook `name`. Returns `None` if `folder` exists and has no such hook.
+    /// Reads the attributes of the hook `name`. Returns `None` if `folder` exists and has no such hook. A missing
+    /// `folder` is an error, as is a file that cannot be read.
     fn read(folder: &Path, name: &str) -> Result<Option<Self>, ReadError> {
         match lines::read(&folder.join(format!("{name}.HK"))) {
             Err(error) if error.cause.kind() == ErrorKind::NotFound && folder.is_dir() => Ok(None),
@@ -99,7 +101,8 @@ impl Hook {
         }
     }
 
-    /// Returns the value of an attribute, or `None` if it has its default.
+    /// Returns the value of an attribute, or `None` if the hook's file leaves it out, which means that it has its
+    /// default.
     fn get(&self, attribute: &str) -> Option<&str> {
         Some(lines::setting(&self.0, attribute)?.1)
     }
@@ -109,8 +112,8 @@ impl Hook {
         self.get("enabled") != Some("false")
     }
 
-    /// Returns the hook's position among the hooks of an event. Lower numbers run first, and the default is
-    /// 1.
+    /// Returns the hook's position among the hooks of an event. Lower numbers run first. An order that is missing or is
+    /// not a number gives PBS's default, 1.
     fn order(&self) -> i64 {
         self.get("order").and_then(|order| order.parse().ok()).unwrap_or(1)
     }
@@ -121,8 +124,9 @@ fn run_setup_step() -> Step {
     run("gpufence config pbs | sh")
 }
 
-/// Checks that our hook in `folder` is enabled and up to date. If `pbs_cgroups` is enabled too, checks that
-/// ours runs after it and that it does not manage devices.
+/// Checks that our hook in `folder` is enabled, has all our events and has the installed script; a copy that cannot be
+/// read counts as outdated. If `pbs_cgroups` is enabled, checks that ours runs after it and that `pbs_cgroups` does not
+/// manage devices. A missing hook of ours is a finding, but any other failure to read is an error.
 fn check_hooks(host: &Host, folder: &Path) -> Result<Vec<Finding>, ReadError> {
     let (place, mut findings) = (format!("hook {HOOK}"), Vec::new());
     let ours = Hook::read(folder, HOOK)?;
@@ -158,8 +162,8 @@ fn check_hooks(host: &Host, folder: &Path) -> Result<Vec<Finding>, ReadError> {
     Ok(findings)
 }
 
-/// Reports a `pbs_cgroups` configuration, the JSON file at `path`, whose devices section is enabled. Both
-/// hooks would then hand out the same GPUs.
+/// Reports a `pbs_cgroups` configuration, the JSON file at `path`, whose devices section is enabled, even if only under
+/// a condition. Both hooks would then hand out the same GPUs. Fails if the file is missing, unreadable or not JSON.
 fn check_stock_hook_devices(path: &Path) -> Result<Option<Finding>, ReadError> {
     let malformed = |error: serde_json::Error| ReadError { path: path.to_owned(), cause: error.into() };
     let settings: serde_json::Value = serde_json::from_str(&lines::text(path)?).map_err(malformed)?;

@@ -41,7 +41,8 @@ pub fn is_configured() -> bool {
     pbs_conf::commands().is_some()
 }
 
-/// Runs all PBS checks: those that query the server, and then those that read this host's files.
+/// Runs all PBS checks: those that query the server, and then those that read this host's files. If `PBS_EXEC` or
+/// `PBS_HOME` is not set, nothing is checked and the only finding says so.
 pub fn findings(host: &Host) -> Vec<Finding> {
     let (Some(commands), Some(home)) = (pbs_conf::commands(), pbs_conf::get("PBS_HOME").map(PathBuf::from))
     else {
@@ -56,8 +57,9 @@ pub fn findings(host: &Host) -> Vec<Finding> {
     findings
 }
 
-/// Checks the server's resource definitions, its suspension setting and its vnodes. `commands` is the folder
-/// with PBS's programs. If qmgr fails, the error is the finding that says so.
+/// Checks the server's resource definitions, its suspension setting and its vnodes. `commands` is the folder with PBS's
+/// programs. If qmgr fails, the error is the finding that says so. If only pbsnodes fails, the vnodes go unchecked, and
+/// that finding is returned in `Ok` with the others.
 fn check_server(host: &Host, commands: &Path) -> Result<Vec<Finding>, Finding> {
     let names = &host.machine.config.pbs;
     let server = query_server(commands, "qmgr", &["-c", "list server"])?;
@@ -124,8 +126,8 @@ fn check_resource(resources: &Objects, name: &str, value_type: &str, flags: &str
     )
 }
 
-/// Reports a server that releases a suspended job's GPUs. The job keeps them open, so PBS must not give them
-/// to another job.
+/// Reports a server that releases a suspended job's GPUs, as it does if `restrict_res_to_release_on_suspend` is unset
+/// or lists our count resource. The job keeps the GPUs open, so PBS must not give them to another job.
 fn check_suspension(server: &Attributes, names: &PbsConfig) -> Option<Finding> {
     let count = &names.count_resource.0;
     let directive = match server

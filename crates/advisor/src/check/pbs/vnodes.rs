@@ -28,13 +28,14 @@ fn available<'a>(vnode: &'a Attributes, resource: &str) -> Option<&'a str> {
     vnode.get(&format!("resources_available.{resource}"))
 }
 
-/// Whether the server counts at least one GPU on the vnode.
+/// Whether the vnode has our count resource with any value other than `0`.
 fn has_gpus(vnode: &Attributes, names: &PbsConfig) -> bool {
     available(vnode, &names.count_resource.0).is_some_and(|count| count != "0")
 }
 
-/// Reports vnodes with GPUs that lack an attribute of their natural vnode, and vnodes of this host that do
-/// not match its units. `resources` are the server's resource definitions.
+/// Reports vnodes with GPUs, on any host, that lack a label, queue or partition of their natural vnode. A different
+/// value is not reported, nor is a missing one that is zero or false on the natural vnode. Also reports vnodes of this
+/// host that do not match its units. `resources` are the server's resource definitions.
 pub fn findings(host: &Host, vnodes: &Objects, resources: &Objects) -> Vec<Finding> {
     let names = &host.machine.config.pbs;
     let by_name: HashMap<_, _> = vnodes.iter().map(|(name, vnode)| (name.as_str(), vnode)).collect();
@@ -60,9 +61,9 @@ pub fn findings(host: &Host, vnodes: &Objects, resources: &Objects) -> Vec<Findi
         .collect()
 }
 
-/// Lists the attributes that a vnode with GPUs must share with its natural vnode: the site's labels,
-/// `vntype`, and the queue and partition. A label is a resource that is not consumable and is not one of
-/// ours.
+/// Lists the attributes that a vnode with GPUs must share with its natural vnode: the site's labels and `vntype`, each
+/// as `resources_available.NAME`, and the queue and partition. A label is any of `resources` that is not consumable on
+/// vnodes (flag `n` or `f`) and is not our count or type resource.
 fn attributes_to_inherit(resources: &Objects, names: &PbsConfig) -> Vec<String> {
     let is_label =
         |definition: &Attributes| definition.get("flag").is_none_or(|flags| !flags.contains(['n', 'f']));
@@ -86,8 +87,9 @@ fn missing_attribute_finding(attribute: &str, value: &str, children: &[&str]) ->
     }
 }
 
-/// Compares this host's vnodes at the server with the units that it offers. Each unit must have a vnode of
-/// its type, and no other vnode of the host may count a GPU.
+/// Reports, in one finding, the offered units whose vnode is missing or has another type, and any other vnode of this
+/// host that counts a GPU. If the server has no vnode with this host's name, nothing is compared, and that is reported
+/// only if the host starts a MoM and has GPUs.
 fn check_published_units(host: &Host, vnodes: &HashMap<&str, &Attributes>) -> Option<Finding> {
     let host_name = pbs_conf::get("PBS_MOM_NODE_NAME").unwrap_or_else(short_host_name);
     let names = &host.machine.config.pbs;
