@@ -16,7 +16,7 @@ const SEARCHED_FORMAT: Format<ProcessId> = Format::new(1);
 /// The run under which such a job is recorded. PBS counts runs from 1, so this comes before any that we fence.
 const BEFORE_INSTALLATION: RunNumber = RunNumber(0);
 
-/// Whether this MoM's jobs have yet to be searched.
+/// Whether this MoM's jobs have yet to be searched by [`record`]. True also if the note of that cannot be read.
 ///
 /// That is done only once, because a job's own text can imitate another job in a round's list of jobs.
 pub fn is_search_due(host: &Host, mom: &Process) -> bool {
@@ -24,7 +24,8 @@ pub fn is_search_due(host: &Host, mom: &Process) -> bool {
 }
 
 /// Records as unfenced each of `jobs` that has GPUs from a vnode of this host which is not a unit's, and notes that
-/// this MoM's jobs have been searched. `jobs` has each job's `exec_vnode` by its id, and `listed` MoM's vnodes.
+/// this MoM's jobs have been searched. `jobs` has each job's `exec_vnode` by its id, and `listed` MoM's vnodes. A job
+/// is skipped if MoM has no file for it or the ledger has it already.
 pub fn record(
     host: &Host,
     mom: &Process,
@@ -45,7 +46,8 @@ pub fn record(
     Ok(SEARCHED_FORMAT.save(&note_path(host), &mom.id())?)
 }
 
-/// Whether the job `id` was recorded as unfenced, and is still running.
+/// Whether the job `id` was recorded as one from before the installation, and may still be live, going by MoM's file
+/// for it. False if its entry cannot be read.
 pub fn is_unfenced(host: &Host, id: &str) -> bool {
     let engine = &host.machine.engine;
     let entry = engine.ledger().find(&host.ledger_job(id, BEFORE_INSTALLATION));

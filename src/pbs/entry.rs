@@ -13,7 +13,8 @@ use crate::ffi::bindings::gpufence_pbs_event;
 
 api::assert_declared_type!(gpufence_pbs_handle);
 
-/// Handles one event of a MoM hook, and returns the orders for the hook. The caller frees the text.
+/// Handles one event of a MoM hook, and returns the orders for the hook, which end with the log and the verdict. A
+/// failure or a panic is reported in that verdict. The caller frees the text with `gpufence_free`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufence_pbs_handle(event: *const gpufence_pbs_event) -> *mut c_char {
     let mut orders = Orders::default();
@@ -24,7 +25,8 @@ unsafe extern "C" fn gpufence_pbs_handle(event: *const gpufence_pbs_event) -> *m
     )
 }
 
-/// Turns the C form of an event into an [`Event`], and handles that.
+/// Turns the C form of an event into an [`Event`], reading its input file, and handles that. It also fails if `raw`,
+/// its `input_file` or its `mom_home` is null, or if its `parent` is neither this process nor an ancestor.
 ///
 /// # Safety
 /// `raw` and each of its pointers must be null or as the header says.
@@ -56,8 +58,8 @@ unsafe fn handle(raw: *const gpufence_pbs_event, orders: &mut Orders) -> Result<
     event.handle(orders)
 }
 
-/// Takes hold of the hook's parent, or returns `None` unless that process is the caller or its ancestor. A stranger
-/// who has been given its id since the hook looked cannot be either.
+/// Pins the hook's parent `pid`, so that no later process with its id is taken for it. Returns `None` unless it is
+/// above 1 and is the caller or its ancestor, which a stranger who was given the id since the hook looked cannot be.
 fn pin_parent(pid: libc::pid_t) -> Option<Pinned> {
     // 0 is refused because it means the caller to a cgroup, and 1 because init adopts a hook whose parent has died.
     let pinned = Process::of(u32::try_from(pid).ok().filter(|&pid| pid > 1)?)?.pin()?;

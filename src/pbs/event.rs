@@ -61,7 +61,8 @@ pub struct Event<'a> {
 }
 
 impl Event<'_> {
-    /// Acts on the event, and adds to `orders` what the hook is to do.
+    /// Acts on the event under the site's configuration and one deadline, and adds to `orders` what the hook is to do.
+    /// It fails if the input lacks the host's name or the event's type, or if the code for that type fails.
     pub fn handle(self, orders: &mut Orders) -> Result<(), Refusal> {
         // MoM writes these two keys after all of the users' text, so the last value of each is the true one.
         let last = |key| {
@@ -76,7 +77,8 @@ impl Event<'_> {
         self.dispatch(&event_type, &host, orders)
     }
 
-    /// Calls the code for an event of this type.
+    /// Calls the code for an event of this type, and fails for an unknown type. The host is also refreshed after a
+    /// resize, and after the end of a job that the hook has requeued or whose units are still held.
     fn dispatch(&self, event_type: &str, host: &Host, orders: &mut Orders) -> Result<(), Refusal> {
         let parent = &self.parent.process;
         match event_type {
@@ -113,7 +115,8 @@ impl Event<'_> {
         }
     }
 
-    /// Returns the job that the event is about.
+    /// Returns the job that the event is about. It fails if the job's id, run or `exec_vnode` is missing or malformed,
+    /// or if an attribute is given twice. A missing `schedselect` counts as empty.
     fn job<'h>(&self, host: &'h Host) -> Result<PbsJob<'h>, EventError> {
         Ok(PbsJob {
             host,
@@ -126,7 +129,8 @@ impl Event<'_> {
         })
     }
 
-    /// Returns the `exec_vnode` of each job in a round's list, without the jobs for which it is given twice.
+    /// Returns the `exec_vnode` of each job in a round's list, by the job's id. A job for which it is given more than
+    /// once is silently left out, since another job's text may have imitated it.
     fn listed_jobs(&self) -> BTreeMap<String, String> {
         let mut jobs = BTreeMap::<_, Vec<_>>::new();
         for line in String::from_utf8_lossy(self.input).lines() {
@@ -141,14 +145,16 @@ impl Event<'_> {
         jobs.into_iter().filter_map(only_value).map(|(id, [exec_vnode])| (id, exec_vnode)).collect()
     }
 
-    /// Returns the value of each line `key=value` in the input.
+    /// Returns the value of each line `key=value` in the input, in order and trimmed, with bytes that are not UTF-8
+    /// replaced.
     fn values(&self, key: &str) -> impl Iterator<Item = String> {
         let lines = self.input.split(|&byte| byte == b'\n');
         let values = lines.filter_map(move |line| line.strip_prefix(key.as_bytes())?.strip_prefix(b"="));
         values.map(|value| String::from_utf8_lossy(value).trim().to_owned())
     }
 
-    /// Parses an attribute of the event, or returns `None` if it is absent. It fails if the attribute is given twice.
+    /// Parses an attribute of the event, or returns `None` if it is absent. It fails if the attribute is malformed or
+    /// is given more than once.
     fn optional<T: FromStr>(&self, attribute: &'static str) -> Result<Option<T>, EventError> {
         match &self.values(&format!("pbs.event().{attribute}")).take(2).collect::<Vec<_>>()[..] {
             [] => Ok(None),
@@ -157,7 +163,7 @@ impl Event<'_> {
         }
     }
 
-    /// Parses an attribute of the event. It fails unless the attribute is given exactly once.
+    /// Parses an attribute of the event. It fails if the attribute is absent, malformed or given more than once.
     fn required<T: FromStr>(&self, attribute: &'static str) -> Result<T, EventError> {
         self.optional(attribute)?.ok_or(EventError::Missing(attribute))
     }

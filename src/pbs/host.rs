@@ -21,8 +21,9 @@ pub struct Round<'a> {
     pub earlier_jobs: Option<BTreeMap<String, String>>,
 }
 
-/// Discovers the node, prepares it for jobs, and adds the orders that bring the server's vnodes in step. `listed`
-/// has MoM's vnodes, such as those from definition files.
+/// Discovers the node, saves its snapshot and damage, prepares it for jobs if it has GPUs, and adds the orders that
+/// bring the server's vnodes in step. `listed` has MoM's vnodes. Only a `round` asks the server, and may end an outage.
+/// A busy lock is only logged. While the configuration is unknown, it succeeds without setting any resource.
 pub fn refresh(
     host: &Host,
     mom: &Process,
@@ -54,7 +55,9 @@ pub fn refresh(
     Ok(())
 }
 
-/// Records the jobs from before the installation, and closes the GPUs to all else that MoM starts outside a fence.
+/// Puts MoM into the denial, proves that a job could be fenced, and closes the GPUs in PBS's job trees on cgroup v2. A
+/// round first records the jobs from before the installation, if it lists them, and also moves MoM's earlier tasks into
+/// the denial once no such job is live.
 fn prepare(
     host: &Host,
     mom: &Process,

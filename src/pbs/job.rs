@@ -42,8 +42,9 @@ pub struct PbsJob<'a> {
 }
 
 impl PbsJob<'_> {
-    /// Admits `task`, which is still root's and is about to become the job's script or a task, and adds the orders
-    /// that set its variables and its accounting.
+    /// Admits `task`, which is still root's and is about to become the job's script or a task, and adds the orders that
+    /// set its variables and its accounting. A task of a live job from before the installation is only moved out of the
+    /// denial. On a host without GPUs nothing is done, and it fails only if the job was given a unit's vnode here.
     pub fn launch(&self, task: &Pinned, orders: &mut Orders) -> Result<(), Refusal> {
         let kernel = self.engine().kernel();
         if earlier::is_unfenced(self.host, &self.job.id) {
@@ -63,7 +64,9 @@ impl PbsJob<'_> {
         })
     }
 
-    /// Admits the processes that `pbs_attach` adds to the job: those of its `owner` in the session of process `pid`.
+    /// Admits the processes that `pbs_attach` adds to the job: those of its `owner` in the session of process `pid`. It
+    /// fails if `pid` is not the owner's, or one of them is in another job's fence. Nothing is moved for a live job
+    /// from before the installation, or on a host without GPUs.
     pub fn attach(&self, pid: u32, owner: u32, mom: &Process) -> Result<(), Refusal> {
         if earlier::is_unfenced(self.host, &self.job.id) {
             return Ok(());
@@ -80,7 +83,8 @@ impl PbsJob<'_> {
         })
     }
 
-    /// Notes the units whose vnodes `exec_vnode` has lost. They stay the job's until its processes are gone.
+    /// Notes as taken back the job's units whose vnodes `exec_vnode` no longer has. They stay the job's, and are not
+    /// offered, until its processes are gone. Nothing is noted if the job is not in the ledger.
     pub fn resize(&self) -> Result<(), Refusal> {
         let kept = self.unit_names()?;
         self.engine().take_back(&self.job, |entry| {
@@ -88,7 +92,8 @@ impl PbsJob<'_> {
         })
     }
 
-    /// Ends this run of the job and any earlier one, and says whether their units are free.
+    /// Ends this run of the job and any earlier one, killing what a fenced run with units has left running, and says
+    /// whether their units are free. They count as free if the job has no entry, and as held if an entry is damaged.
     pub fn end(&self) -> Result<Units, Refusal> {
         self.engine().release_runs(&self.job, self.job.run)
     }
@@ -98,7 +103,8 @@ impl PbsJob<'_> {
         &self.host.machine.engine
     }
 
-    /// Has the engine admit `task` to `grant`.
+    /// Has the engine record, fence and prove `grant` for `task`. The job counts as new on its primary host, even for a
+    /// later task, and as underway on any other host.
     fn admit(&self, node: &Inventory, grant: &Grant, place: Place, task: Task) -> Result<(), Refusal> {
         // On any other host the job is running already, and PBS cannot requeue it for one task.
         let is_primary_host = request::is_primary_host(&self.host.name, &self.exec_vnode);
@@ -106,7 +112,9 @@ impl PbsJob<'_> {
         self.engine().admit(&Request { node, job: &self.job, grant, progress, place, task })
     }
 
-    /// Works out the job's grant, and calls `act` with the node and that grant. On a host without GPUs it calls nothing.
+    /// Leaves the denial and calls `act` with the node and the job's grant. A run that was admitted before keeps its
+    /// grant. For a new one, earlier runs are ended, and the units come from `exec_vnode` and must be of a wanted type.
+    /// On a host without GPUs `act` is not called, and it fails only if the job was given a unit's vnode here.
     fn with_grant(&self, act: impl FnOnce(&Inventory, &Grant) -> Result<(), Refusal>) -> Result<(), Refusal> {
         denial::step_outside().map_err(Refusal::blaming_node)?;
         if let Some(entry) = self.engine().admitted(&self.job) {
@@ -130,8 +138,8 @@ impl PbsJob<'_> {
         act(&node, &grant)
     }
 
-    /// Fails if a unit is not of a type that the job asked for. The scheduler may have chosen it before it heard of a
-    /// repartition.
+    /// Fails if a unit's type is not among those that the job's chunks ask for, unless a chunk takes any type. The
+    /// scheduler may have chosen the unit before it heard of a repartition.
     fn require_wanted_types(&self, grant: &Grant) -> Result<(), Mismatch> {
         let Some(wanted) = request::wanted_types(&self.select, &self.host.machine.config.pbs) else {
             return Ok(());
@@ -151,8 +159,9 @@ impl PbsJob<'_> {
         }
     }
 
-    /// Returns those of `processes` that are in no job's fence yet. It fails if one is, or may be, in another job's:
-    /// that process would keep the files that it has open, while the ledger took its job for finished.
+    /// Returns those of `processes` that are in no job's fence yet, without those that are ending or gone. It fails if
+    /// one is, or may be, in another job's: that process would keep the files that it has open, while the ledger took
+    /// its job for finished.
     fn not_yet_fenced(&self, processes: Vec<Process>) -> Result<Vec<Process>, Refusal> {
         let (engine, hierarchy) = (self.engine(), Hierarchy::find()?);
         let mut entries = engine.ledger().entries();
@@ -183,7 +192,8 @@ impl PbsJob<'_> {
         Ok(outsiders)
     }
 
-    /// Returns the vnodes of all hosts that supply the job with GPUs.
+    /// Returns the vnodes, on any host, that supply the job with GPUs. While the configuration is unknown, these are
+    /// the units' vnodes that supply it with any resource.
     fn gpu_vnodes(&self) -> Vec<&str> {
         let config = &self.host.machine.config;
         if config.node.is_unknown() {
@@ -193,7 +203,8 @@ impl PbsJob<'_> {
         }
     }
 
-    /// Returns the names of the units that the scheduler has given the job on this host.
+    /// Returns the names of the units that the scheduler has given the job on this host. It fails if the job gets GPUs
+    /// from a vnode of this host that is not a unit's.
     fn unit_names(&self) -> Result<Vec<&str>, Mismatch> {
         let local = self.gpu_vnodes().into_iter().filter(|vnode| self.host.names_vnode(vnode));
         let unit_of = |vnode| {
@@ -202,7 +213,8 @@ impl PbsJob<'_> {
         local.map(unit_of).collect()
     }
 
-    /// Returns the job's units for its `resources_used`, or `None` if it has none.
+    /// Returns the job's units on all hosts for its `resources_used`, or `None` if it has none. Each vnode is mapped to
+    /// its unit's type and UUID if that is in `grant`, and otherwise to an empty string.
     ///
     /// The text is a JSON object, since PBS drops any other string from a job with several hosts. PBS hears only the
     /// primary host, which knows the other hosts' units by their vnodes alone.
@@ -216,7 +228,7 @@ impl PbsJob<'_> {
     }
 
     /// Chooses the cgroup for the fence: the one in which an earlier hook has put the process `pid` for this job, or
-    /// else a new one beside the denial that the process `origin` is in.
+    /// else a new one below the cgroup of the process `origin`, or beside it if that is a denial. Nothing is created.
     fn place(&self, pid: u32, origin: u32) -> Result<Place<'static>, Refusal> {
         let hierarchy = Hierarchy::find()?;
         let current = hierarchy.cgroup_of(pid)?;
@@ -227,7 +239,8 @@ impl PbsJob<'_> {
     }
 
     /// Whether one of PBS's own hooks has made `cgroup` for this job, as with `pbs_jobs.service/jobid/12.server` or
-    /// `pbs_jobs.service/jobs/12.0/1` for job 12.
+    /// `pbs_jobs.service/jobs/12.0/1` for job 12. Only the path is looked at, and only the number that starts the job's
+    /// id is compared.
     fn is_own_cgroup(&self, hierarchy: &Hierarchy, cgroup: &Cgroup) -> bool {
         let leading_number = |text: &str| text.split(|c: char| !c.is_ascii_digit()).next().map(str::to_owned);
         let mut below_tree = hierarchy.relative(cgroup).iter().skip(1).map(|name| name.to_string_lossy());
@@ -241,8 +254,8 @@ fn is_in_job_tree(hierarchy: &Hierarchy, cgroup: &Cgroup) -> bool {
     hierarchy.relative(cgroup).to_string_lossy().starts_with(JOB_TREE_PREFIX)
 }
 
-/// Returns the processes of `owner` in the session of process `pid`. It fails unless that process is the owner's,
-/// which MoM itself checks only after it has run the hook.
+/// Returns the processes in the session of process `pid` whose user ids are all `owner`. It fails unless `pid` is such
+/// a process, which MoM itself checks only after it has run the hook, and it fails for sessions 0 and 1.
 fn session_of(pid: u32, owner: u32) -> Result<Vec<Process>, Refusal> {
     let is_owned = |process: &Process| process.user_ids() == Some([owner; 4]);
     // Session 0 is the kernel's or another namespace's, and 1 is init's. MoM attaches neither.

@@ -6,7 +6,8 @@ use super::Host;
 use super::orders::Orders;
 use super::vnodes::{Attributes, Server};
 
-/// Returns the cause of the outage, if the vnode's comment says that the hook took it offline.
+/// Returns the cause of the outage, if the vnode's comment says that the hook took it offline for a fault that may
+/// pass. Whether the vnode is still offline is not checked.
 pub fn passing_cause(vnode: &Attributes) -> Option<&str> {
     outage::passing_cause(vnode.get("comment")?)
 }
@@ -16,8 +17,9 @@ fn is_offline(vnode: &Attributes) -> bool {
     vnode.get("state").is_some_and(|state| state.contains("offline"))
 }
 
-/// Adds the orders that put our offline vnodes back, if the engine says that their fault has stayed away for long
-/// enough. Call this only in a round that has found no fault of the host. `listed` has MoM's vnodes.
+/// Notes a round without a fault of the host, and is to be called in no other. Once the engine allows it, this adds the
+/// orders that put our offline vnodes among `listed` and the natural one back. If a person has done so or is to, only
+/// our comments are cleared or replaced. Nothing happens unless the natural vnode has our comment.
 pub fn put_back(host: &Host, listed: &[String], server: Server, orders: &mut Orders) {
     let Some(natural) = server(&host.name) else { return };
     let Some(cause) = passing_cause(&natural) else { return };

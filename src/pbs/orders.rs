@@ -25,8 +25,8 @@ impl Orders {
         }
     }
 
-    /// Adds the log and the verdict, and returns all orders. The verdict is `fail` only if the node is to blame, since
-    /// the hook may take the host offline for that.
+    /// Adds the log and the verdict, and returns all orders. The verdict is `accept`, `fail` if the node is to blame,
+    /// for which the hook may take the host offline, or else `refuse`. Warnings are passed on as errors.
     pub fn finish(mut self, log: &[Message], outcome: Result<(), Refusal>) -> String {
         for (level, text) in log {
             self.push(&["log", if *level <= log::Level::Warn { "error" } else { "info" }, text]);

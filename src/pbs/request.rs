@@ -9,7 +9,8 @@ pub fn vnode_of(host: &str, unit: &str) -> String {
     format!("{host}[{unit}]")
 }
 
-/// Returns the name of the unit that `vnode` stands for, or `None` if it is not a unit's vnode on `host`.
+/// Returns the unit's name in a `vnode` of the form `host[gpu...]`, or `None` for any other form or host. It does not
+/// check that the unit exists.
 pub fn unit_of<'a>(host: &str, vnode: &'a str) -> Option<&'a str> {
     vnode.strip_prefix(host)?.strip_prefix('[')?.strip_suffix(']').filter(|unit| unit.starts_with("gpu"))
 }
@@ -23,14 +24,15 @@ pub fn gpu_vnodes<'a>(exec_vnode: &'a str, names: &PbsConfig) -> Vec<&'a str> {
         .collect()
 }
 
-/// Returns the units' vnodes from which the job gets any resource. This replaces [`gpu_vnodes`] when the name
-/// of the resource that counts GPUs is unknown.
+/// Returns the units' vnodes, on any host, from which the job gets any resource. This replaces [`gpu_vnodes`] when the
+/// name of the resource that counts GPUs is unknown.
 pub fn used_unit_vnodes(exec_vnode: &str) -> Vec<&str> {
     let supplying = vnode_entries(exec_vnode).filter_map(|entry| Some(entry.split_once(':')?.0));
     supplying.filter(|vnode| vnode.contains("[gpu")).collect()
 }
 
-/// Whether `host` runs the job's script, which it does if it supplies the first chunk of `exec_vnode`.
+/// Whether `host` runs the job's script, which it does if a vnode in the first chunk of `exec_vnode` is named `host` or
+/// `host[...]`.
 pub fn is_primary_host(host: &str, exec_vnode: &str) -> bool {
     let is_on_host = |entry: &str| entry.split([':', '[']).next() == Some(host);
     let first_chunk = exec_vnode.split(')').next().unwrap_or_default();
@@ -58,7 +60,8 @@ fn has_gpus(chunk: &str, names: &PbsConfig) -> bool {
         .is_some_and(|count| count.parse::<u64>().is_ok_and(|count| count > 0))
 }
 
-/// Returns the value that `chunk` gives `resource`, without quotes. The case of the name does not matter.
+/// Returns the first value that `chunk` gives `resource`, without quotes, or `None` if it gives none. The case of the
+/// name does not matter.
 fn resource_value<'a>(chunk: &'a str, resource: &str) -> Option<&'a str> {
     let mut settings = split_outside_quotes(chunk, ':').filter_map(|setting| setting.split_once('='));
     let (_, value) = settings.find(|(name, _)| name.trim().eq_ignore_ascii_case(resource))?;

@@ -76,8 +76,9 @@ pub struct Found<'a> {
     pub problems: Vec<String>,
 }
 
-/// Adds to `orders` whatever the hook must set so that the host's vnodes match `found`, and saves the state
-/// for the next round.
+/// Adds to `orders` whatever the hook must set so that the host's vnodes match `found`, logs new problems and changed
+/// offers, and saves the state for the next round. A failure to load or save that state is only logged. If the host has
+/// no offer now and had none before, nothing is ordered or saved.
 ///
 /// If the server can be asked, only what differs there is set. Otherwise all resources are set, unless the
 /// server is down and nothing has changed.
@@ -125,16 +126,17 @@ pub fn publish(host: &Host, names: &PbsConfig, found: Found, server: Option<Serv
     STATE_FORMAT.save(&path, &state).unwrap_or_else(|error| log::error!("{error}"));
 }
 
-/// Returns the vnodes `host[0]`, `host[1]` and so on that exist on the server. PBS's own cgroups hook creates
-/// them if `vnode_per_numa_node` is set.
+/// Returns the vnodes `host[0]`, `host[1]` and so on, up to the first that the server does not give. PBS's own cgroups
+/// hook creates them if `vnode_per_numa_node` is set.
 fn numa_vnodes(host: &str, server: Server) -> Vec<String> {
     let names = (0..MAX_NUMA_VNODES).map(|number| vnode_of(host, &number.to_string()));
     names.take_while(|name| server(name).is_some()).collect()
 }
 
 impl Wanted {
-    /// Returns a copy of this state with the offers in `found`. An earlier offer whose unit was not found is
-    /// kept but withdrawn, with its GPU's fault as the reason if there is one.
+    /// Returns a copy of this state with the offers in `found`. An earlier offer whose unit was not found is kept but
+    /// withdrawn, with its GPU's fault as the reason if there is one. An offer without a type only supplies that
+    /// reason, and is not kept.
     fn with_offers(&self, host: &Host, found: BTreeMap<String, Offer>) -> Self {
         let (mut offers, gpus_without_units): (BTreeMap<_, _>, BTreeMap<_, _>) =
             found.into_iter().partition(|(_, offer)| offer.type_name.is_some());
@@ -155,9 +157,9 @@ impl Wanted {
         Self { offers, ..self.clone() }
     }
 
-    /// Copies the labels and bindings from the attributes of the natural vnode. `was_settled` says that the
-    /// server had everything in the last round, so that labels which were removed before then can be
-    /// forgotten.
+    /// Copies the bindings and labels from the attributes of the natural vnode. A removed label stays with an empty
+    /// value, until `was_settled` says that the server had everything in the last round. The labels are left as they
+    /// are if PBS's `resourcedef` file is missing or cannot be read.
     fn copy_labels_and_bindings(
         &mut self,
         host: &Host,
@@ -239,8 +241,10 @@ struct Round<'a> {
 }
 
 impl Round<'_> {
-    /// Compares the server's vnodes with `wanted`, adds the corrections to `orders`, and returns whether none
-    /// were needed. If the last round was settled and nothing has changed, only two vnodes are checked first.
+    /// Compares the server's vnodes with `wanted`, adds the corrections to `orders`, and returns whether none were
+    /// needed. Deleted vnodes are dropped from `wanted`, except a unit's that is offered or has only now been
+    /// withdrawn. If the last round was settled and nothing has changed, it stops early when two vnodes are found
+    /// correct.
     fn reconcile(&self, wanted: &mut Wanted, before: &SavedState, orders: &mut Orders) -> bool {
         if before.is_settled && *wanted == before.wanted {
             let vnodes = wanted.vnodes(self.host);
@@ -271,14 +275,15 @@ impl Round<'_> {
         is_settled
     }
 
-    /// Returns the attributes of `vnode`, and asks the server unless it is the natural vnode.
+    /// Returns the attributes of `vnode`, or `None` if the server lacks it or does not answer. Those of the natural
+    /// vnode are the ones that this round has read already.
     fn read(&self, vnode: &str) -> Option<Attributes> {
         if vnode == self.host { Some(self.natural.clone()) } else { (self.server)(vnode) }
     }
 
-    /// Returns the orders that make `vnode`, whose attributes are `found`, match `wanted`. Each order is a
-    /// list of fields. They set resources and, on a unit's vnode, a comment that says why it cannot be used.
-    /// An administrator's comment is never replaced.
+    /// Returns the orders, each a list of fields, that make `vnode`, whose attributes are `found`, match `wanted`. They
+    /// set resources and, on a unit's vnode, set or clear a comment that names its obstacle or a missing binding. An
+    /// administrator's comment is never replaced, nor is ours on a vnode that the hook has taken offline.
     fn corrections(&self, wanted: &Wanted, vnode: &str, found: &Attributes) -> Vec<Vec<String>> {
         let current = |name: &str| found.get(name).map_or("", String::as_str);
         let mut resources = wanted.resources(vnode, self.names);
