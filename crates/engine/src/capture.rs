@@ -32,7 +32,8 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// Runs discovery with `root` in place of `/`, and records everything that it reads.
+    /// Runs discovery with `root` in place of `/`, and records everything that it reads. It runs in this process, so a
+    /// driver can block it unless the caller uses the watchdog.
     pub fn take(root: &Path, nvml: &NvmlSource, earlier: Vec<Gpu>) -> Self {
         let tree = Tree::recording(root);
         let report = std::cell::RefCell::new(Report::default());
@@ -53,7 +54,7 @@ impl Capture {
             .map_err(|cause| read_error(io::Error::other(cause)))
     }
 
-    /// Writes this capture to the file at `path`.
+    /// Writes this capture to the file at `path`, overwriting any that is there.
     pub fn save(&self, path: &Path) -> io::Result<()> {
         std::fs::write(path, FORMAT.encode(self)?)
     }

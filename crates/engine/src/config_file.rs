@@ -38,10 +38,11 @@ pub fn parse<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T, ConfigEr
 }
 
 impl Engine {
-    /// Reads the settings in the file at `path`, and keeps a copy of it.
+    /// Reads the settings in the file at `path`, and saves its text as the last good copy. A missing file counts as
+    /// empty. If the copy cannot be saved, the older one is removed if possible, and no error is reported.
     ///
-    /// If the file has a mistake, this returns the mistake too, and the settings are those of the copy. Without a
-    /// copy they are only placeholders, which the mistake says.
+    /// If the file has a mistake or cannot be read, this returns that mistake too, and the settings are those of the
+    /// copy. Without a usable copy they are the defaults, as mere placeholders, which the mistake says.
     pub fn load_config_or_last_good<T: DeserializeOwned + Default>(
         &self,
         path: &Path,

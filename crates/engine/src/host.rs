@@ -18,7 +18,9 @@ use crate::{Blame, Ending, Engine, Refusal};
 const DENIAL_TIMEOUT: Duration = Duration::from_secs(12);
 
 impl Engine {
-    /// Puts `daemon` into the denial, repairs the ledger and lifted fences, and proves that a job could be fenced.
+    /// Puts `daemon` into the denial, rebuilds lost ledger entries, restores lifted fences, reconciles the ledger, and
+    /// proves that a job could be fenced. Reconciling kills what ended jobs have left running. A failure to rebuild is
+    /// ignored, one to restore is only logged, and any other stops it.
     pub fn prepare_host(&self, daemon: &Process, node: &Inventory) -> Result<(), Refusal> {
         let nothing = Grant::of_nothing(node);
         let denied = as_host_check(|| {
@@ -32,7 +34,8 @@ impl Engine {
         self.try_fence(&home, node)
     }
 
-    /// Closes all GPUs in a cgroup v2 `tree` into which the scheduler moves its jobs, out of the daemon's denial.
+    /// Closes all GPUs to all but root in a cgroup v2 `tree` into which the scheduler moves its jobs, out of the
+    /// daemon's denial, and proves that. The tree is made if it is missing, and a job's own fence in it overrides this.
     pub fn deny_tree(&self, tree: &Cgroup, node: &Inventory) -> Result<(), Refusal> {
         as_host_check(|| {
             Ok(self.kernel.deny_tree(tree, &Grant::of_nothing(node), self.time_for(DENIAL_TIMEOUT))?)
@@ -40,6 +43,7 @@ impl Engine {
     }
 
     /// Proves that a job could be fenced below `home`, by admitting and releasing one that has no unit and no process.
+    /// That makes and removes a real cgroup and a ledger entry.
     pub fn try_fence(&self, home: &Cgroup, node: &Inventory) -> Result<(), Refusal> {
         let thread = rustix::thread::gettid().as_raw_nonzero();
         let job = &Job::new(SchedulerName::NONE, format!("trial{thread}"), RunNumber(1));
@@ -49,9 +53,11 @@ impl Engine {
         admitted.and(self.release(job, Ending::IfVacant).map(drop))
     }
 
-    /// Records a job that started without a fence. It can open every unit, so none is granted until it ends.
+    /// Takes the ledger's lock, and records and logs a job that started without a fence. It can open every unit, so
+    /// none is granted until it ends. Nothing is done if any run with its id has an entry already, even a damaged one.
     ///
-    /// It counts as live while one of `leaders` is or, if there are none, until its marker shows that it has ended.
+    /// It counts as live while one of `leaders` is or, if there are none, while it has a marker that does not show its
+    /// end.
     pub fn record_unfenced(&self, job: Job, leaders: &[Process], node: &Inventory) -> Result<(), Refusal> {
         let _lock = self.ledger().lock()?;
         let runs = self.ledger().runs_of(&job);
@@ -68,14 +74,17 @@ impl Engine {
         })?)
     }
 
-    /// Closes the GPUs to a job that started without a fence and has turned out to need none, and frees them.
+    /// Moves the users' processes of a job that started without a fence, and has turned out to need no GPU, into the
+    /// denial of `daemon`. It then deletes the job's entry, which frees the GPUs. It does that even if nothing was
+    /// moved, as when the daemon is in no denial.
     pub fn deny_unfenced(&self, entry: &Entry, daemon: &Process) -> Result<(), Refusal> {
         self.move_into_denial(daemon, || self.kernel.families(&self.live_leaders(entry)))?;
         self.release(&entry.job, Ending::Unconditional).map(drop)
     }
 
-    /// Closes the GPUs to what `daemon` started before it was in the denial. That waits until no job without a
-    /// fence is running and no entry is damaged, since such a job may need them.
+    /// Moves the users' processes that `daemon` started before it was in the denial into the denial too. It does not
+    /// wait: it does nothing and returns `Ok` if a job without a fence [is live](Self::is_live) or an entry is damaged,
+    /// since such a job may need its GPUs. The same holds if the daemon is in no denial.
     pub fn deny_earlier_tasks(&self, daemon: &Process) -> Result<(), Refusal> {
         let Ok(entries) = self.ledger().entries().whole() else { return Ok(()) };
         if entries.iter().any(|entry| entry.is_unfenced && self.is_live(entry)) {
@@ -85,7 +94,8 @@ impl Engine {
     }
 
     /// Moves users' processes among `candidates` into `daemon`'s denial, if they are still in the cgroup where the
-    /// daemon was before. Those in other cgroups are fenced already, or are somebody else's to place.
+    /// daemon was before. Those in other cgroups are fenced already, or are somebody else's to place. It does nothing
+    /// and returns `Ok` if the daemon is in no denial.
     fn move_into_denial(
         &self,
         daemon: &Process,
@@ -103,8 +113,8 @@ impl Engine {
     }
 }
 
-/// Runs a check of the host in which no job plays a part, so that any failure but a busy lock is the node's fault.
-/// A probe that gives no answer is tried a second time before it is believed.
+/// Runs a check of the host in which no job plays a part, and runs it once more if its probe gave no answer. Any
+/// failure is then blamed on the node, except that another `NotYetKnown`, such as a busy lock, keeps its blame.
 fn as_host_check<T>(check: impl Fn() -> Result<T, Refusal>) -> Result<T, Refusal> {
     let outcome = check().or_else(|first| if first.is_unanswered_probe() { check() } else { Err(first) });
     outcome.map_err(|refusal| {

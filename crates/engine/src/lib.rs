@@ -72,16 +72,17 @@ impl Engine {
         Self::new(Arc::new(Linux::default()), Arc::new(SystemClock), folders)
     }
 
-    /// Returns this engine with a deadline `timeout` from now, unless its own deadline is earlier.
+    /// Returns a copy of this engine with a deadline `timeout` from now, or with its own deadline if that is earlier.
     ///
-    /// Each wait has a timeout of its own, but several in a row could outlast the time that a scheduler allows for
-    /// an event. So each is cut short at the event's deadline, except the probe of a fence, which always gets its few
+    /// Each wait has a timeout of its own, but several in a row could outlast the time that a scheduler allows for an
+    /// event. So each is cut short at the event's deadline, except the probe of a fence, which always gets its few
     /// seconds so that a late event is not taken for a fault of the node.
     pub fn within(&self, timeout: Duration) -> Self {
         Self { deadline: Some(self.clock.since_boot() + self.time_for(timeout)), ..self.clone() }
     }
 
-    /// Returns how long a wait may take: `timeout`, or the time until the deadline if that is shorter.
+    /// Returns how long a wait may take: `timeout`, or the time until the deadline if that is shorter. It is zero once
+    /// the deadline has passed.
     pub fn time_for(&self, timeout: Duration) -> Duration {
         self.deadline
             .map_or(timeout, |deadline| timeout.min(deadline.saturating_sub(self.clock.since_boot())))
@@ -97,7 +98,8 @@ impl Engine {
         &self.folders
     }
 
-    /// Returns the record of which job holds which units. Outside the engine it can only be read.
+    /// Returns the record of which job holds which units. Outside the engine it can only be read, or rid of damaged
+    /// entries.
     pub fn ledger(&self) -> Ledger<'_> {
         Ledger::of(self)
     }

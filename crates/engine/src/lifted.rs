@@ -13,7 +13,8 @@ use crate::ledger::Entry;
 use crate::{Engine, Refusal};
 
 impl Engine {
-    /// Returns the job's leaders that are alive but outside its fence, each with the cgroup that it is in.
+    /// Returns the job's leaders that are alive but outside its fence, each with the cgroup that it is in. Those in a
+    /// denial, or whose cgroup cannot be read, are left out. There are none for a job that is unfenced or starting.
     pub fn lifted_leaders(&self, entry: &Entry) -> Vec<(Process, Cgroup)> {
         if entry.is_unfenced || entry.leaders.is_empty() || self.ledger().is_starting(&entry.job) {
             return Vec::new();
@@ -29,7 +30,8 @@ impl Engine {
         lifted
     }
 
-    /// Moves each lifted job back into its fence, and logs what came of it. `denied` is the daemon's denial.
+    /// Moves each lifted job back into its fence, and then the orphans that were lifted with it into `denied`, the
+    /// daemon's denial. Each job's outcome and any failure are only logged. Damaged entries are passed over.
     pub(crate) fn restore_lifted(&self, denied: &Cgroup, node: &Inventory) {
         let mut all_lifted = Vec::new();
         // A damaged entry names no leader, so its job cannot be found here. It stops every grant meanwhile.
@@ -53,7 +55,8 @@ impl Engine {
         }
     }
 
-    /// Admits the leaders of one job and their families again, to the grant in its entry.
+    /// Admits the leaders of one job and their families again, to the grant in its entry. They go to its last cgroup
+    /// that still exists, or else to a new one below `home`.
     fn restore_job(&self, entry: &Entry, home: Cgroup, node: &Inventory) -> Result<(), Refusal> {
         // systemd also removes the cgroups that it has emptied, in which case a new one is made.
         let place = self
@@ -67,9 +70,10 @@ impl Engine {
         self.admit(&Request { node, job: &entry.job, grant, progress: Progress::Underway, place, task })
     }
 
-    /// Returns the processes that were lifted into `cgroup` along with `leader`, but no longer descend from it.
+    /// Returns the users' processes in `cgroup` that have the owner of `leader` and are no older than it. Descent is
+    /// not tested, so call this after the known jobs have been moved back, when only their orphans are left.
     ///
-    /// They have its owner and are no older than it. Which job is theirs cannot be proved, so they get no GPU.
+    /// Which job is theirs cannot be proved, so they get no GPU.
     fn orphans(&self, leader: &Process, cgroup: &Cgroup) -> Vec<Process> {
         let mut orphans = self.kernel.user_processes_in(cgroup);
         orphans.retain(|process| {

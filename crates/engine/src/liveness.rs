@@ -19,7 +19,8 @@ pub enum JobState {
 }
 
 impl Engine {
-    /// Returns what a job's marker shows, without asking the scheduler.
+    /// Returns what a job's marker shows, without asking the scheduler. Only a job file that is gone from a folder
+    /// which still exists shows `Ended`. A job whose first process is gone, or that has no marker, is `Unknown`.
     pub fn state_of(&self, job: &Job) -> JobState {
         match &job.marker {
             Some(Marker::JobFile(file)) => match file.try_exists() {
@@ -37,13 +38,16 @@ impl Engine {
         }
     }
 
-    /// Whether the job may still have a process, and so still holds its units.
+    /// Whether the job may still have a process, and so still holds its units: one of its cgroups has a process or
+    /// cannot be read, or it is live outside them, as through a leader. This is not [`JobState::Running`], and a job
+    /// that is only starting is not live.
     pub fn is_live(&self, entry: &Entry) -> bool {
         self.cgroups_of(entry).any(|own| self.kernel.is_populated(&own.cgroup))
             || self.is_live_outside_its_cgroups(entry)
     }
 
-    /// Whether the job is alive in a way that its cgroups need not show.
+    /// Whether one of the job's leaders is alive, in whichever cgroup. An unfenced job with no recorded cgroup or
+    /// leader counts as alive if it has a marker that does not show its end.
     pub(crate) fn is_live_outside_its_cgroups(&self, entry: &Entry) -> bool {
         if entry.may_use_any_unit() && entry.leaders.is_empty() {
             // None of its processes is known, so only its marker can tell.
@@ -52,7 +56,7 @@ impl Engine {
         !self.live_leaders(entry).is_empty()
     }
 
-    /// Returns those first processes of the job's tasks that are still alive.
+    /// Returns the recorded first processes of the job's tasks, except those that have ended or have begun to.
     pub(crate) fn live_leaders(&self, entry: &Entry) -> Vec<Process> {
         entry.leaders.iter().filter_map(|&leader| self.kernel.find(leader)).collect()
     }
@@ -67,15 +71,16 @@ impl Engine {
         recorded.inode.is_some() && self.kernel.inode(&recorded.cgroup) == recorded.inode
     }
 
-    /// Whether `cgroup` is one of the job's cgroups or lies below one.
+    /// Whether `cgroup` is, or lies below, one of the job's cgroups that still exist.
     pub fn encloses(&self, entry: &Entry, cgroup: &Cgroup) -> bool {
         entry.cgroups.iter().any(|own| own.cgroup.contains(cgroup) && self.still_exists(own))
     }
 
-    /// Returns the entry of a run that was admitted earlier, whose later tasks get the same grant.
+    /// Returns the entry of a run that was admitted earlier, whose later tasks get the same grant. The run need not be
+    /// live.
     ///
-    /// It is `None` for a damaged entry too. The caller then works the grant out anew, and admission rebuilds the
-    /// entry or refuses with the damage.
+    /// It is `None` for an unfenced entry, and for a damaged one too. The caller then works the grant out anew, and
+    /// admission rebuilds a damaged entry or refuses with the damage.
     pub fn admitted(&self, job: &Job) -> Option<Entry> {
         self.ledger().find(job).ok().flatten().filter(|entry| !entry.is_unfenced)
     }

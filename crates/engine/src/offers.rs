@@ -17,12 +17,14 @@ pub struct Offers<'a> {
 }
 
 impl Engine {
-    /// Reads the ledger, in order to say of each unit whether `scheduler` may hand it out.
+    /// Reads the ledger once, without its lock, in order to say of each unit whether `scheduler` may hand it out. A
+    /// damaged entry is no error here, but an obstacle to every unit.
     pub fn offers(&self, scheduler: SchedulerName) -> Offers<'_> {
         Offers { engine: self, scheduler, entries: self.ledger().entries().whole() }
     }
 
-    /// Returns the entries of the jobs that may still have a process. It fails if any entry is damaged.
+    /// Returns the entries that [are live](Self::is_live), which leaves out a job that is only starting. It takes no
+    /// lock, and fails if any entry is damaged.
     pub fn live_entries(&self) -> Result<Vec<Entry>, ReadError> {
         let mut entries = self.ledger().entries().whole()?;
         entries.retain(|entry| self.is_live(entry));
@@ -31,22 +33,24 @@ impl Engine {
 }
 
 impl Offers<'_> {
-    /// Says why no unit of `gpu` may be handed out, if that is so. A damaged ledger stops all, since it may hide a job.
+    /// Says why no unit of `gpu` may be handed out: it is not offered, or the ledger is damaged and so may hide a job.
+    /// Jobs that hold its units are not looked at.
     pub fn obstacle_to_gpu(&self, gpu: &Gpu) -> Option<String> {
         gpu.why_not_offered()
             .map(str::to_owned)
             .or_else(|| self.entries.as_ref().err().map(ToString::to_string))
     }
 
-    /// Says why `unit` may not be handed out, if that is so. A job that the scheduler itself counts on the unit is no
-    /// obstacle, since the scheduler subtracts that on its own.
+    /// Says why `unit` may not be handed out: an obstacle to its GPU, or a live job whose hold the scheduler does not
+    /// count. So `None` does not mean that it is idle. The scheduler subtracts the holds that it counts on its own.
     pub fn obstacle_to(&self, unit: UnitRef) -> Option<String> {
         let entries = self.entries.as_deref().unwrap_or_default();
         self.obstacle_to_gpu(unit.gpu)
             .or_else(|| entries.iter().find_map(|entry| self.uncounted_hold(entry, unit)))
     }
 
-    /// Describes the hold that a live job has on `unit`, if the scheduler does not count that hold.
+    /// Describes the hold that a live job has on `unit`, if the scheduler does not count that hold. That is so if the
+    /// hold is from before a repartition, is an unfenced job's or another scheduler's, or was taken back.
     fn uncounted_hold(&self, entry: &Entry, unit: UnitRef) -> Option<String> {
         let (held, job) = (entry.overlap(unit)?, &entry.job);
         let reason = if !held.is_same_as(unit) {
@@ -63,7 +67,8 @@ impl Offers<'_> {
 }
 
 /// Chooses offered units that none of `holders` has, close together, for a job that wants a count of each resource.
-/// `resource_of` gives the name under which the scheduler counts a unit.
+/// `resource_of` gives the name under which the scheduler counts a unit. It fails if any resource has too few. Each of
+/// `holders` counts whether or not it is live, and nothing is reserved.
 pub fn choose_free_units<'a>(
     node: &'a Inventory,
     holders: &[Entry],

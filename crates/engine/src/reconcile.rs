@@ -10,7 +10,9 @@ use crate::ledger::{Entry, Job, LedgerLock};
 use crate::{Ending, Engine, JobState, Refusal};
 
 impl Engine {
-    /// Ends the jobs whose end was missed, going by their markers, and removes what killed processes have left.
+    /// Calls [`Self::reconcile_job`] for each readable entry with the state that its marker shows, which may kill
+    /// leftover processes. It then removes the files that killed processes of ours have left. It stops at the first
+    /// failure.
     ///
     /// A damaged entry is left as it is. [`Self::recover`] rebuilds it if it can, and until then it stops every grant.
     pub fn reconcile(&self) -> Result<(), Refusal> {
@@ -20,7 +22,9 @@ impl Engine {
         Ok(self.ledger().remove_litter()?)
     }
 
-    /// Ends one job if `state`, which is what its scheduler says of it, allows that.
+    /// Releases one job according to `state`, which is what its scheduler says of it. If it has `Ended`, its leftover
+    /// processes are killed. If it is `Unknown`, it ends only if it is vacant, and if it is `Running`, nothing is done.
+    /// `Ok` does not mean that its units are free.
     pub fn reconcile_job(&self, entry: &Entry, state: JobState) -> Result<(), Refusal> {
         let ending = match state {
             JobState::Ended => Ending::Confirmed,
@@ -30,13 +34,15 @@ impl Engine {
         self.release(&entry.job, ending).map(drop)
     }
 
-    /// Rebuilds the lost and damaged entries of the jobs whose cgroups gpufence made below `home`. It fails if an
-    /// entry is still damaged afterwards.
+    /// Takes the ledger's lock, and rebuilds the lost and damaged entries of the jobs whose cgroups gpufence made
+    /// directly below `home`. Such a cgroup that is empty is removed instead. It fails if any entry is still damaged
+    /// afterwards.
     pub fn recover(&self, home: &Cgroup, node: &Inventory) -> Result<(), Refusal> {
         self.whole_ledger(&self.ledger().lock()?, home, node).map(drop)
     }
 
-    /// Returns all entries, after rebuilding any for a job's cgroup below `home` that the ledger does not list.
+    /// Returns all entries, after calling [`Self::rebuild_entry`] for each job's cgroup directly below `home` that root
+    /// owns and no readable entry lists. It fails if that does, or if any entry is still damaged.
     pub(crate) fn whole_ledger(
         &self,
         _: &LedgerLock,
@@ -62,7 +68,9 @@ impl Engine {
         Ok(self.ledger().entries().whole()?)
     }
 
-    /// Records `job` as the holder of the units that open in `cgroup`, or removes that cgroup if it has no process.
+    /// Probes `cgroup`, logs a warning, and saves a new entry for `job` with the units that open there. Of an earlier
+    /// entry only the cgroups are kept. If the cgroup has no process, it is removed instead, along with a damaged
+    /// entry. The caller must hold the ledger's lock.
     fn rebuild_entry(&self, job: Job, cgroup: Cgroup, node: &Inventory) -> Result<(), Refusal> {
         let readable_entry = self.ledger().find(&job).ok().flatten();
         // A damaged entry goes before its cgroup, since nothing could clear it once that cgroup is gone.

@@ -35,7 +35,9 @@ pub enum Units {
 }
 
 impl Engine {
-    /// Ends one run of a job as far as `ending` allows, and says whether its units are free.
+    /// Ends one run or step of a job as far as `ending` allows, and says whether its units are free, as they are if it
+    /// has no entry. Except with `Unconditional`, which never fails, it takes the ledger's lock and fails if the entry
+    /// is damaged.
     pub fn release(&self, job: &Job, ending: Ending) -> Result<Units, Refusal> {
         match ending {
             Ending::Confirmed => self.release_confirmed(job),
@@ -47,8 +49,9 @@ impl Engine {
         }
     }
 
-    /// Ends all runs of a job up to `last`, which the scheduler has said are over, and says whether their units
-    /// are free. Those of a run whose entry is damaged count as still held.
+    /// Releases all runs of a job up to and including `last` as [`Ending::Confirmed`], which kills their leftover
+    /// processes, and stops at the first failure. It returns `StillHeld` if any of them is, or if any entry of the job
+    /// is damaged, even a later run's.
     pub fn release_runs(&self, job: &Job, last: RunNumber) -> Result<Units, Refusal> {
         let runs = self.ledger().runs_of(job);
         let mut units = if runs.damaged.is_empty() { Units::Free } else { Units::StillHeld };
@@ -60,8 +63,9 @@ impl Engine {
         Ok(units)
     }
 
-    /// Notes the units that the scheduler has taken back from a running job, in place of those noted before. They
-    /// stay the job's, since it may have them open, but are no longer offered to the scheduler.
+    /// Notes the units that the scheduler has taken back from a running job, in place of those noted before. They stay
+    /// the job's, since it may have them open, but are no longer offered to the scheduler. It takes the ledger's lock,
+    /// and does nothing if the job has no entry.
     pub fn take_back(
         &self,
         job: &Job,
@@ -70,7 +74,9 @@ impl Engine {
         self.ledger().amend(job, |entry| entry.taken_back = unit_names(entry))
     }
 
-    /// Kills what a job that is over has left running, and ends it. What cannot be killed keeps the job's units.
+    /// Kills what a job that is over has left running, and ends it. If a process remains, the entry stays and its units
+    /// are noted as taken back. A job without units is `Free` even then, and its processes are not killed. A job that
+    /// may use any unit is ended at once, without a kill.
     fn release_confirmed(&self, job: &Job) -> Result<Units, Refusal> {
         let Some(entry) = self.ledger().find(job)? else { return Ok(Units::Free) };
         if entry.may_use_any_unit() {
@@ -85,7 +91,8 @@ impl Engine {
         Ok(Units::StillHeld)
     }
 
-    /// Ends a job if it has no process left.
+    /// Takes the ledger's lock, and ends a job if it has no entry or [`Self::vacate`] succeeds. Otherwise it returns
+    /// `StillHeld`, even for a job without units. Nothing is killed, and a damaged entry is an error.
     fn release_if_vacant(&self, job: &Job) -> Result<Units, Refusal> {
         let lock = self.ledger().lock()?;
         if self.ledger().find(job)?.is_some_and(|entry| !self.vacate(&entry)) {
@@ -96,7 +103,8 @@ impl Engine {
         Ok(Units::Free)
     }
 
-    /// Takes a job out of the ledger. This is the one place where a job ends.
+    /// Deletes a job's entry, with or without the ledger's lock, and reports no failure. Its processes and cgroups are
+    /// not touched. This is the one place where a job ends.
     ///
     /// Another thread of a scheduler's daemon can take on a user's identity for a moment, so a deletion that is not
     /// permitted is tried again. An entry that stays all the same is ended by the next reconciliation.
@@ -109,8 +117,9 @@ impl Engine {
         }
     }
 
-    /// Kills the processes of a job that is over, if they can open a GPU. A job that gpufence never fenced is left
-    /// alone, since it is not known which processes are its own.
+    /// Kills the processes in a job's cgroups and its leaders' families, logs that, and waits up to `KILL_TIMEOUT` for
+    /// the cgroups to empty. The caller must know that the job is over. One without units is left alone, and so is one
+    /// that gpufence never fenced, since it is not known which processes are its own.
     pub(crate) fn kill_leftovers(&self, entry: &Entry) {
         if !entry.holds_units() || entry.is_unfenced || !self.is_live(entry) {
             return;
@@ -127,8 +136,9 @@ impl Engine {
         }
     }
 
-    /// Returns whether the job has no process left, and if so removes the cgroups that gpufence made for it. The
-    /// removal is the proof, since a listing of a cgroup can miss a process that forks.
+    /// Removes the cgroups that gpufence made for a job, and returns whether the job has no process left and is not
+    /// starting. Some empty cgroups may be gone even if it returns false. The entry stays, and the caller must hold the
+    /// ledger's lock. The removal is the proof, since a listing of a cgroup can miss a process that forks.
     pub(crate) fn vacate(&self, entry: &Entry) -> bool {
         if self.ledger().is_starting(&entry.job) || self.is_live_outside_its_cgroups(entry) {
             return false;

@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
-/// Runs `command` and returns its status and all that it printed. It is killed, and that is an error, if it takes
-/// longer than `timeout` or prints more than `max_bytes`.
+/// Runs `command` without input, and returns its status and all that it printed. A failing status is no error.
+///
+/// It is killed, and that is an error, if its standard output or error is still open after `timeout` or has more than
+/// `max_bytes`. Its children are not killed. Once it has closed both, its exit is awaited without a limit.
 pub fn output(command: &mut Command, timeout: Duration, max_bytes: u64) -> io::Result<Output> {
     let deadline = Instant::now() + timeout;
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
@@ -30,8 +32,9 @@ pub fn output(command: &mut Command, timeout: Duration, max_bytes: u64) -> io::R
     streams.map(|(stdout, stderr)| Output { status, stdout, stderr })
 }
 
-/// Runs `command` and lets `read` consume its output as it comes. If the command fails, the error has the last line
-/// of its standard error.
+/// Runs `command` without input, lets `read` consume its output as it comes, and returns the result of `read`. After
+/// `timeout` its whole process group is killed, and the error is `TimedOut`. If it fails otherwise, the error has the
+/// last line of its standard error, or else its status. Death by SIGPIPE counts as success.
 pub fn stream<T>(
     command: &mut Command,
     timeout: Duration,
@@ -66,7 +69,8 @@ fn timed_out(timeout: Duration) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, format!("it did not answer within {} s", timeout.as_secs()))
 }
 
-/// Starts a thread that reads `stream` to its end and sends the bytes, or an error if there are over `max_bytes`.
+/// Starts a thread that reads `stream` to its end and sends the bytes, or an error if there are over `max_bytes`. A
+/// `stream` of `None` counts as empty.
 fn read_in_thread(
     stream: Option<impl Read + Send + 'static>,
     max_bytes: u64,

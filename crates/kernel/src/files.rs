@@ -35,7 +35,8 @@ impl WriteError {
     }
 }
 
-/// Returns the text of a small file, or `None` if there is no such file.
+/// Returns the text of a small file, or `None` if there is no such file. It fails if the file has more than
+/// [`MAX_FILE_BYTES`] or is not UTF-8.
 pub fn read_text(path: &Path) -> Result<Option<String>, ReadError> {
     unless_missing(read_limited(path, MAX_FILE_BYTES), path)
 }
@@ -60,7 +61,7 @@ pub fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }
 
-/// Returns the sorted names in a folder. It fails if the folder has more entries than any real one.
+/// Returns the sorted names in a folder. It fails if the folder is missing or has more than `MAX_ENTRIES` entries.
 pub fn read_names(folder: &Path) -> io::Result<Vec<String>> {
     let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
     let mut names = fs::read_dir(folder)?.take(MAX_ENTRIES + 1).map(name).collect::<io::Result<Vec<_>>>()?;
@@ -85,7 +86,8 @@ pub fn unless_missing<T>(outcome: io::Result<T>, path: &Path) -> Result<Option<T
     }
 }
 
-/// Opens a file with `options`, and makes its folder first if that is missing.
+/// Opens a file with `options`, which must ask for its creation if that is wanted. After any failure it makes the
+/// missing folders above the file, and tries once more.
 pub fn create_with(options: &OpenOptions, path: &Path) -> io::Result<File> {
     options.open(path).or_else(|_| {
         path.parent().map_or(Ok(()), make_folder)?;

@@ -8,11 +8,12 @@ use std::panic::{self, AssertUnwindSafe};
 
 use rustix::process::{Pid, Signal, set_parent_process_death_signal};
 
-/// Forks a child that runs `body`, writes the result to a socket and exits. Returns the child's id and the
-/// socket to read from.
+/// Forks a child that runs `body`, writes the result to a socket and exits. Returns at once with the child's id and the
+/// socket to read from; the caller must reap the child. If `body` panics, nothing is written. The child has all signals
+/// blocked, and is killed when the calling thread ends.
 ///
-/// `body` may allocate, since the C library keeps its allocator usable across `fork`. It must not take a lock
-/// that another thread of this process could hold, nor use a descriptor that was opened before the fork.
+/// `body` may allocate, since the C library keeps its allocator usable across `fork`. It must not take a lock that
+/// another thread of this process could hold, nor use a descriptor that was opened before the fork.
 pub fn spawn(body: impl FnOnce() -> Vec<u8>) -> io::Result<(Pid, UnixStream)> {
     let (parent_end, mut child_end) = UnixStream::pair()?;
     // SAFETY: the child runs only `body` and the lines below, and never returns into the caller's code.
@@ -50,8 +51,8 @@ pub fn with_signals_blocked<T>(start_child: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// Closes every descriptor of the forked child except `kept`. A child that is stuck in a driver would
-/// otherwise keep its parent's locks, pipes and listening sockets open.
+/// Closes every descriptor of the forked child except `kept`. A child that is stuck in a driver would otherwise keep
+/// its parent's locks, pipes and listening sockets open. It closes nothing if `/proc` cannot be read.
 fn close_all_but(kept: RawFd) {
     let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let open: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();

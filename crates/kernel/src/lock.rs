@@ -15,27 +15,31 @@ use crate::files::{self, WriteError};
 pub struct FileLock(File);
 
 impl FileLock {
-    /// Takes the only lock on the file at `path`, which is made if it is missing.
+    /// Takes the only lock on the file at `path`, which is made with its folder if it is missing. It waits up to
+    /// `timeout` for other holders, even in this process, and then fails.
     pub fn exclusive(path: &Path, timeout: Duration) -> Result<Self, WriteError> {
         Self::on_path(path, FlockOperation::NonBlockingLockExclusive, timeout)
     }
 
-    /// Takes a lock that others may share, on the file at `path`, which is made if it is missing.
+    /// Takes a lock that others may share, on the file at `path`, which is made with its folder if it is missing. It
+    /// waits up to `timeout` for an exclusive holder, and then fails.
     pub fn shared(path: &Path, timeout: Duration) -> Result<Self, WriteError> {
         Self::on_path(path, FlockOperation::NonBlockingLockShared, timeout)
     }
 
-    /// Takes the only lock on a file or folder that exists already.
+    /// Takes the only lock on a file or folder that exists already. It waits up to `timeout` for other holders, and
+    /// then fails with `TimedOut`.
     pub fn on_existing(path: &Path, timeout: Duration) -> io::Result<Self> {
         Self::wait(File::open(path)?, FlockOperation::NonBlockingLockExclusive, timeout)
     }
 
-    /// Whether some process has a lock on the file at `path` now.
+    /// Whether some process, which may be this one, has a lock of either kind on the file at `path` now. It is false if
+    /// the file is missing or cannot be opened. The test takes the lock for a moment if it is free.
     pub fn is_taken(path: &Path) -> bool {
         Self::on_existing(path, Duration::ZERO).is_err_and(|error| error.kind() == io::ErrorKind::TimedOut)
     }
 
-    /// Opens or makes the file at `path`, and locks it.
+    /// Opens the file at `path`, or makes it with mode 0600, and waits up to `timeout` to lock it.
     fn on_path(path: &Path, operation: FlockOperation, timeout: Duration) -> Result<Self, WriteError> {
         // Whoever can open the file can hold the lock, so only root may.
         let file = files::create_with(File::options().append(true).create(true).mode(0o600), path);
@@ -43,7 +47,8 @@ impl FileLock {
             .map_err(|cause| WriteError { path: path.to_owned(), cause })
     }
 
-    /// Tries to lock `file` once a millisecond, until it succeeds or `timeout` has passed.
+    /// Tries to lock `file` at least once, and then once a millisecond. It fails with `TimedOut` when `timeout` has
+    /// passed. `operation` must be a non-blocking one.
     fn wait(file: File, operation: FlockOperation, timeout: Duration) -> io::Result<Self> {
         let deadline = Instant::now() + timeout;
         loop {

@@ -22,7 +22,7 @@ pub struct ProcessId {
 }
 
 impl ProcessId {
-    /// Returns the process, unless it has ended or has begun to.
+    /// Returns the process, or `None` if it has ended, has begun to, or cannot be read.
     pub fn find(self) -> Option<Process> {
         Process::of(self.pid).filter(|process| !process.is_ending && process.id() == self)
     }
@@ -37,7 +37,8 @@ pub struct Pinned {
 }
 
 impl Pinned {
-    /// Whether the id still belongs to this process.
+    /// Whether the id still belongs to this process, as it does until the process is reaped. It is false if that cannot
+    /// be read.
     pub fn exists(&self) -> bool {
         let Some(pidfd) = &self.pidfd else { return self.process.exists() };
         // The kernel shows the id -1 once the process has been reaped.
@@ -45,7 +46,7 @@ impl Pinned {
         info.is_ok_and(|info| !info.contains("\nPid:\t-1")) && self.process.exists()
     }
 
-    /// Sends SIGKILL to the process. It is no error if the process has ended.
+    /// Sends SIGKILL to the process, without waiting, and ignores any failure. Without a pidfd it goes by the id alone.
     pub fn kill(&self) {
         let _ = match (&self.pidfd, Pid::from_raw(self.process.pid as i32)) {
             (Some(pidfd), _) => pidfd_send_signal(pidfd, Signal::KILL),
@@ -55,7 +56,7 @@ impl Pinned {
     }
 }
 
-/// Returns how long ago a process started, given its start time in clock ticks since boot.
+/// Returns how long ago a process started, in whole seconds, given its start time in clock ticks since boot.
 pub fn age(started: u64) -> Duration {
     let since_boot = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).tv_sec.unsigned_abs();
     Duration::from_secs(since_boot.saturating_sub(started / rustix::param::clock_ticks_per_second()))
@@ -107,7 +108,8 @@ impl Process {
         })
     }
 
-    /// Whether this process still exists. It is false if another process has its id by now.
+    /// Whether this process still exists, if only as a zombie. It is false if another process has its id by now, or if
+    /// it cannot be read.
     pub fn exists(&self) -> bool {
         Self::of(self.pid).is_some_and(|now| now.started == self.started)
     }
@@ -118,29 +120,33 @@ impl Process {
         ProcessId { pid: self.pid, started: self.started, serial }
     }
 
-    /// Returns a handle that stays with this very process, or `None` if it has ended since it was read.
+    /// Returns a handle that stays with this very process, or `None` if it no longer [exists](Self::exists).
     pub fn pin(&self) -> Option<Pinned> {
         let pinned = Pinned { process: self.clone(), pidfd: self.pidfd() };
         self.exists().then_some(pinned)
     }
 
-    /// Opens a pidfd for whichever process has this id now. Returns `None` on a kernel without them.
+    /// Opens a pidfd for whichever process has this id now. Returns `None` after any failure, as when there is no such
+    /// process or the kernel has no pidfds.
     fn pidfd(&self) -> Option<OwnedFd> {
         pidfd_open(Pid::from_raw(self.pid.try_into().ok()?)?, PidfdFlags::empty()).ok()
     }
 
-    /// Returns `leaders`, the members of the sessions that they lead, and all descendants of those.
+    /// Returns the processes that have the ids of `leaders` now, the members of the sessions that they lead, and all
+    /// descendants of those. A process that has begun to exit is left out, and its children are not found through it.
     pub fn families(leaders: &[Self]) -> Vec<Self> {
         let ids: BTreeSet<_> = leaders.iter().map(|leader| leader.pid).collect();
         Self::with_descendants(|process| ids.contains(&process.pid) || ids.contains(&process.session))
     }
 
-    /// Returns its children, their children, and so on.
+    /// Returns its children, their children, and so on. A process that has begun to exit is left out, and its children
+    /// are not found through it.
     pub fn descendants(&self) -> Vec<Self> {
         Self::with_descendants(|process| process.parent == self.pid)
     }
 
-    /// Returns the live processes that `is_wanted` picks, and all of their descendants.
+    /// Returns the processes that `is_wanted` picks, and all of their descendants, from one pass over `/proc`. A
+    /// process that has begun to exit is left out, and its children are not found through it.
     fn with_descendants(is_wanted: impl Fn(&Self) -> bool) -> Vec<Self> {
         let (mut found, mut children) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
         for process in Self::all().filter(|process| !process.is_ending) {
@@ -158,13 +164,13 @@ impl Process {
         found
     }
 
-    /// Returns every process that `/proc` lists.
+    /// Returns every process that `/proc` lists, including zombies. What cannot be read is silently left out.
     pub fn all() -> impl Iterator<Item = Self> {
         let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
         names.filter_map(|name| Self::of(name.to_str()?.parse().ok()?))
     }
 
-    /// Returns its parent, that one's parent, and so on.
+    /// Returns its parent, that one's parent, and so on. The list ends early at one that is gone or cannot be read.
     pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
         // A parent that is younger than its child is another process with a reused id.
         let parent_of =
@@ -172,7 +178,8 @@ impl Process {
         std::iter::successors(parent_of(self), parent_of)
     }
 
-    /// Returns its real, effective, saved and file system user ids, or `None` if it has ended.
+    /// Reads the real, effective, saved and file system user ids of whichever process has its id now. Returns `None` if
+    /// there is none, or if they cannot be read.
     pub fn user_ids(&self) -> Option<[u32; 4]> {
         // The process's name cannot imitate a line of this file, since the kernel escapes its line ends.
         let status = fs::read(format!("/proc/{}/status", self.pid)).ok()?;
@@ -181,12 +188,13 @@ impl Process {
         ids.map(|id| id.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
     }
 
-    /// Whether its real user is root. It is false for a process that has ended.
+    /// Whether its real user is root now. It is false if the process is gone or cannot be read.
     pub fn runs_as_root(&self) -> bool {
         self.user_ids().is_some_and(|[real, ..]| real == 0)
     }
 
-    /// Returns one of its environment variables. A process can rewrite those, so trust them only if it is root's.
+    /// Returns a variable of the environment that it was started with, or `None` if that is unset or cannot be read. A
+    /// process can rewrite those, so trust them only if it is root's.
     pub fn variable(&self, name: &str) -> Option<OsString> {
         let prefix = format!("{name}=");
         self.nul_separated("environ").iter().find_map(|word| {
@@ -199,18 +207,21 @@ impl Process {
         self.nul_separated("cmdline").into_iter().skip_while(|word| word != option).nth(1)
     }
 
-    /// Returns the first word of its command line, in which a daemon may show what it is doing.
+    /// Returns the first word of its command line, in which a daemon may show what it is doing. That is the empty
+    /// string if the command line is empty or cannot be read, and `None` only if the word is not UTF-8.
     pub fn title(&self) -> Option<String> {
         self.nul_separated("cmdline").into_iter().next()?.into_string().ok()
     }
 
-    /// Reads one of its files in `/proc` and splits it at each NUL. The list is empty if that cannot be read.
+    /// Reads one of its files in `/proc` and splits it at each NUL, so a final NUL gives an empty last word. A file
+    /// that is empty or cannot be read gives one empty word.
     fn nul_separated(&self, file: &str) -> Vec<OsString> {
         let bytes = fs::read(format!("/proc/{}/{file}", self.pid)).unwrap_or_default();
         bytes.split(|&byte| byte == 0).map(|word| OsStr::from_bytes(word).to_owned()).collect()
     }
 
-    /// Returns the path of the program that it runs, even if an upgrade has replaced that file.
+    /// Returns the path of the program that it runs, even if an upgrade has replaced that file. It is `None` if the
+    /// path cannot be read, as for another user's process, or is not UTF-8.
     pub fn program(&self) -> Option<PathBuf> {
         let path = fs::read_link(format!("/proc/{}/exe", self.pid)).ok()?;
         Some(path.to_str()?.trim_end_matches(" (deleted)").into())

@@ -73,13 +73,15 @@ impl<T: Serialize + DeserializeOwned> Format<T> {
         }
     }
 
-    /// Reads a file of this format. Returns `None` if there is no such file.
+    /// Reads a file of this format. Returns `None` if there is no such file. It fails if the file is unreadable, too
+    /// large, damaged or of another version.
     pub fn load(&self, path: &Path) -> Result<Option<T>, ReadError> {
         let content = files::read_text(path)?.map(|text| self.decode(text.as_bytes())).transpose();
         content.map_err(|cause| ReadError { path: path.to_owned(), cause: io::Error::other(cause) })
     }
 
-    /// Replaces the file at `path` in one step. All users can read it whatever the umask is, which may be a job's.
+    /// Makes or replaces the file at `path` in one step, and makes its folder if that is missing. It takes no lock, so
+    /// the last writer wins. All users can read the file whatever the umask is, which may be a job's.
     pub fn save(&self, path: &Path, content: &T) -> Result<(), WriteError> {
         let draft = path.with_extension(format!("{DRAFT}{}", rustix::thread::gettid().as_raw_nonzero()));
         let write = || {
@@ -102,10 +104,11 @@ impl<T: Serialize + DeserializeOwned> Format<T> {
 }
 
 impl<T: Serialize + DeserializeOwned + Default + Clone + PartialEq> Format<T> {
-    /// Lets `change` act on the content of the file at `path`, and saves it if that has changed it.
+    /// Lets `change` act on the content of the file at `path`, saves the content if it has changed, and returns the
+    /// result of `change`.
     ///
-    /// This is for notes whose loss does no harm. A file that is missing or damaged counts as the default, and a
-    /// failure to save is only logged.
+    /// This is for notes whose loss does no harm. No lock is taken, a file that is missing or cannot be loaded counts
+    /// as the default, and a failure to save is only logged.
     pub fn update<R>(&self, path: &Path, change: impl FnOnce(&mut T) -> R) -> R {
         let before = self.load(path).ok().flatten().unwrap_or_default();
         let mut content = before.clone();
@@ -122,7 +125,7 @@ pub fn is_encoded(bytes: &[u8]) -> bool {
     bytes.starts_with(br#"{"format":"#)
 }
 
-/// Removes the half-written files in `folder` whose writers were killed.
+/// Removes the half-written files directly in `folder` whose writing threads no longer exist. Failures are ignored.
 pub fn remove_drafts(folder: &Path) {
     for path in files::read_names(folder).unwrap_or_default().iter().map(|name| folder.join(name)) {
         let writer = path.extension().and_then(|extension| extension.to_str()?.strip_prefix(DRAFT));

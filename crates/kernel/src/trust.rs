@@ -67,9 +67,10 @@ fn first_weak_part(path: &Path) -> io::Result<Option<(PathBuf, Weakness)>> {
     Ok(None)
 }
 
-/// Says how somebody other than root could change a file or folder with this owner, group and mode.
+/// Says how somebody other than root could change a file or folder with this owner, group and mode, if anybody could. A
+/// sticky folder of root's counts as safe, and so does write access for group 0 without an access control list.
 ///
-/// If it has an access control list, its mode shows the most that the list allows in place of its group's rights.
+/// With such a list, the mode shows the most that the list allows in place of the group's rights.
 fn weakness(owner: u32, group: u32, mode: u32, has_access_list: impl Fn() -> bool) -> Option<Weakness> {
     let is_sticky_folder = mode & libc::S_IFMT == libc::S_IFDIR && mode & STICKY != 0;
     if owner != 0 {
@@ -87,7 +88,7 @@ fn weakness(owner: u32, group: u32, mode: u32, has_access_list: impl Fn() -> boo
     }
 }
 
-/// Whether `path` has a POSIX access control list.
+/// Whether `path` has a POSIX access control list. It is false if that cannot be read.
 fn has_access_list(path: &Path) -> bool {
     rustix::fs::getxattr(path, "system.posix_acl_access", &mut [0u8; 0][..]).is_ok()
 }

@@ -19,12 +19,12 @@ pub enum UserError {
     LookupFailed { name: String, cause: io::Error },
 }
 
-/// Whether this process has root's rights now.
+/// Whether the effective user of this process is root now.
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// Returns the user called `name`.
+/// Looks up the user called `name` in the system's database. That may ask a directory server, and has no timeout.
 pub fn find(name: &str) -> Result<User, UserError> {
     let no_such_user = || UserError::NoSuchUser(name.to_owned());
     let c_name = CString::new(name).map_err(|_| no_such_user())?;

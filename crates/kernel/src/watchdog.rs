@@ -65,7 +65,11 @@ struct Watch {
     hung: Vec<PathBuf>,
 }
 
-/// Runs `body` in a child process and returns its result. Reads inside it go through [`read`].
+/// Runs `body` in a forked child and returns its result; what it changes in memory is lost. If a [`read`] inside it
+/// hangs, the child is killed and `body` runs again from the start, with that path failing at once. A child that
+/// survives the kill is noted in a file, so that later calls skip its path too.
+///
+/// It fails if no child can be started, if the child dies without an answer, or once `timeout` has passed in all.
 pub fn run<T: Serialize + DeserializeOwned>(
     timeout: Duration,
     body: impl Fn() -> T,
@@ -101,7 +105,8 @@ pub fn run<T: Serialize + DeserializeOwned>(
     }
 }
 
-/// Calls `read` for `path`. Inside [`run`], a path that is known to hang fails at once instead.
+/// Calls `read` for `path`. Inside [`run`] the parent watches that read, and a path that is known to hang fails at once
+/// with [`HUNG`] instead. Outside it, nothing limits the read.
 pub fn read<T>(path: &Path, read: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let Some(watch) = WATCH.get() else { return read(path) };
     if watch.hung.iter().any(|hung| hung == path) {
@@ -113,7 +118,8 @@ pub fn read<T>(path: &Path, read: impl FnOnce(&Path) -> io::Result<T>) -> io::Re
     outcome
 }
 
-/// Returns all that the child writes. The error is the path that hangs, or `None` if the time is up.
+/// Returns all that the child writes before it closes the socket, which is nothing if it died. The error is the path of
+/// a read that has lasted `max_polls` polls, or `None` if `deadline` has passed or the socket cannot be set up.
 fn wait_for_answer(
     socket: &mut UnixStream,
     progress: &Progress,
@@ -134,7 +140,8 @@ fn wait_for_answer(
     Ok(answer)
 }
 
-/// Kills a child that has not closed its socket. Returns the child if it is still there afterwards.
+/// Kills a child that has not closed its socket, and reaps it if it closes that within the socket's read timeout.
+/// Otherwise it leaves the child to a later [`reap`], and returns its identity if it is still there.
 fn kill(child: Pid, socket: &mut UnixStream) -> Option<ProcessId> {
     let _ = kill_process(child, Signal::KILL);
     if socket.read_to_end(&mut Vec::new()).is_ok() {
@@ -154,7 +161,8 @@ fn reap(abandoned: Option<Pid>) {
     }
 }
 
-/// Returns the reads of earlier checks whose process is still stuck in a driver.
+/// Returns the reads of earlier checks whose process is still stuck in a driver. There are none if their file cannot be
+/// read.
 fn still_stuck() -> Vec<StuckRead> {
     let mut reads = STUCK_READS_FORMAT.load(STUCK_READS.as_ref()).ok().flatten().unwrap_or_default();
     reads.retain(|read| read.reader.find().is_some());
@@ -165,7 +173,8 @@ fn still_stuck() -> Vec<StuckRead> {
 struct Progress(SharedBytes);
 
 impl Progress {
-    /// Tells the parent that `path` is being read now. An empty path says that no read is under way.
+    /// Tells the parent that `path` is being read now. An empty path says that no read is under way. A path of more
+    /// than `MAX_PATH_BYTES` counts as empty.
     fn set(&self, path: &Path) {
         let [count, length, bytes @ ..] = &self.0[..] else { return };
         let path = path.as_os_str().as_bytes();

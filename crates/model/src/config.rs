@@ -26,7 +26,8 @@ pub struct NodeConfig {
 }
 
 impl NodeConfig {
-    /// Returns the site's name for the type that gpufence calls `ours`.
+    /// Returns the site's name for the type that gpufence calls `ours`, or `ours` itself if the site has not renamed
+    /// it. The lookup ignores case.
     pub fn site_type<'a>(&'a self, ours: &'a str) -> &'a str {
         let renamed = self.types.iter().find(|(name, _)| name.0.eq_ignore_ascii_case(ours));
         renamed.map_or(ours, |(_, theirs)| &theirs.0)
@@ -37,8 +38,8 @@ impl NodeConfig {
         self.mistake.as_ref().is_some_and(|mistake| mistake.fallback == Fallback::Nothing)
     }
 
-    /// Renames the types in `inventory` and marks the GPUs that are withheld. If the settings are unknown, it sets
-    /// every GPU aside.
+    /// Renames the types in `inventory`, sets each GPU's `withheld` to what the settings say, and adds any mistake in
+    /// the site's file to the warnings. If the settings are unknown, it also sets every GPU aside.
     pub fn apply_to(&self, inventory: &mut Inventory) {
         inventory.warnings.extend(self.mistake.as_ref().map(Mistake::to_string));
         for gpu in &mut inventory.gpus {

@@ -57,7 +57,12 @@ impl Request<'_> {
 }
 
 impl Engine {
-    /// Lets the request's task into a fence that opens exactly its grant. If this fails, the task must not run.
+    /// Fences the request's cgroup so that it opens exactly the grant, records that in the ledger, proves the fence,
+    /// and moves the task in. What an earlier task has done is not repeated, except the proof. If this fails, the task
+    /// must not run.
+    ///
+    /// The GPUs are checked only for a job that is new here. Except for a [`Place::Step`], it takes the ledger's lock,
+    /// refuses units that another job holds, and kills what an ended job has left running on them.
     pub fn admit(&self, request: &Request) -> Result<(), Refusal> {
         match &request.place {
             Place::Below(home) | Place::Existing(home) => self.admit_by_the_ledger(request, home),
@@ -68,7 +73,9 @@ impl Engine {
         }
     }
 
-    /// Says whether [`Self::admit`] would refuse the request for its GPUs, and changes no cgroup. This is for audit mode.
+    /// Fails if [`Self::admit`] would refuse a new job for the condition of its GPUs. This is for audit mode: it
+    /// changes no cgroup, and does not look at who holds the units. A [`Place::Step`] with units is recorded as
+    /// unfenced either way, and is not checked if its job has a live step here.
     pub fn audit(&self, request: &Request) -> Result<(), Refusal> {
         match &request.place {
             Place::Below(_) | Place::Existing(_) => self.require_usable(request, &Vec::new),

@@ -14,7 +14,10 @@ use crate::{Blame, Ending, Engine, JobState, Objection, Refusal};
 const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Engine {
-    /// Admits a task after making sure that its job's units are free. `home` is the cgroup that its place names.
+    /// Admits a task after making sure that its job's units are free, or at once if the job has its fence already. The
+    /// GPUs are checked only if the job has no entry. `home` is the cgroup that its place names.
+    ///
+    /// After a failure it tries to undo the reservation, unless that was being made and failed as `NotYetKnown`.
     pub(super) fn admit_by_the_ledger(&self, request: &Request, home: &Cgroup) -> Result<(), Refusal> {
         match self.ledger().find(request.job) {
             Ok(Some(entry)) if self.try_later_task(request, &entry) => return Ok(()),
@@ -34,10 +37,12 @@ impl Engine {
         outcome
     }
 
-    /// Lets a further task into the fence that its job has already, and returns whether that worked.
+    /// Proves the fence that a job has already, lets a further task in, and returns whether that worked. The cause of a
+    /// failure is dropped. Afterwards it tries briefly to record the task's leader, if that is needed.
     ///
-    /// This depends neither on the lock, nor on other jobs' entries, nor on room in the state folder. It is not
-    /// tried if the scheduler has taken a unit back, since that unit may be another job's by now.
+    /// Success depends neither on the lock, nor on other jobs' entries, nor on room in the state folder. It returns
+    /// false if `entry` lacks this cgroup, or if the scheduler has taken a unit back, since that may be another job's
+    /// by now.
     fn try_later_task(&self, request: &Request, entry: &Entry) -> bool {
         let is_settled = self.has_fence_at(entry, &request.cgroup()) && entry.taken_back.is_empty();
         if !is_settled || self.prove_and_enter(request).is_err() {
@@ -52,8 +57,11 @@ impl Engine {
         true
     }
 
-    /// Records the job's units as taken, and fences its cgroup. They stay the job's for as long as the returned
-    /// lock is kept, although it has no process yet.
+    /// Takes the ledger's lock, makes sure that the units are free, saves the job's entry, and makes and fences its
+    /// cgroup if need be. It proves nothing, and refuses a unit that the job's earlier entry lacks.
+    ///
+    /// The result is the job's starting mark, not the ledger's lock. While it is kept, the units stay the job's
+    /// although it has no process yet.
     fn reserve_and_fence(&self, request: &Request, home: &Cgroup) -> Result<FileLock, Refusal> {
         let (ledger, job, cgroup) = (self.ledger(), request.job, request.cgroup());
         let lock = ledger.lock()?;
@@ -93,8 +101,11 @@ impl Engine {
         Ok(starting_mark)
     }
 
-    /// Fails if a job among `entries`, other than the request's own, still holds one of the requested units. What a
-    /// job that has ended has left running is killed first.
+    /// Fails if a job among `entries` still holds a requested unit, unless the request is that job's own or lies inside
+    /// the fence of a holder of that unit. The caller must hold the ledger's lock.
+    ///
+    /// What an ended holder has left running is killed first. A vacant holder loses the cgroups that gpufence made, and
+    /// if it still has others, its units are saved as taken back.
     fn require_free(&self, request: &Request, mut entries: Vec<Entry>) -> Result<(), Refusal> {
         let cgroup = request.cgroup();
         entries.retain(|other| !other.job.is_same_run(request.job));
@@ -124,7 +135,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Frees the units of a job whose task was refused, unless the job has other tasks.
+    /// Takes a refused task's leader out of its job's entry, and ends the job unless it has a process or a task that is
+    /// starting. Neither of those is an error. It takes the ledger's lock.
     fn undo_reservation(&self, request: &Request) -> Result<(), Refusal> {
         if let Some(leader) = self.leader_to_record(request) {
             self.ledger()
@@ -133,17 +145,18 @@ impl Engine {
         self.release(request.job, Ending::IfVacant).map(drop)
     }
 
-    /// Notes in an admitted job's entry why its command must not run, for a hook that can tell the job's owner.
+    /// Notes in an admitted job's entry why its command must not run, for a hook that can tell the job's owner. It
+    /// takes the ledger's lock, replaces any earlier note, and does nothing if the job has no entry.
     pub fn record_refusal(&self, job: &Job, refusal: &Refusal) -> Result<(), Refusal> {
         self.ledger().amend(job, |entry| entry.refusal = Some(refusal.to_string()))
     }
 
-    /// Whether the entry lists this very cgroup as one that has been fenced.
+    /// Whether the entry lists this very cgroup, and it still exists. The fence itself is not tested.
     fn has_fence_at(&self, entry: &Entry, cgroup: &Cgroup) -> bool {
         entry.cgroups.iter().any(|own| own.cgroup == *cgroup && self.still_exists(own))
     }
 
-    /// Adds `cgroup` to the entry, and drops the cgroups that no longer exist.
+    /// Adds `cgroup` to the entry, and drops the cgroups that no longer exist. The entry is not saved.
     pub(crate) fn add_cgroup(&self, entry: &mut Entry, cgroup: Cgroup, is_ours: bool) {
         entry.cgroups.retain(|own| self.still_exists(own));
         entry.cgroups.push(JobCgroup { inode: self.kernel.inode(&cgroup), cgroup, is_ours });
@@ -156,7 +169,8 @@ impl Engine {
         Some(self.kernel.identify(leader))
     }
 
-    /// Adds the first process of another task to the entry, and drops those of tasks that have ended.
+    /// Adds the first process of another task to the entry, and drops those of tasks that have ended. The entry is not
+    /// saved.
     fn add_leader(&self, entry: &mut Entry, leader: ProcessId) {
         entry.leaders.retain(|&known| known != leader && self.kernel.find(known).is_some());
         entry.leaders.push(leader);

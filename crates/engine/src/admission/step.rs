@@ -40,7 +40,8 @@ impl StepFence {
 }
 
 impl Engine {
-    /// Checks, fences and records a step, unless that was done for an earlier task of it.
+    /// Checks a step's GPUs, fences its cgroup, logs its grant and records it, unless all that was done for an earlier
+    /// task of it. The fence is not proved here, and a failure to record is only logged.
     pub(super) fn fence_step_once(&self, request: &Request, step: &Step) -> Result<(), Refusal> {
         if !step.fence.is_admitted() {
             self.require_usable_for_step(request, step)?;
@@ -52,7 +53,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Closes all GPU files but those of `grant` in a step's cgroup, unless just those rules are on it already.
+    /// Closes all GPU files but those of `grant` in a step's cgroup, unless `fence` says that just those rules were the
+    /// last put on it. Rules add up, so a later call cannot open what an earlier one has closed.
     ///
     /// It neither checks nor proves anything. An adapter calls it when the scheduler is about to open files for the
     /// step ahead of its admission, and to leave a step that was refused with no GPU.
@@ -66,9 +68,9 @@ impl Engine {
         Ok(())
     }
 
-    /// Says whether a step would be refused for its GPUs, and changes no cgroup.
+    /// Fails if a step would be refused for its GPUs, and changes no cgroup.
     ///
-    /// The step is recorded as unfenced either way, so that its units keep their numbers if enforcement begins
+    /// A step with units is recorded as unfenced either way, so that they keep their numbers if enforcement begins
     /// while it runs.
     pub(super) fn audit_step(&self, request: &Request, step: &Step) -> Result<(), Refusal> {
         let verdict = self.require_usable_for_step(request, step);
@@ -80,8 +82,8 @@ impl Engine {
         verdict
     }
 
-    /// Checks the step's GPUs, unless its job has a live step here. That job has its files open already, so refusing
-    /// its next step would protect nobody.
+    /// Checks the step's GPUs as [`Self::require_usable`] does, unless a readable entry with its job's id
+    /// [is live](Self::is_live). That job has its files open already, so refusing its next step would protect nobody.
     fn require_usable_for_step(&self, request: &Request, step: &Step) -> Result<(), Refusal> {
         // A step whose entry is damaged is not known to be live, so the GPUs are checked.
         let is_running =
@@ -92,7 +94,8 @@ impl Engine {
         self.require_usable(request, step.objections)
     }
 
-    /// Completes and saves the entry of a step that holds units. A failure is only logged.
+    /// Adds the step's cgroup and unit numbers to `entry`, and saves it without the ledger's lock. A failure is only
+    /// logged. A step without units is not recorded.
     fn record_step(&self, request: &Request, step: &Step, mut entry: Entry) {
         if !request.grant.units().is_empty() {
             self.add_cgroup(&mut entry, step.cgroup.clone(), false);

@@ -35,7 +35,8 @@ pub struct Share<'a> {
 }
 
 impl Task<'_> {
-    /// Returns the task's first process, by which the task is found again if it is moved out of its fence.
+    /// Returns the task's first process, by which the task is found again if it is moved out of its fence. It is `None`
+    /// unless the task is a `Process`, or a `Group` with a leader.
     pub(super) fn leader(&self) -> Option<&Process> {
         match self {
             Self::Process(pinned) => Some(&pinned.process),
@@ -46,7 +47,8 @@ impl Task<'_> {
 }
 
 impl Engine {
-    /// Proves the fence in the cgroup where the request's task will run, and then moves the task there if need be.
+    /// Proves the fence in the cgroup where the request's task will run, and then moves the task there if need be. A
+    /// placed task that has a share is first fenced with that share. Nothing is moved if the proof fails.
     pub(super) fn prove_and_enter(&self, request: &Request) -> Result<(), Refusal> {
         let (fenced, grant) = (request.cgroup(), request.grant);
         match &request.task {
@@ -72,12 +74,14 @@ impl Engine {
         }
     }
 
-    /// Fails unless a process in `cgroup` can open all files that `grant` needs, and no other GPU file.
+    /// Probes `cgroup` from a child process of root's, and fails unless that can open all files that `grant` needs and
+    /// no GPU file outside the grant. It also fails if the probe cannot be made.
     pub fn prove(&self, cgroup: &Cgroup, grant: &Grant) -> Result<(), Refusal> {
         Ok(proof::require_no_breach(grant, &self.kernel.probe(cgroup, grant)?)?)
     }
 
-    /// Moves the processes that `members` names into `fenced`, again and again until none is left outside.
+    /// Moves the processes that `members` names into `fenced`, again and again until none is left outside. It fails if
+    /// `members` or a move does, or if each of `MAX_PASSES` passes has found some outside.
     fn move_group(
         &self,
         members: &dyn Fn() -> Result<Vec<Process>, Refusal>,
@@ -98,7 +102,9 @@ impl Engine {
         Err(Objection::ForksTooFast.into())
     }
 
-    /// Fences a task's own cgroup with its share of `step_grant`, and proves that.
+    /// Fences a task's own cgroup with its share of `step_grant`, and proves that. If the scheduler's own filter allows
+    /// none beside it, no fence is added. The proof then lets the step's files stay open if the scheduler does not know
+    /// them.
     fn narrow_to_share(&self, cgroup: &Cgroup, share: &Share, step_grant: &Grant) -> Result<(), Refusal> {
         match self.kernel.apply_fence(cgroup, &share.grant.rules()) {
             Ok(()) => self.prove(cgroup, share.grant),

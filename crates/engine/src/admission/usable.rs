@@ -28,8 +28,9 @@ impl Progress {
 }
 
 impl Engine {
-    /// Fails if the job's GPUs have changed or left the bus, or if something else speaks against them that stops a
-    /// job at its [`Progress`]. `more_objections` gives what only the adapter knows of.
+    /// Fails if the job's GPUs have changed or left the bus, or if something else speaks against them that stops a job
+    /// at its [`Progress`]. `more_objections` gives what only the adapter knows of. A grant of no unit always passes,
+    /// and a driver that does not answer in time counts as unchanged. Who holds the units is not looked at.
     pub(super) fn require_usable(
         &self,
         request: &Request,

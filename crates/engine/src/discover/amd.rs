@@ -25,7 +25,8 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    /// Reads the KFD topology and groups its nodes by GPU. Faults and warnings are added to `inventory`.
+    /// Reads the KFD topology and groups its nodes by GPU. Faults and warnings are added to `inventory`. A node with
+    /// the address or render minor of an earlier one is dropped, with a warning.
     pub fn read(tree: &'a Tree, on_bus: &Bus, inventory: &mut Inventory) -> Self {
         let mut topology = Topology::read(tree, inventory);
         let mut nodes_by_gpu = BTreeMap::<_, Vec<_>>::new();
@@ -60,8 +61,11 @@ impl<'a> Driver<'a> {
         first.is_some_and(|node| node.is_integrated)
     }
 
-    /// Fills in the health, modes, links and units of `gpu`, or returns why it cannot be offered. `before` is
-    /// the same GPU as the last discovery found it.
+    /// Fills in the health, modes, links and units of `gpu`, and adds indicators and warnings to `inventory`. `before`
+    /// is the same GPU as the last discovery found it.
+    ///
+    /// It fails if the GPU cannot be described or fenced, and may have filled in a part by then. Bad health is no
+    /// error.
     pub fn describe(
         &self,
         device: &Device,
@@ -131,8 +135,8 @@ impl<'a> Driver<'a> {
         }
     }
 
-    /// Returns the model with PCI device id `id`. An unknown id is named after the PCI id database or,
-    /// failing that, the board's product name.
+    /// Returns the model with PCI device id `id`. An unknown id is named after the PCI id database or, failing that,
+    /// the board's product name or the id itself.
     fn model(&self, device: &Device, id: u16, memory_bytes: Option<u64>) -> Model {
         let product_name = || self.tree.value(&format!("{}/product_name", device.folder));
         types::amd_model(id, memory_bytes, || {
@@ -140,8 +144,8 @@ impl<'a> Driver<'a> {
         })
     }
 
-    /// Returns a placeholder unit for a GPU that KFD does not list. It has no device files, and exists only
-    /// so that the GPU's type can be shown.
+    /// Returns a placeholder unit for a GPU that KFD does not list. It has no device files, and exists only so that the
+    /// GPU's type can be shown. It is `None` if the PCI device id cannot be read.
     fn unit_without_kfd(&self, device: &Device, gpu: &Gpu) -> Option<Unit> {
         let memory_bytes = self.tree.value(&format!("{}/mem_info_vram_total", device.folder));
         let type_name = self.model(device, device.device_id(self.tree).ok()?, memory_bytes).name;
@@ -204,9 +208,9 @@ impl<'a> Driver<'a> {
     }
 }
 
-/// Infers the compute mode from the number of dies per partition, for a tree that lacks the PCI device's
-/// files. The number of partitions would not do: four are QPX on one model and CPX on another, and some may
-/// be missing.
+/// Infers the compute mode from the number of dies per partition, for a tree that lacks the PCI device's files. The
+/// number of partitions would not do: four are QPX on one model and CPX on another, and some may be missing. Returns
+/// `None` if the counts are unknown or fit no mode. `nodes` must not be empty.
 fn mode_from_dies(model: &Model, nodes: &[Node]) -> Option<ComputeMode> {
     let dies = nodes[0].dies?;
     match model.dies.map(|total| total / dies) {

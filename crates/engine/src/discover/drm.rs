@@ -30,8 +30,9 @@ pub fn files_among(names: &[String]) -> impl Iterator<Item = DeviceFile> {
     names.iter().filter_map(|name| DeviceFile::from_drm_name(name))
 }
 
-/// Returns how a fence must guard the DRM major: every minor is closed, except those of devices known not to
-/// be GPUs. Adds an indicator for each exception to the inventory's layout.
+/// Returns how a fence must guard the DRM major: every minor is closed, except those of devices known not to be GPUs.
+/// Adds an indicator for each exception to the inventory's layout. If the DRM nodes cannot be listed, that is added to
+/// its faults and no minor is spared.
 pub fn guarded_major(tree: &Tree, inventory: &mut Inventory) -> GuardedMajor {
     let names = tree.names(CLASS).unwrap_or_else(|error| {
         inventory.faults.push(error.to_string());
@@ -57,8 +58,9 @@ pub fn guarded_major(tree: &Tree, inventory: &mut Inventory) -> GuardedMajor {
     GuardedMajor { major: DRM_MAJOR, spared, reach }
 }
 
-/// Whether a DRM node certainly belongs to something other than a GPU, such as a BMC's display chip or a
-/// virtual device. `target` is where the node's sysfs link points, and ends in `OWNER/drm/cardN`.
+/// Whether a DRM node certainly belongs to something other than a GPU, such as a BMC's display chip or a virtual
+/// device. `target` is where the node's sysfs link points, and ends in `OWNER/drm/cardN`. Any owner that is not a PCI
+/// device counts as no GPU, except an AMD partition.
 fn is_known_not_to_be_a_gpu(tree: &Tree, target: &Path) -> bool {
     let Some(owner) = target.iter().rev().nth(2).and_then(|owner| owner.to_str()) else { return false };
     match owner.parse::<PciAddress>() {

@@ -29,8 +29,8 @@ fn record_health(gpu: &mut Gpu, damage: Option<String>, heat: impl FnOnce(&Gpu) 
     }
 }
 
-/// Judges from NVML's errors whether a GPU that NVML did not describe is damaged, may recover, or is not set
-/// up yet.
+/// Judges from NVML's errors what is wrong with a GPU that NVML did not describe. With no error it is not set up yet.
+/// It is damaged if every error says that a GPU is off the bus or needs a reset, and otherwise it may recover.
 pub fn outlook_of(errors: &[String]) -> Outlook {
     match errors {
         [] => Outlook::NeedsSetUp,
@@ -61,8 +61,9 @@ fn memory_errors(count: u64) -> Option<String> {
     (count > 0).then(|| format!("it has had uncorrectable memory errors since its last reset ({count})"))
 }
 
-/// Whether `gpu` has vanished from sysfs or no longer answers on the PCI bus. This is quick enough for each
-/// launch, and also works from inside a fence.
+/// Whether `gpu` has vanished from sysfs or no longer answers on the PCI bus. This is quick enough for each launch, and
+/// also works from inside a fence. A suspended GPU that sysfs lists counts as present, and so does one whose files
+/// cannot be read.
 pub fn is_lost(tree: &Tree, gpu: &Gpu) -> bool {
     let device = Device { vendor: gpu.vendor, folder: gpu.pci.sysfs(), parent: None };
     matches!(tree.text(&format!("{}/vendor", device.folder)), Ok(None)) || device.is_lost(tree)

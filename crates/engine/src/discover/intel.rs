@@ -16,8 +16,10 @@ pub fn is_integrated(address: PciAddress) -> bool {
     address == PciAddress::new(0, INTEGRATED_LOCATION)
 }
 
-/// Fills in the tiles, health and units of `gpu`, or returns why it cannot be offered. Its units are the
-/// whole GPU or, if it has any, its SR-IOV functions.
+/// Fills in the tiles, health and units of `gpu`, and adds indicators to the inventory's layout. It fails if a read
+/// does, or if an undivided GPU has no render node. Bad health is no error.
+///
+/// A GPU with SR-IOV functions has those with a render node as its units. If none has one, it is set aside.
 pub fn describe(
     tree: &Tree,
     bus: &Bus,
@@ -69,8 +71,8 @@ pub fn describe(
     Ok(())
 }
 
-/// Returns the unit for `device`, a GPU or an SR-IOV function, with the DRM nodes that sysfs lists for it.
-/// That list becomes an indicator of the layout.
+/// Returns the unit for `device`, a GPU or an SR-IOV function, with the DRM nodes that sysfs lists for it. That list
+/// becomes an indicator of the layout. Without a render node the unit's files are unknown, which is no error.
 fn read_unit(
     tree: &Tree,
     device: &Device,

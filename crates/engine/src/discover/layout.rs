@@ -15,9 +15,10 @@ pub(crate) const CHECK_TIMEOUT: Duration = Duration::from_secs(6);
 
 /// Reads from a tree and notes the answer in a layout, in one call.
 pub(super) trait Watch {
-    /// Reads `indicator`, notes its value and returns that.
+    /// Reads `indicator`, notes its value and returns that. Nothing is noted if the read fails.
     fn watch(&mut self, tree: &Tree, indicator: Indicator) -> Result<Option<String>, ReadError>;
-    /// Lists `folder`, notes the names and returns them.
+    /// Lists `folder`, notes the names and returns them. A missing folder counts as empty, and nothing is noted if the
+    /// listing fails.
     fn watch_folder(&mut self, tree: &Tree, folder: &str) -> Result<Vec<String>, ReadError>;
 }
 
@@ -35,7 +36,8 @@ impl Watch for Layout {
     }
 }
 
-/// Returns the present value of an indicator, or `None` if it is absent.
+/// Returns the present value of an indicator, or `None` if it is absent. A missing folder gives the empty string
+/// instead, and a link that cannot be read counts as absent.
 fn read(tree: &Tree, indicator: &Indicator) -> Result<Option<String>, ReadError> {
     Ok(match indicator {
         Indicator::Text(path) => tree.text(path)?,
@@ -48,7 +50,8 @@ fn read(tree: &Tree, indicator: &Indicator) -> Result<Option<String>, ReadError>
     })
 }
 
-/// Reads the indicators of `layout` that `is_wanted` picks, and returns those that have changed.
+/// Reads the indicators of `layout` that `is_wanted` picks, and returns those that have changed. A file or folder that
+/// cannot be read counts as unchanged.
 pub(super) fn changes(
     layout: &Layout,
     tree: &Tree,
@@ -58,8 +61,9 @@ pub(super) fn changes(
 }
 
 impl Engine {
-    /// Fails with the first way in which this machine differs from `layout`. What a driver does not answer in time
-    /// counts as unchanged.
+    /// Fails with the first way in which this machine differs from `layout`. A file that cannot be read or hangs counts
+    /// as unchanged. Reads that a driver can block run in a child process, and if that gives no answer in time, the
+    /// whole check passes.
     pub fn check_layout(&self, layout: &Layout) -> Result<(), LayoutChange> {
         let check = || changes(layout, &Tree::live(), |_| true).into_iter().next().map_or(Ok(()), Err);
         let can_block = layout.indicators().any(|indicator| matches!(indicator, Indicator::Text(_)));
@@ -67,7 +71,8 @@ impl Engine {
     }
 }
 
-/// Makes an older inventory guard the device numbers that a driver reload may have given to GPUs since. It reads
+/// Makes an older inventory guard the device numbers that a driver reload may have given to GPUs since: a changed major
+/// is closed too, and a DRM minor whose link has changed is no longer spared. The units stay as they are. It reads
 /// nothing that a driver can block.
 pub fn guard_against_changes(inventory: &mut Inventory) {
     let affects_guards =

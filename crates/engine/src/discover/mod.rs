@@ -29,7 +29,8 @@ pub struct Sources<'a> {
     pub earlier: &'a [Gpu],
 }
 
-/// Returns the node's complete inventory: its GPUs, and the device majors that a fence must guard.
+/// Returns the node's complete inventory: its GPUs, and the device majors that a fence must guard. Failures are noted
+/// in the inventory. If it is certain that the node has no GPU, no major is guarded.
 pub fn discover(sources: &Sources) -> Inventory {
     let (mut inventory, nvidia_majors) = find_gpus(sources);
     if !inventory.is_empty() {
@@ -116,9 +117,10 @@ fn fail_if_read_hung(tree: &Tree, gpu: &mut Gpu) -> Result<(), Fault> {
 
 /// Records in `gpu` why its driver could not describe it.
 ///
-/// The reason is `fault`, unless the PCI bus shows a better one: the GPU has fallen off the bus, or has the
-/// wrong driver or none. A GPU that is reserved for virtual machines is set aside instead. `is_listed` says
-/// whether a driver lists the GPU. If no units were found, the GPU keeps its description from `before`.
+/// The reason is `fault`, unless the PCI bus shows a better one: the GPU has fallen off the bus, or has the wrong
+/// driver or none. `is_listed` says whether a driver lists it. If no units were found, it keeps its description from
+/// `before`, provided that its name is the same. One that is reserved for virtual machines is set aside instead,
+/// without units.
 fn record_fault(
     tree: &Tree,
     device: Option<&pci::Device>,
@@ -167,8 +169,9 @@ fn record_fault(
     }
 }
 
-/// Marks a GPU as faulty and removes its units if one of their device files also belongs to another unit,
-/// since no fence could keep the two apart. Only MIG instances of one GPU may share some of their files.
+/// Marks a GPU as faulty and removes its units if one of their device files also belongs to another unit, since no
+/// fence could keep the two apart. Only MIG instances of one GPU may share some of their files. Of two GPUs that share
+/// a file only the later is marked, and a GPU that has a fault already is passed over.
 fn refuse_shared_files(inventory: &mut Inventory) {
     let mut owners = BTreeMap::new();
     for gpu in inventory.gpus.iter_mut().filter(|gpu| gpu.fault.is_none()) {

@@ -75,8 +75,9 @@ impl<'a> Driver<'a> {
         driver
     }
 
-    /// Reads the driver's list of GPUs and the numbers of its capability files from `/proc`. The list and the
-    /// major become indicators of the layout.
+    /// Reads the driver's list of GPUs and the numbers of its capability files from `/proc`. The list and the major
+    /// become indicators of the layout. The numbers are read only if there is a GPU, and the minors only if MIG is
+    /// enabled or an `earlier` GPU had instances.
     fn read_proc(&mut self, earlier: &[Gpu], inventory: &mut Inventory) -> Result<(), Fault> {
         let names = inventory.layout.watch_folder(self.tree, GPUS)?;
         self.addresses.extend(names.iter().filter_map(|name| name.parse::<PciAddress>().ok()));
@@ -110,8 +111,11 @@ impl<'a> Driver<'a> {
             || self.tree.names(GPUS).is_ok_and(|names| names.contains(&address.to_string()))
     }
 
-    /// Fills in the health, links and units of `gpu`, or returns why it cannot be offered. Its units are the
-    /// whole GPU or, if MIG is enabled, its MIG instances.
+    /// Fills in the health, links and units of `gpu`, and adds indicators and warnings to `inventory`. Its units are
+    /// the whole GPU or, if MIG is enabled, its MIG instances, of which there may be none.
+    ///
+    /// It fails if the GPU cannot be described or fenced, and may have filled in a part by then. Bad health is no
+    /// error.
     pub fn describe(&self, on_bus: &Device, gpu: &mut Gpu, inventory: &mut Inventory) -> Result<(), Fault> {
         let Some(device) = self.report.devices.iter().find(|device| device.pci == gpu.pci) else {
             let errors = &self.report.errors;
@@ -233,8 +237,8 @@ impl<'a> Driver<'a> {
         [gpus].into_iter().chain(capabilities)
     }
 
-    /// Returns the highest minor that a capability file of this node's GPUs can have. The driver's table goes
-    /// further: it lists every instance that 32 GPUs could have.
+    /// Returns the highest minor that a capability file of this node's GPUs can have. The driver's table goes further:
+    /// it lists every instance that 32 GPUs could have. It is 0 if that table was not read.
     fn highest_capability_minor(&self) -> u32 {
         let known_minors = self.report.devices.iter().filter_map(|device| Some(device.minor? as usize));
         let last_gpu = known_minors.chain(self.addresses.len().checked_sub(1)).max();
@@ -249,7 +253,8 @@ pub fn instances_folder(minor: u32) -> String {
     format!("proc/driver/nvidia/capabilities/gpu{minor}/mig")
 }
 
-/// Returns the minor that the driver now gives the GPU at `pci`, without waking it.
+/// Returns the minor that the driver now gives the GPU at `pci`, without waking it. It is `None` if the driver's file
+/// in `/proc` is unreadable, or lacks the model or the minor.
 pub fn minor_of(tree: &Tree, pci: PciAddress) -> Option<u32> {
     report_from_proc(tree, pci, 0)?.minor
 }

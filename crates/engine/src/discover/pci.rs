@@ -28,7 +28,8 @@ pub struct Device {
     pub parent: Option<PciAddress>,
 }
 
-/// Lists the GPUs on the PCI bus. A device that cannot be read is left out, and added to `faults`.
+/// Lists the GPUs on the PCI bus and their SR-IOV functions. A device that cannot be read is left out, and added to
+/// `faults`. If the tree lists no PCI device at all, the cards in `sys/class/drm` are used instead.
 pub fn gpus(tree: &Tree, faults: &mut Vec<String>) -> Bus {
     let mut list =
         |folder| tree.names(folder).inspect_err(|error| faults.push(error.to_string())).unwrap_or_default();
@@ -60,6 +61,8 @@ pub fn gpus(tree: &Tree, faults: &mut Vec<String>) -> Bus {
 }
 
 /// Returns the vendor of the PCI device in `folder` if it is an NVIDIA, AMD or Intel GPU, and `None` if not.
+/// Accelerators of NVIDIA and AMD count as GPUs, and ATI's console chips do not. It fails if an id that it needs is
+/// unreadable or malformed, or if the class is missing.
 fn gpu_vendor(tree: &Tree, folder: &str) -> Result<Option<Vendor>, ReadError> {
     let Some(vendor) = read_id(tree, folder, "vendor")?.and_then(Vendor::of_pci_id) else { return Ok(None) };
     let is_gpu = match read_id(tree, folder, "class")?.map(|class| class >> 16) {
@@ -129,8 +132,8 @@ impl Device {
         !self.is_asleep(tree) && self.is_off_the_bus(tree)
     }
 
-    /// Whether the device's configuration space reads as all ones, as it does when the device does not
-    /// answer.
+    /// Whether the device's configuration space reads as all ones, as it does when the device does not answer. It is
+    /// false if that cannot be read. The read can wake a suspended device.
     ///
     /// Eight bytes are read, because a virtual function's ids, the first four, are always all ones.
     pub fn is_off_the_bus(&self, tree: &Tree) -> bool {

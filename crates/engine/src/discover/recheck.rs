@@ -21,10 +21,10 @@ pub enum GpuChange {
     Layout(LayoutChange),
 }
 
-/// Checks that `units` are still on the bus, and are still what they were when `layout` was noted.
+/// Checks from a child process that `units` are still on the bus, and are still what they were when `layout` was noted.
 ///
-/// A driver that does not answer within `timeout` passes. It is left to the health check, which tries again before
-/// it believes that.
+/// It passes if the child cannot be started or gives no answer within `timeout`. A driver that does not answer is left
+/// to the health check, which tries again before it believes that.
 pub fn recheck(layout: &Layout, units: &[UnitRef], timeout: Duration) -> Result<(), GpuChange> {
     watchdog::run(timeout, || recheck_in(&Tree::live(), layout, units)).unwrap_or(Ok(()))
 }

@@ -63,13 +63,13 @@ impl Entry {
         }
     }
 
-    /// Returns `node` with only the job's units, as they were when it was admitted. A grant of all of them is the
-    /// job's grant, whatever has become of the units' names or health since.
+    /// Returns an inventory of only the job's units, as they were when it was admitted. Only the guarded majors come
+    /// from `node`. A grant of all its units is the job's grant, whatever has become of their names or health since.
     pub fn as_granted(&self, node: &Inventory) -> Inventory {
         Inventory { gpus: self.gpus.clone(), guarded: node.guarded.clone(), ..Inventory::default() }
     }
 
-    /// Returns the units that the job was granted.
+    /// Returns the units that the job was granted, including any that the scheduler has taken back.
     pub fn units(&self) -> impl Iterator<Item = UnitRef<'_>> {
         self.gpus.iter().flat_map(Gpu::unit_refs)
     }
@@ -79,17 +79,19 @@ impl Entry {
         self.units().map(|held| held.unit.name.clone())
     }
 
-    /// Whether the job keeps any unit from other jobs.
+    /// Whether the entry lists any unit, or the job may use them all. Whether the job is still live is not looked at.
     pub fn holds_units(&self) -> bool {
         !self.gpus.is_empty() || self.may_use_any_unit()
     }
 
-    /// Whether nothing confines the job, not even a cgroup of its scheduler's. It then holds every unit of the node.
+    /// Whether the job is unfenced and has no recorded cgroup, not even one of its scheduler's. It then holds every
+    /// unit of the node.
     pub fn may_use_any_unit(&self) -> bool {
         self.is_unfenced && self.cgroups.is_empty()
     }
 
-    /// Returns the job's unit that has silicon or a file in common with `unit`, if it has one.
+    /// Returns the job's first unit that [overlaps](UnitRef::overlaps) `unit`. If it has none but may use any unit,
+    /// this returns `unit` itself.
     pub fn overlap<'a>(&'a self, unit: UnitRef<'a>) -> Option<UnitRef<'a>> {
         self.units().find(|held| held.overlaps(unit)).or(self.may_use_any_unit().then_some(unit))
     }

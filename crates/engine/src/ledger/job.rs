@@ -71,7 +71,8 @@ impl Job {
         }
     }
 
-    /// Returns the job for which gpufence made `cgroup`, going by its name. It is `None` for any other cgroup.
+    /// Returns the job for which gpufence made `cgroup`, going by its name. It is `None` for any other cgroup. The job
+    /// has no marker, and its id is spelled as in a file name. The cgroup's owner is not checked.
     pub fn of_cgroup(cgroup: &Cgroup) -> Option<Self> {
         let name = cgroup.name();
         let (scheduler, rest) = name.strip_prefix(CGROUP_PREFIX)?.split_once('-')?;
@@ -84,7 +85,8 @@ impl Job {
         (&self.scheduler, &self.id) == (&other.scheduler, &other.id)
     }
 
-    /// Whether `other` is this very run. One that was read from a cgroup's name matches too.
+    /// Whether `other` has the same scheduler, id and run number. The ids are compared as file names spell them, so a
+    /// job that was read from a cgroup's name matches too. Markers are ignored.
     pub fn is_same_run(&self, other: &Self) -> bool {
         self.run == other.run && self.name_prefix() == other.name_prefix()
     }
@@ -94,7 +96,8 @@ impl Job {
         format!("{}{}", self.name_prefix(), self.run.0)
     }
 
-    /// Returns the start of the file name, which all runs of this job share.
+    /// Returns the start of the file name, which all runs of this job share. The id is cut short and its odd characters
+    /// are replaced, so another job's names can start the same way.
     pub(super) fn name_prefix(&self) -> String {
         let plain = |c: char| if c.is_ascii_alphanumeric() || ".-[]".contains(c) { c } else { '_' };
         let id: String = self.id.chars().take(MAX_ID_IN_NAME).map(plain).collect();

@@ -37,7 +37,7 @@ pub struct Entries {
 }
 
 impl Entries {
-    /// Returns all entries, or fails if any is damaged.
+    /// Returns all entries, or fails with the error of the first that is damaged.
     pub fn whole(self) -> Result<Vec<Entry>, ReadError> {
         self.damaged.into_iter().next().map_or(Ok(self.readable), Err)
     }
@@ -54,29 +54,33 @@ impl<'a> Ledger<'a> {
         Self { engine }
     }
 
-    /// Returns the entry of this very run, if it has one.
+    /// Reads the entry of this very run or step, without the lock. It is `None` if there is none, and an error if it is
+    /// damaged.
     pub fn find(self, job: &Job) -> Result<Option<Entry>, ReadError> {
         FORMAT.load(&self.entry_path(job))
     }
 
-    /// Returns all entries, including those of jobs whose processes are gone.
+    /// Reads all entries without the lock, including those of jobs whose processes are gone.
     pub fn entries(self) -> Entries {
         self.entries_starting_with("")
     }
 
-    /// Returns the entries of all runs and steps that have `job`'s id.
+    /// Reads the entries of all runs and steps that have `job`'s scheduler and id, without the lock. Damaged files are
+    /// matched by name alone, so they may include those of another job with a similar id.
     pub fn runs_of(self, job: &Job) -> Entries {
         let mut entries = self.entries_starting_with(&job.name_prefix());
         entries.readable.retain(|entry| entry.job.has_id_of(job));
         entries
     }
 
-    /// Whether the job's fence is being made or proved now. It then holds its units, although it has no process yet.
+    /// Whether the job's fence is being made or proved now. It then holds its units, although it has no process yet. It
+    /// is false for a caller who may not open the mark, which only root may.
     pub fn is_starting(self, job: &Job) -> bool {
         FileLock::is_taken(&self.starting_folder().join(job.file_name()))
     }
 
-    /// Reads the entries whose file names start with `prefix`.
+    /// Reads the entries whose file names start with `prefix`. A missing folder has none, and one that cannot be listed
+    /// counts as a damaged entry.
     fn entries_starting_with(self, prefix: &str) -> Entries {
         let (folder, mut entries) = (self.folder(), Entries::default());
         let names =
@@ -90,18 +94,22 @@ impl<'a> Ledger<'a> {
         entries
     }
 
-    /// Waits for the ledger's lock, which is held until the result is dropped.
+    /// Takes the ledger's lock, which is held until the result is dropped. It fails after `LOCK_TIMEOUT` or at the
+    /// engine's deadline. A caller that holds the lock already would wait for itself.
     pub(crate) fn lock(self) -> Result<LedgerLock, WriteError> {
         let path = self.engine.folders.run.join("jobs.lock");
         Ok(LedgerLock { _lock: FileLock::exclusive(&path, self.engine.time_for(LOCK_TIMEOUT))? })
     }
 
-    /// Writes an entry, in place of the one that its run had.
+    /// Writes an entry in one step, in place of any that its run or step had. It neither takes nor checks the lock. The
+    /// caller must hold that where the ledger keeps jobs apart; a step that its scheduler keeps apart is saved without
+    /// it.
     pub(crate) fn save(self, entry: &Entry) -> Result<(), WriteError> {
         FORMAT.save(&self.entry_path(&entry.job), entry)
     }
 
-    /// Changes a job's entry under the lock. It does nothing if the job has none.
+    /// Takes the lock, lets `change` act on a job's entry, and saves that. It does nothing if the job has no entry, and
+    /// fails if the entry is damaged. The caller must not hold the lock.
     pub(crate) fn amend(self, job: &Job, change: impl FnOnce(&mut Entry)) -> Result<(), Refusal> {
         let _lock = self.lock()?;
         let Some(mut entry) = self.find(job)? else { return Ok(()) };
@@ -109,7 +117,8 @@ impl<'a> Ledger<'a> {
         Ok(self.save(&entry)?)
     }
 
-    /// Deletes a job's entry. Only `release.rs` calls this, so that every job ends in one place.
+    /// Deletes a job's entry, and fails with `NotFound` if it has none. It neither takes nor checks the lock. Only
+    /// `release.rs` calls this, so that every job ends in one place.
     pub(crate) fn delete(self, job: &Job) -> io::Result<()> {
         fs::remove_file(self.entry_path(job))
     }
@@ -119,14 +128,15 @@ impl<'a> Ledger<'a> {
         FileLock::shared(&self.starting_folder().join(job.file_name()), self.engine.time_for(LOCK_TIMEOUT))
     }
 
-    /// Deletes the file that marked `job` as starting, unless a task of it is starting now.
+    /// Deletes the file that marked `job` as starting, unless a task of it is starting now. A failure is ignored.
     pub(crate) fn delete_starting_mark(self, _: &LedgerLock, job: &Job) {
         if !self.is_starting(job) {
             let _ = fs::remove_file(self.starting_folder().join(job.file_name()));
         }
     }
 
-    /// Deletes what killed processes have left: half-written files, and starting marks of jobs that have no entry.
+    /// Deletes what killed processes have left: half-written files, and starting marks of jobs that have no entry. It
+    /// takes the lock for each such mark, and fails only if it cannot get that.
     pub(crate) fn remove_litter(self) -> Result<(), WriteError> {
         stored::remove_drafts(&self.engine.folders.run);
         stored::remove_drafts(&self.folder());
@@ -142,8 +152,9 @@ impl<'a> Ledger<'a> {
         Ok(())
     }
 
-    /// Deletes the damaged entries of `scheduler`. This is only for a scheduler that keeps its jobs apart by itself,
-    /// so that none of its grants depends on them.
+    /// Deletes the entries of `scheduler` that cannot be read, without the lock. It logs each, and ignores a failure to
+    /// delete. This is only for a scheduler that keeps its jobs apart by itself, so that none of its grants depends on
+    /// them.
     pub fn discard_damaged(self, scheduler: &SchedulerName) {
         for damaged in self.entries_starting_with(&format!("{scheduler}-")).damaged {
             log::warn!("a ledger entry is discarded: {damaged}");

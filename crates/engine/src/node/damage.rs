@@ -32,7 +32,8 @@ impl DamagedGpu {
 }
 
 impl Node<'_> {
-    /// Renews the snapshot, and puts each GPU that shows damage on record, so that it stays out after a reboot.
+    /// Renews the snapshot, and puts each GPU that shows damage on record, so that it stays out after a reboot. It
+    /// returns what [`Self::renew_snapshot`] does. A failure to record is only logged.
     pub fn renew_snapshot_and_record_damage(&self) -> Inventory {
         let inventory = self.renew_snapshot();
         self.engine.record_damage(&inventory).unwrap_or_else(|error| log::error!("{error}"));
@@ -41,14 +42,16 @@ impl Node<'_> {
 }
 
 impl Engine {
-    /// Takes `gpus` off the record, so that they are offered again unless they still show damage.
+    /// Takes `gpus` off the record of damage, and passes over those that are not on it. The snapshot is not changed:
+    /// the next discovery offers them again, unless they still show damage.
     pub fn forget_damage(&self, gpus: &[&Gpu]) -> Result<(), WriteError> {
         let (forgotten, kept): (Vec<_>, Vec<_>) =
             self.damaged_gpus().into_iter().partition(|record| gpus.iter().any(|gpu| record.describes(gpu)));
         if forgotten.is_empty() { Ok(()) } else { FORMAT.save(&self.damage_path(), &kept) }
     }
 
-    /// Adds the GPUs of `inventory` that show damage and are not yet on record.
+    /// Adds to the record each GPU of `inventory` that shows damage now and is not yet on it, except those that are
+    /// withheld or set aside. It writes only if there is one, and then replaces a record that cannot be read.
     pub(crate) fn record_damage(&self, inventory: &Inventory) -> Result<(), WriteError> {
         let mut records = self.damaged_gpus();
         let known = records.len();
@@ -62,7 +65,8 @@ impl Engine {
         if records.len() == known { Ok(()) } else { FORMAT.save(&self.damage_path(), &records) }
     }
 
-    /// Marks each GPU that is on record as damaged, unless it shows its damage by itself.
+    /// Marks each GPU of `inventory` that is on record as damaged and as awaiting a resume, unless it shows its damage
+    /// by itself.
     pub(crate) fn mark_recorded_damage(&self, inventory: &mut Inventory) {
         if inventory.gpus.is_empty() {
             return;
@@ -77,7 +81,7 @@ impl Engine {
         }
     }
 
-    /// Reads the record. If it is damaged, that is logged and it counts as empty.
+    /// Reads the record, which counts as empty if it is missing or cannot be read. The latter is logged.
     fn damaged_gpus(&self) -> Vec<DamagedGpu> {
         let loaded = FORMAT.load(&self.damage_path()).inspect_err(|error| log::error!("{error}"));
         loaded.ok().flatten().unwrap_or_default()

@@ -62,14 +62,17 @@ impl Engine {
 }
 
 impl Node<'_> {
-    /// Reads the hardware now, and saves nothing.
+    /// Reads the hardware now, and applies the record of damage and the site's configuration. The snapshot is not
+    /// replaced, and a problem that may pass shows at its first sighting. Failures are noted in the inventory.
     pub fn discover(&self) -> Inventory {
         self.configured(self.read_hardware(discover::discover, self.usable_snapshot().as_ref()))
     }
 
-    /// Reads the hardware now, and replaces the snapshot unless a fence hides part of the node.
+    /// Reads the hardware now, saves it as the snapshot, and returns it with the site's configuration applied. Only
+    /// root outside a fence saves, and not on a node that has never had a GPU. A failure to save is only logged.
     ///
-    /// Schedulers act on the result, so it shows heat or a missed answer only once two readings in a row have.
+    /// Schedulers act on the result, so heat or a missed answer is only a suspicion if the GPU was fine in the last
+    /// snapshot and the layout has not changed since.
     pub fn renew_snapshot(&self) -> Inventory {
         let saved = self.usable_snapshot();
         let mut found = self.read_hardware(discover::discover, saved.as_ref());
@@ -85,8 +88,9 @@ impl Node<'_> {
         self.configured(found)
     }
 
-    /// Returns the inventory from which a new job is granted: the snapshot if it is still true, or else a new one.
-    /// It fails if the layout has changed and this process is inside a fence, where it cannot discover the node.
+    /// Returns the inventory from which a new job is granted: the snapshot if its layout is still true, or else the
+    /// result of [`Self::renew_snapshot`]. For a person, a snapshot with faults is renewed too. If a fence closes any
+    /// of its units to this process, the snapshot is never renewed, and a changed layout is the error.
     pub fn for_new_job(&self) -> Result<Inventory, LayoutChange> {
         let Some(saved) = self.usable_snapshot() else { return Ok(self.renew_snapshot()) };
         // Without a scheduler nothing renews the snapshot regularly, so a fault in it may be long over.
@@ -98,16 +102,17 @@ impl Node<'_> {
         }
     }
 
-    /// Returns the inventory for a job that has its units already: the snapshot, however old. No driver is asked
-    /// unless there is none, so a fault of another GPU cannot delay the job.
+    /// Returns the inventory for a job that has its units already: the snapshot, however old, guarding also the device
+    /// numbers that have changed since. No driver is asked, so a fault of another GPU cannot delay the job. Only if no
+    /// snapshot can be read is it renewed.
     pub fn for_running_job(&self) -> Inventory {
         let Some(mut saved) = self.usable_snapshot() else { return self.renew_snapshot() };
         layout::guard_against_changes(&mut saved);
         self.configured(saved)
     }
 
-    /// Reads the hardware now, unless the snapshot is true and younger than `max_age`, or this process is inside a
-    /// fence. It then returns the snapshot. Nothing is saved.
+    /// Returns the snapshot if its layout is true and it is younger than `max_age`, or if a fence closes any of its
+    /// units to this process. Otherwise it does what [`Self::discover`] does. The snapshot is never replaced.
     pub fn discover_unless_recent(&self, max_age: Duration) -> Inventory {
         let written = std::fs::metadata(self.engine.snapshot_path()).and_then(|file| file.modified());
         let is_recent = written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < max_age));
@@ -135,13 +140,14 @@ impl Node<'_> {
         self.engine.snapshot().ok().flatten()
     }
 
-    /// Whether the machine still has the layout of `saved`.
+    /// Whether the machine still has the layout of `saved`. What cannot be read in time counts as unchanged.
     fn is_still_true(&self, saved: &Inventory) -> bool {
         self.engine.check_layout(&saved.layout).is_ok()
     }
 
     /// Runs `discover` in a process of its own, since a driver can block any read, and marks the GPUs that are on
-    /// record as damaged. `saved` lets a GPU that is lost keep its name and units.
+    /// record as damaged. `saved` lets a GPU that is lost keep its name and units. If that process gives no answer, the
+    /// result is that of [`unanswered`]. The site's configuration is not applied.
     fn read_hardware(&self, discover: fn(&Sources) -> Inventory, saved: Option<&Inventory>) -> Inventory {
         let (earlier, nvml) = (saved.map_or(&[][..], |saved| &saved.gpus), self.nvml());
         let found = watchdog::run(self.discovery_timeout(), || {
@@ -175,7 +181,9 @@ impl Node<'_> {
     }
 }
 
-/// Makes the inventory for a discovery that gave no answer at all. It keeps the GPUs of `saved`, and offers none.
+/// Makes the inventory for a discovery that gave no answer at all, in which no GPU is offered. It is `saved`, with
+/// `error` as a passing fault of each GPU that is not damaged. If no GPU was saved, `error` is a fault of the node, and
+/// the DRM and NVIDIA majors are closed.
 fn unanswered(saved: Option<&Inventory>, error: &WatchdogError) -> Inventory {
     let Some(mut inventory) = saved.filter(|saved| !saved.gpus.is_empty()).cloned() else {
         let guarded = [DRM_MAJOR, NVIDIA_MAJOR].map(GuardedMajor::closed).into();
@@ -187,7 +195,7 @@ fn unanswered(saved: Option<&Inventory>, error: &WatchdogError) -> Inventory {
     inventory
 }
 
-/// Whether a device cgroup keeps this process from any GPU file in `/dev`.
+/// Whether a device cgroup keeps this process from any GPU file in `/dev`. It is false if `/dev` cannot be listed.
 pub fn is_inside_a_fence() -> bool {
     DeviceFiles::find().is_ok_and(|files| files.is_any_denied())
 }

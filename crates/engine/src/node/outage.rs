@@ -54,7 +54,9 @@ pub enum NodeHealth {
 }
 
 impl NodeHealth {
-    /// Judges a node by the `faults` that a health check has found, if any, and the inventory that it read.
+    /// Judges a node by the `faults` that a health check has found, if any, and the inventory that it read. With faults
+    /// it is out until resumed if any GPU is damaged, and otherwise until they pass. Without them it is `Fine`, or
+    /// `Suspect` if a GPU has a suspicion.
     pub fn judge(faults: Option<String>, inventory: &Inventory) -> Self {
         match faults {
             Some(cause) if inventory.gpus.iter().any(Gpu::is_damaged) => {
@@ -83,17 +85,21 @@ pub fn passing_cause(reason: &str) -> Option<&str> {
 }
 
 impl Engine {
-    /// Notes that a fault has shown, which starts the wait for the node's return anew.
+    /// Notes that a fault has shown, which starts the wait for the node's return anew. The node is not taken out here,
+    /// and a failure to save the note is only logged.
     pub fn note_fault(&self) {
         self.update_history(|history| history.quiet = None);
     }
 
-    /// Notes that no fault has shown in a node that is out for `cause`, and says what follows.
+    /// Notes in the stored history that no fault has shown in a node that is out for `cause`, and says what the caller
+    /// should do with it. A verdict of `Resume` counts towards the day's limit at once. A failure to save is only
+    /// logged.
     pub fn note_no_fault(&self, cause: &str, config: &HealthConfig) -> Verdict {
         self.update_history(|history| history.judge(cause, config, self.clock.unix_seconds()))
     }
 
-    /// Lets `change` act on the stored history. One that cannot be read starts afresh, which only delays a return.
+    /// Lets `change` act on the stored history, and saves it if it has changed. One that cannot be read starts afresh,
+    /// and a failure to save is only logged.
     fn update_history<T>(&self, change: impl FnOnce(&mut History) -> T) -> T {
         FORMAT.update(&self.folders.lasting.join("outages.json"), change)
     }
@@ -109,7 +115,9 @@ struct History {
 }
 
 impl History {
-    /// Decides whether a node that is out for `cause`, and shows no fault at the time `now`, goes back.
+    /// Decides whether a node that is out for `cause`, and shows no fault at the time `now`, goes back, and notes the
+    /// start of the wait or the return. Another cause starts the wait anew. The node is left to a person if
+    /// `auto_resume` is off or the day's returns are used up; the latter also clears the history.
     fn judge(&mut self, cause: &str, config: &HealthConfig, now: u64) -> Verdict {
         if !config.auto_resume {
             return Verdict::LeaveToAPerson(format!("{PREFIX}{cause}"));

@@ -24,8 +24,9 @@ pub enum Scope {
 }
 
 impl Node<'_> {
-    /// Returns what to show of this machine. Inside a job that is the job's own units, taken from the snapshot,
-    /// since the drivers would describe them wrongly there.
+    /// Returns what to show of this machine, which is read now but not saved. Inside a fence it is only the units that
+    /// this process can open, taken from the snapshot if there is one, since the drivers would describe them wrongly
+    /// there.
     pub fn overview(&self) -> Overview {
         let (found, is_inside_a_job) = match self.usable_snapshot() {
             Some(saved) if is_any_unit_closed(&saved) => (saved, true),
@@ -46,7 +47,8 @@ impl Overview {
         Self { inventory, scope: Scope::WholeNode }
     }
 
-    /// Shows the units of `inventory` that this process can open, and none of the node's problems.
+    /// Shows the units of `inventory` that this process can open. Other GPUs, all temperatures, and the node's own
+    /// faults and warnings are left out.
     fn of_own_units(Inventory { mut gpus, .. }: Inventory) -> Self {
         for gpu in &mut gpus {
             gpu.units.retain(|unit| try_unit_here(unit).is_ok());

@@ -12,8 +12,9 @@ pub fn is_needed(found: &Inventory) -> bool {
     found.gpus.iter().any(may_pass)
 }
 
-/// Turns each passing problem that the discovery `before` did not see into a mere suspicion, which takes nothing out
-/// of service.
+/// Turns each passing problem of a GPU that was offered and unsuspected in the discovery `before` into a mere
+/// suspicion, which takes nothing out of service. That GPU gets its earlier description back, except for its
+/// temperature. The indicators that only `before` read are added to the layout.
 ///
 /// The layout must be unchanged since `before`, because a GPU that does not answer keeps its earlier units.
 pub fn doubt_first_sightings(found: &mut Inventory, before: &Inventory) {

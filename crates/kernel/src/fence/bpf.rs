@@ -123,7 +123,7 @@ pub fn program_by_id(id: u32) -> io::Result<OwnedFd> {
     unsafe { call(PROG_GET_FD_BY_ID, &mut [id, 0, 0]).map(|descriptor| OwnedFd::from_raw_fd(descriptor)) }
 }
 
-/// Returns `name` as the kernel stores a program's name: padded with zeros to 16 bytes.
+/// Returns `name` as the kernel stores a program's name: cut or padded with zeros to 16 bytes.
 pub fn padded(name: &str) -> [u8; 16] {
     std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0))
 }
@@ -141,7 +141,8 @@ pub fn name_of(program: &OwnedFd) -> io::Result<[u8; 16]> {
     Ok(info.name)
 }
 
-/// Attaches `program` to `cgroup` as a device filter. It stays attached for as long as the cgroup exists.
+/// Attaches `program` to `cgroup` as a device filter, which outlives this process and both descriptors. With
+/// `ALLOW_MULTI` it is added to the filters there. Otherwise it replaces one that was attached with the same `flags`.
 pub fn attach(cgroup: &File, program: &OwnedFd, flags: u32) -> io::Result<()> {
     let mut request = AttachRequest {
         cgroup: cgroup.as_raw_fd(),

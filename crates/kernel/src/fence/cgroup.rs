@@ -66,7 +66,8 @@ impl Hierarchy {
         rustix::fs::statfs(&self.mount_point).is_ok_and(|filesystem| filesystem.f_type == magic)
     }
 
-    /// Returns the cgroup that the process `pid` is in now.
+    /// Returns the cgroup that the process `pid` is in now. It fails if there is no such process, or if that cgroup is
+    /// outside what is mounted.
     pub fn cgroup_of(&self, pid: u32) -> Result<Cgroup, FenceError> {
         self.locate(&read_proc(&format!("/proc/{pid}/cgroup"))?).ok_or(FenceError::OutsideMount(pid))
     }
@@ -81,12 +82,13 @@ impl Hierarchy {
         Cgroup { version: self.version, path: self.mount_point.clone() }
     }
 
-    /// Returns a cgroup's path without the mount point.
+    /// Returns a cgroup's path without the mount point. A path that is not below the mount point is returned unchanged.
     pub fn relative<'a>(&self, cgroup: &'a Cgroup) -> &'a Path {
         cgroup.path.strip_prefix(&self.mount_point).unwrap_or(&cgroup.path)
     }
 
-    /// Finds this hierarchy's cgroup in the text of `/proc/PID/cgroup`. Returns `None` if it is outside the mount.
+    /// Finds this hierarchy's cgroup in the text of `/proc/PID/cgroup`. Returns `None` if the text has no line for this
+    /// hierarchy, or if the cgroup is outside the mount.
     fn locate(&self, memberships: &str) -> Option<Cgroup> {
         let path = path_in(memberships, if self.version == Version::V1 { "devices" } else { "" })?;
         let below = path.strip_prefix(&self.mounted_cgroup).ok().filter(|below| !below.starts_with(".."))?;
@@ -94,12 +96,13 @@ impl Hierarchy {
     }
 }
 
-/// Returns a process's cgroup in another v1 hierarchy, such as `freezer` or `name=systemd`, from its top.
+/// Returns a process's cgroup in the v1 hierarchy of `controller`, such as `freezer` or `name=systemd`, as a path from
+/// that hierarchy's top. It is `None` if there is no such hierarchy, or the process cannot be read.
 pub fn membership(pid: u32, controller: &str) -> Option<PathBuf> {
     path_in(&read_proc(&format!("/proc/{pid}/cgroup")).ok()?, controller).map(Path::to_owned)
 }
 
-/// Finds a controller's line in the text of `/proc/PID/cgroup`. Cgroup v2's line has an empty name.
+/// Returns the path on a controller's line in the text of `/proc/PID/cgroup`. Cgroup v2's line has an empty name.
 fn path_in<'a>(memberships: &'a str, controller: &str) -> Option<&'a Path> {
     memberships.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
@@ -123,23 +126,27 @@ impl Cgroup {
         other.path.starts_with(&self.path)
     }
 
-    /// Returns the cgroup above this one.
+    /// Returns the cgroup above this one, going by the path alone. For the top of a hierarchy that is a folder which is
+    /// no cgroup; only `/` gives `None`.
     pub fn parent(&self) -> Option<Self> {
         Some(Self { version: self.version, path: self.path.parent()?.to_owned() })
     }
 
-    /// Returns its inode number, which tells it from a later cgroup at the same path, or `None` if it does not exist.
+    /// Returns its inode number, which tells it from a later cgroup at the same path, or `None` if it does not exist or
+    /// cannot be examined.
     pub fn inode(&self) -> Option<u64> {
         fs::metadata(&self.path).ok().map(|metadata| metadata.ino())
     }
 
-    /// Whether root owns it. Its name proves nothing, since a user with a delegated cgroup can make one of any name.
+    /// Whether it exists and root owns it. Its name proves nothing, since a user with a delegated cgroup can make one
+    /// of any name.
     pub fn is_owned_by_root(&self) -> bool {
         fs::metadata(&self.path).is_ok_and(|metadata| metadata.uid() == 0)
     }
 
-    /// Makes the cgroup, in place of an empty one of the same name. One that has processes is kept as it is. The
-    /// mode is set explicitly, since the umask may be a job's.
+    /// Makes the cgroup with mode 0755, whatever the umask is, in place of an empty one of the same name. Its parent
+    /// must exist. One that cannot be removed, as when it has processes, is kept with its filters and that is no error,
+    /// but empty cgroups below it may be removed.
     pub fn create(&self) -> Result<(), FenceError> {
         self.remove();
         match DirBuilder::new().mode(0o755).create(&self.path) {
@@ -149,8 +156,8 @@ impl Cgroup {
         .map_err(FenceError::at("create the cgroup", &self.path))
     }
 
-    /// Removes the cgroup and those below it, and returns whether it is gone. The kernel refuses while a process
-    /// is inside.
+    /// Removes the cgroup and those below it, without waiting, and returns whether it is gone or never existed. The
+    /// kernel refuses while a process is inside, but some empty cgroups below may have been removed by then.
     pub fn remove(&self) -> bool {
         let rmdir =
             || fs::remove_dir(&self.path).map_or_else(|error| error.kind() == ErrorKind::NotFound, |()| true);

@@ -17,7 +17,9 @@ const RUNTIME_UNITS: &str = "/run/systemd/system";
 /// How long systemd gets to say whether a unit is delegated.
 pub const SYSTEMCTL_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Gives the unit of the process `daemon` a drop-in with `Delegate=`, if it needs one and has none.
+/// Gives the systemd unit of the process `daemon` a drop-in with `Delegate=`, and logs that or the failure to write it.
+/// It does nothing unless devices are on cgroup v1, or if the drop-in exists, or if systemd says within `timeout` that
+/// the unit is delegated.
 ///
 /// No reload is started here: the reload that would lift the fences reads the drop-in first.
 pub fn ensure(daemon: u32, timeout: Duration) {
@@ -41,13 +43,15 @@ pub fn ensure(daemon: u32, timeout: Duration) {
     }
 }
 
-/// Returns the name of a process's unit and the section of that unit's file, if the devices controller is on v1.
+/// Returns the name of a process's systemd unit and the section of that unit's file. It is `None` if the devices
+/// controller is not on cgroup v1, or if the process is in no service or scope.
 fn unit_of(pid: u32) -> Option<(String, &'static str)> {
     membership(pid, "devices")?;
     unit_in(membership(pid, "name=systemd")?)
 }
 
-/// Returns the service or scope that a path in systemd's hierarchy belongs to, and the section of its file.
+/// Returns the outermost service or scope on a path in systemd's hierarchy, and the section of its file. It is `None`
+/// for `init.scope` and for a path in neither kind of unit.
 fn unit_in(cgroup: PathBuf) -> Option<(String, &'static str)> {
     let unit = cgroup
         .iter()
@@ -63,7 +67,8 @@ fn unit_in(cgroup: PathBuf) -> Option<(String, &'static str)> {
     Some((unit.to_owned(), section))
 }
 
-/// Whether systemd says that `unit` has `Delegate=`. It is false if systemd does not answer within `timeout`.
+/// Runs `systemctl` to ask whether `unit` has `Delegate=`. It is false if that fails or gives no answer within
+/// `timeout`.
 fn is_delegated(unit: &str, timeout: Duration) -> bool {
     let mut systemctl = Command::new("/bin/systemctl");
     systemctl.env_clear().args(["show", "--property=Delegate", "--", unit]);
@@ -71,7 +76,8 @@ fn is_delegated(unit: &str, timeout: Duration) -> bool {
     shown.is_ok_and(|output| output.stdout.starts_with(b"Delegate=yes"))
 }
 
-/// Writes the drop-in that sets `Delegate=` in the given section of a unit.
+/// Writes the drop-in that sets `Delegate=` in the given section of a unit, in place of any file at that path. Its
+/// folder is made if it is missing.
 fn write_drop_in(drop_in: &Path, section: &str) -> io::Result<()> {
     let mut file = files::create_with(File::options().write(true).create(true).truncate(true), drop_in)?;
     write!(

@@ -23,7 +23,7 @@ pub fn is_denied(cgroup: &Cgroup) -> bool {
     cgroup.name().starts_with(PREFIX)
 }
 
-/// Returns the parent of `cgroup` if that is a denial, and otherwise `cgroup` itself.
+/// Returns the parent of `cgroup` if `cgroup` is a denial, and otherwise `cgroup` itself. No process is moved.
 pub fn outside(cgroup: Cgroup) -> Cgroup {
     match cgroup.path.parent() {
         Some(parent) if is_denied(&cgroup) => Cgroup { path: parent.to_owned(), ..cgroup },
@@ -31,8 +31,10 @@ pub fn outside(cgroup: Cgroup) -> Cgroup {
     }
 }
 
-/// Moves the calling thread, which must be root's, out of the denial so that it sees all GPUs again. Only on cgroup
-/// v1 is that needed, since on v2 the denial exempts root.
+/// Moves the calling thread, which must be root's, from a denial to that cgroup's parent, so that it sees all GPUs.
+///
+/// It does nothing and returns `Ok` outside a denial, on cgroup v2, where the denial exempts root, and if the hierarchy
+/// or this process's cgroup cannot be found. Only the move itself can fail.
 pub fn step_outside() -> Result<(), FenceError> {
     // Without a hierarchy there is no denial to leave.
     let Ok(own) = Hierarchy::find().and_then(|hierarchy| hierarchy.own_cgroup()) else {
@@ -41,9 +43,11 @@ pub fn step_outside() -> Result<(), FenceError> {
     if own.version == Version::V1 && is_denied(&own) { outside(own).enter() } else { Ok(()) }
 }
 
-/// Moves `daemon` into a denial unless it is in one that holds, and returns the denial's cgroup.
+/// Makes and proves a denial below the cgroup of `daemon`, moves `daemon` but not its children into it, and returns it.
+/// If the daemon is in a denial with these rules already, that is proved again, and reapplied with a warning if it does
+/// not hold. A denial with other rules gets a new one beside it, and those that are empty are removed.
 ///
-/// `nothing` is a grant of no unit. Another process that is changing a denial is waited for up to `timeout`.
+/// `nothing` is a grant of no unit. This takes the denial's lock, and fails if that stays busy for `timeout`.
 pub fn impose(
     hierarchy: &Hierarchy,
     daemon: &Process,
@@ -81,7 +85,8 @@ pub fn impose(
     Ok(denied)
 }
 
-/// Proves that an ordinary user's process in `cgroup` opens no GPU file.
+/// Probes `cgroup` as an ordinary user, and fails if any GPU file opens there or the probe cannot be made. `nothing` is
+/// a grant of no unit.
 fn require_closed(cgroup: &Cgroup, nothing: &Grant) -> Result<(), FenceError> {
     Ok(proof::require_no_breach(
         nothing,
@@ -89,8 +94,9 @@ fn require_closed(cgroup: &Cgroup, nothing: &Grant) -> Result<(), FenceError> {
     )?)
 }
 
-/// Takes the lock that keeps two processes from changing a denial at once. Returns `None` if its file cannot be
-/// made: no other process gets the lock then either, and the GPUs must be closed all the same.
+/// Takes the lock that keeps two processes from changing a denial at once, and fails only if it stays busy for
+/// `timeout`. Returns `None` after any other error, as when its file cannot be made: no other process gets the lock
+/// then either, and the GPUs must be closed all the same.
 fn lock(timeout: Duration) -> Result<Option<FileLock>, FenceError> {
     match FileLock::exclusive(LOCK.as_ref(), timeout) {
         Err(error) if error.is_timeout() => Err(FenceError::at("lock", LOCK)(error.cause)),
@@ -98,8 +104,10 @@ fn lock(timeout: Duration) -> Result<Option<FileLock>, FenceError> {
     }
 }
 
-/// Closes all GPUs in a cgroup v2 `tree` into which a scheduler moves its jobs, out of its daemon's denial. A job's
-/// own fence further down overrides this filter.
+/// Closes all GPUs to all but root in a cgroup v2 `tree`, which is made if it is missing, and proves that. A job's own
+/// fence further down overrides this filter. It is for a scheduler that moves its jobs out of its daemon's denial.
+///
+/// It fails if the denial's lock stays busy for `timeout`, or if the filter would disable somebody else's.
 pub fn impose_overridable(tree: &Cgroup, nothing: &Grant, timeout: Duration) -> Result<(), FenceError> {
     let _lock = lock(timeout)?;
     if tree.inode().is_none() {

@@ -16,10 +16,10 @@ const MAX_CGROUPS_IN_A_JOB: usize = 4096;
 const MAX_PINNED: usize = 256;
 
 impl Hierarchy {
-    /// Makes a move between cgroups quick for as long as the returned value is kept, and for 100 ms at most.
+    /// Makes a move between cgroups quick for as long as the returned value is kept, and for about 100 ms at most.
     ///
-    /// The kernel makes a move wait about 10 ms for an RCU grace period, unless another came just before. So a
-    /// thread keeps moving this process to where it is already.
+    /// The kernel makes a move wait about 10 ms for an RCU grace period, unless another came just before. So this
+    /// starts a thread that keeps moving this process to where it is now. Any failure is ignored.
     pub fn speed_up_next_move(&self) -> impl Sized + use<> {
         let (done, is_done) = mpsc::channel::<()>();
         if let Ok(own) = self.own_cgroup() {
@@ -52,7 +52,9 @@ impl Cgroup {
         File::options().write(true).open(&path).map_err(FenceError::at("open", &path))
     }
 
-    /// Moves another process, with all its threads, into this cgroup.
+    /// Moves another process, with all its threads but not its children, into this cgroup. It fails with `Ended` if the
+    /// process is gone before or just after the move. If a stranger with its id was moved instead, that one is sent on
+    /// to its parent's cgroup.
     pub fn move_in(&self, pinned: &Pinned) -> Result<(), FenceError> {
         let pid = pinned.process.pid;
         // A stranger who has been given its id meanwhile must not get what this cgroup opens.
@@ -71,7 +73,8 @@ impl Cgroup {
         Err(FenceError::Ended(pid))
     }
 
-    /// Moves each of `processes` into this cgroup, and passes over those that have ended.
+    /// Moves each of `processes` into this cgroup, and passes over those that have ended. It stops at any other
+    /// failure, and those that were moved by then stay moved.
     pub fn move_in_all<'a>(
         &self,
         processes: impl IntoIterator<Item = &'a Process>,
@@ -82,7 +85,8 @@ impl Cgroup {
         })
     }
 
-    /// Returns the ids of the processes in this very cgroup, and not of those below it.
+    /// Returns the ids of the processes in this very cgroup, and not of those below it. The list is empty if it cannot
+    /// be read.
     pub fn member_ids(&self) -> Vec<u32> {
         let members = fs::read_to_string(self.path.join("cgroup.procs")).unwrap_or_default();
         members.lines().filter_map(|pid| pid.parse().ok()).collect()
@@ -94,7 +98,8 @@ impl Cgroup {
             .map_err(FenceError::at("move a process into", &self.path))
     }
 
-    /// Returns this cgroup and its descendants, as far as they have processes of their own, the nearest first.
+    /// Returns those of this cgroup and its descendants that have processes of their own, the nearest first. One that
+    /// cannot be read is left out, and only the first `MAX_CGROUPS_IN_A_JOB` cgroups are looked at.
     pub fn with_processes(&self) -> impl Iterator<Item = Self> + use<> {
         let mut unseen = VecDeque::from([self.clone()]);
         let all =
@@ -104,15 +109,16 @@ impl Cgroup {
         })
     }
 
-    /// Whether this cgroup or one above it is frozen, so that any process that entered it would stop.
+    /// Whether this cgroup or one above it is frozen, so that any process that entered it would stop. It is always
+    /// false on cgroup v1, whose freezer is not looked at.
     pub(super) fn is_frozen(&self) -> bool {
         let is_set =
             |folder: &Path| fs::read(folder.join("cgroup.freeze")).is_ok_and(|value| value.starts_with(b"1"));
         self.version == Version::V2 && self.path.ancestors().any(is_set)
     }
 
-    /// Whether this cgroup or a descendant has a process. It is true if that cannot be read, so that a unit is
-    /// never freed by mistake.
+    /// Whether this cgroup or a descendant has a process. It is false if the cgroup does not exist, but true after any
+    /// other failure to read it, so that a unit is never freed by mistake.
     pub fn is_populated(&self) -> bool {
         let file = if self.version == Version::V1 { "tasks" } else { "cgroup.events" };
         match (fs::read_to_string(self.path.join(file)), self.version) {
@@ -122,8 +128,9 @@ impl Cgroup {
         }
     }
 
-    /// Removes the cgroup if it has no live process, and returns whether it is gone. A process that has ended keeps
-    /// it busy a moment longer, which is waited for up to `timeout`.
+    /// Removes the cgroup and those below it, and returns whether it is gone. It kills nothing, and returns false at
+    /// once if a live process is inside. One that is exiting keeps it busy a moment longer, which is waited for up to
+    /// `timeout`.
     pub fn remove_once_ended(&self, timeout: Duration) -> bool {
         let is_over = |pid: &str| {
             pid.parse().is_ok_and(|pid| pid != 0 && Process::of(pid).is_none_or(|member| member.is_ending))
@@ -142,7 +149,8 @@ impl Cgroup {
         true
     }
 
-    /// Kills every process in this cgroup and below it, and returns whether they were gone within `timeout`.
+    /// Kills every process in this cgroup and below it, and returns whether they were gone within `timeout`. The cgroup
+    /// is not removed. Even with a `timeout` of zero they are sent SIGKILL once.
     pub fn kill_all(&self, timeout: Duration) -> bool {
         let deadline = Instant::now() + timeout;
         while self.is_populated() {
@@ -155,7 +163,7 @@ impl Cgroup {
         true
     }
 
-    /// Sends SIGKILL to each process that is in this cgroup or below it now, without waiting.
+    /// Sends SIGKILL to each process that is in this cgroup or below it now, without waiting. Failures are ignored.
     fn kill_once(&self) {
         // Cgroup v2 has this file from Linux 5.14 on. No fork can outrun it.
         let switch = File::options().write(true).open(self.path.join("cgroup.kill"));

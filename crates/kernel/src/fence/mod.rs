@@ -52,7 +52,8 @@ impl FenceError {
     }
 }
 
-/// Adds `rules` to whatever already restricts `cgroup` and the cgroups below it.
+/// Adds `rules` to whatever already restricts `cgroup` and the cgroups below it, for root too. On cgroup v2 they take
+/// the place of our own overridable denial. Nothing is proved, and files that are open already stay usable.
 pub fn apply(cgroup: &Cgroup, rules: &Rules) -> Result<(), FenceError> {
     apply_to(Subjects::All, cgroup, rules)
 }

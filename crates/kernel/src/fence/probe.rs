@@ -50,8 +50,9 @@ pub fn ask_here(&(path, access): &Question) -> Result<(), Errno> {
 }
 
 impl Probe<'_> {
-    /// Asks the questions from a child process inside the cgroup, and returns one answer for each. Returns
-    /// `None` if the child was killed or timed out.
+    /// Asks the questions from a child process inside the cgroup, waits for it, and returns one answer for each.
+    /// Returns `None` if the child was killed or timed out. It fails if the child cannot be started, enter the cgroup
+    /// or become `user`.
     pub fn run(&self) -> io::Result<Option<Vec<Result<(), Errno>>>> {
         let shared = Shared { probe: self, answers: SharedBytes::zeroed(1 + self.questions.len())? };
         run_in_child(&shared)?;
@@ -65,7 +66,8 @@ impl Probe<'_> {
         Ok(answers.collect())
     }
 
-    /// Prepares the child for the questions: starts its timeout, joins the cgroup and switches to `user`.
+    /// Prepares the child for the questions: starts its timeout, joins the cgroup and switches to `user`, if there is
+    /// one. It keeps root's capabilities, so that only the cgroup and not a file's mode decides the answers.
     fn enter(&self) -> Result<(), Errno> {
         arm_kill_timer()?;
         rustix::io::write(self.entrance, b"0")?;
@@ -93,7 +95,8 @@ fn arm_kill_timer() -> Result<(), Errno> {
     if is_armed { Ok(()) } else { Err(Errno::AGAIN) }
 }
 
-/// The child's entry point: joins the cgroup, stores an answer to each question, and leaves the cgroup.
+/// The child's entry point: joins the cgroup, stores the outcome of that and an answer to each question, and leaves the
+/// cgroup if the probe has an `exit`. It always returns 0.
 ///
 /// It may only make system calls, and never allocate or take a lock, because the parent may have threads.
 extern "C" fn child_main(shared: *mut c_void) -> c_int {
@@ -109,10 +112,11 @@ extern "C" fn child_main(shared: *mut c_void) -> c_int {
     0
 }
 
-/// Runs `child_main` in a new process, and waits for that process to end.
+/// Runs `child_main` in a new process, and waits for that process to end. How it ended is ignored, and only the child's
+/// own timer limits the wait.
 ///
-/// It uses `clone` rather than `fork` to leave the host program undisturbed: no fork handler runs, no SIGCHLD
-/// is sent, and the host's `wait` does not see the child.
+/// It uses `clone` rather than `fork` to leave the host program undisturbed: no fork handler runs, no SIGCHLD is sent,
+/// and the host's `wait` does not see the child.
 fn run_in_child(shared: &Shared) -> io::Result<()> {
     let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
     let stack_top = stack.spare_capacity_mut().as_mut_ptr_range().end;

@@ -42,7 +42,8 @@ pub enum Prober<'a> {
 }
 
 impl DeviceFiles {
-    /// Lists the files in `/dev`. The inventory is not used, so that files which nobody expected are tried too.
+    /// Lists the character devices among `/dev/nvidia*` and in `/dev/nvidia-caps` and `/dev/dri`. A missing folder
+    /// counts as empty. The inventory is not used, so that files which nobody expected are tried too.
     pub fn find() -> Result<Self, ReadError> {
         let mut found = Vec::new();
         for (folder, prefix) in [("/dev", "nvidia"), ("/dev/nvidia-caps", ""), ("/dev/dri", "")] {
@@ -60,13 +61,16 @@ impl DeviceFiles {
         self.0.iter().any(|(path, _)| probe::ask_here(&(path, Access::READ_OK)) == Err(Errno::PERM))
     }
 
-    /// Tries each GPU file from this process.
+    /// Tries from this process each listed file that a fence guards, and notes whether `grant` says that it should
+    /// open. A file's mode can deny it here too. Nothing is judged, and no file is really opened.
     pub fn observe_here(&self, grant: &Grant) -> Vec<Observation> {
         let (questions, observations) = self.questions(grant);
         with_answers(observations, questions.iter().map(probe::ask_here))
     }
 
-    /// Tries each GPU file from a child process that enters `cgroup`.
+    /// Tries each listed file that a fence guards from a child process that enters `cgroup`, and notes whether `grant`
+    /// says that it should open. A file that a security module denies counts as open. A breach is no error: this fails
+    /// only if the cgroup is frozen, or if the child cannot enter it or gives no answer.
     pub fn observe_inside(
         &self,
         cgroup: &Cgroup,
@@ -90,7 +94,8 @@ impl DeviceFiles {
         Ok(with_answers(observations, answers.into_iter().map(cgroups_answer)))
     }
 
-    /// Returns what to ask about each file that is a GPU's, and beside it an observation that awaits the answer.
+    /// Returns what to ask about each file that a grant of no unit would close, and beside it an observation that
+    /// awaits the answer. Granted files are tested for writing too, except NVIDIA's capability files.
     fn questions(&self, grant: &Grant) -> (Vec<Question<'_>>, Vec<Observation>) {
         let (rules, without_gpus) = (grant.rules(), grant.emptied().rules());
         let (mut questions, mut observations) = (Vec::new(), Vec::new());
@@ -107,7 +112,8 @@ impl DeviceFiles {
     }
 }
 
-/// Tries whether this process could open `unit`. The error is `EPERM` if a device cgroup closes it.
+/// Tests whether this process could open the own file of `unit` for reading, without opening it. The error is `EPERM`
+/// if a device cgroup closes it, and `ENOENT` if the file is missing or unknown.
 pub fn try_unit_here(unit: &Unit) -> Result<(), Errno> {
     rustix::fs::access(unit.own_file().ok_or(Errno::NOENT)?.path(), Access::READ_OK)
 }
@@ -147,7 +153,8 @@ impl fmt::Display for Breaches {
     }
 }
 
-/// Lists each file that opens although it is not granted, and each that `grant` needs but that does not open.
+/// Lists each file that opens although it is not granted, and each that `grant` needs but that does not open or was not
+/// observed. A granted display file that does not open is no breach.
 pub fn breaches(grant: &Grant, observations: &[Observation]) -> Vec<Breach> {
     let needed: Vec<_> = grant.needed_files().collect();
     let missing = needed.iter().filter(|file| !observations.iter().any(|seen| seen.number == file.number()));
@@ -161,7 +168,7 @@ pub fn breaches(grant: &Grant, observations: &[Observation]) -> Vec<Breach> {
     wrong.chain(missing.copied().map(Breach::Missing)).collect()
 }
 
-/// Fails unless `observations` agree with `grant` on every file.
+/// Fails with all that [`breaches`] finds in `observations`, if it finds any.
 pub fn require_no_breach(grant: &Grant, observations: &[Observation]) -> Result<(), Breaches> {
     let breaches = breaches(grant, observations);
     if breaches.is_empty() { Ok(()) } else { Err(Breaches(breaches)) }

@@ -8,7 +8,8 @@ use model::grant::Rules;
 
 use super::FenceError;
 
-/// Denies the cgroup at `cgroup` every device that `rules` forbid.
+/// Denies the cgroup at `cgroup` the devices that `rules` forbid, in addition to those that it is denied already. Of a
+/// major with spared minors, only the minors up to its `reach` are denied. A failure undoes no earlier line.
 pub fn apply(cgroup: &Path, rules: &Rules) -> Result<(), FenceError> {
     let path = cgroup.join("devices.deny");
     let mut file = File::options().write(true).open(&path).map_err(FenceError::at("open", &path))?;

@@ -13,8 +13,9 @@ const FENCE_NAME: &str = "gpufence";
 /// The name in the kernel of a filter that `deny_overridably` attaches.
 const DENIAL_NAME: &str = "gpufence_denial";
 
-/// Attaches `program` to the cgroup at `path`, and keeps in force the filters that applied to it before,
-/// except our own overridable denial. Fails if the cgroup has a filter that allows no other beside it.
+/// Attaches `program` to the cgroup at `path`, and keeps in force the filters that applied to it before, except our own
+/// inherited overridable denial. Each call adds another filter. It fails if the cgroup or an ancestor has a filter that
+/// allows no other.
 pub fn apply(path: &Path, program: &[Instruction]) -> Result<(), FenceError> {
     let cgroup = File::open(path).map_err(FenceError::at("open", path))?;
     let cannot_list = || FenceError::at("list the device filters of", path);

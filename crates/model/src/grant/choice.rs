@@ -2,10 +2,11 @@
 
 use crate::inventory::UnitRef;
 
-/// Adds `count` units from `free`, which must be in PCI order, to `chosen`. Returns whether there were enough.
+/// Adds `count` units from `free` to `chosen`, and returns whether there were enough. If not, all of `free` has been
+/// added. `free` must be in PCI order, and must hold no unit that is in `chosen` already.
 ///
-/// The units come from one GPU if possible, or else from one NUMA node. The GPU or NUMA node with the fewest
-/// units to spare is preferred, so that whole GPUs and NUMA nodes stay free for larger jobs.
+/// The units come from one GPU if possible, or else from one NUMA node, preferably one that `chosen` uses. Then the one
+/// with the fewest units to spare is preferred, so that whole GPUs and NUMA nodes stay free for larger jobs.
 pub fn choose<'a>(free: &[UnitRef<'a>], count: usize, chosen: &mut Vec<UnitRef<'a>>) -> bool {
     // Each element holds the free units of one GPU.
     let mut gpus: Vec<_> = free.chunk_by(|first, second| first.gpu.pci == second.gpu.pci).collect();

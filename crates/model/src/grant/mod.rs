@@ -49,7 +49,9 @@ impl<'a> Grant<'a> {
         Self::new(inventory, [])
     }
 
-    /// Grants the units in a list such as `gpu0p1,gpu2`. Whether a job may have them is decided at its admission.
+    /// Grants the units in a list such as `gpu0p1,gpu2`, ignoring case and empty items. It fails at the first name that
+    /// is unknown, is a divided GPU's, or belongs to a GPU that is not offered and cannot be fenced. Any other
+    /// withheld, unhealthy or held unit is accepted, since admission decides whether a job may have it.
     pub fn from_names(inventory: &'a Inventory, names: &str) -> Result<Self, GrantError> {
         let names =
             names.split(',').map(|name| name.trim().to_ascii_lowercase()).filter(|name| !name.is_empty());
@@ -99,7 +101,8 @@ impl fmt::Display for Grant<'_> {
     }
 }
 
-/// Returns the unit called `name`, or says why there is no such unit that a fence could open.
+/// Returns the unit called `name`, even if it is not offered. It fails for an unknown name, for a divided GPU's name,
+/// and if the GPU is not offered and also cannot be fenced.
 fn find_unit(inventory: &Inventory, name: String) -> Result<UnitRef<'_>, GrantError> {
     let unit = inventory.units().find(|found| found.unit.name == name);
     let gpu = unit.map(|unit| unit.gpu).or_else(|| inventory.gpus.iter().find(|gpu| gpu.name == name));

@@ -15,11 +15,11 @@ pub const BOUND_UNITS_VARIABLE: &str = "GPUFENCE_BOUND_UNITS";
 pub type Variable = (&'static str, Option<String>);
 
 impl Grant<'_> {
-    /// Returns the environment variables for a task that can open this grant's units and is meant to use
-    /// those of `bound`.
+    /// Returns the environment variables for a task that can open this grant's units and is meant to use those of
+    /// `bound`, which must be among them.
     ///
-    /// Every mask is either set or unset, since one inherited from the submitting host could hide a granted
-    /// GPU.
+    /// Every mask is either set or unset, since one inherited from the submitting host could hide a granted GPU. If
+    /// `bound` has no unit, the masks of CUDA and ROCr are set to the empty string.
     pub fn variables(&self, bound: &Grant, naming: NvidiaNaming) -> Vec<Variable> {
         // MIG needs UUIDs: drivers differ on whether a GPU that is open only as a MIG parent gets an index.
         let by_uuid = naming == NvidiaNaming::Uuid

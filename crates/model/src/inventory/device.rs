@@ -130,7 +130,7 @@ pub struct GuardedMajor {
 }
 
 impl GuardedMajor {
-    /// Guards a major of which no minor stays open.
+    /// Guards a major of which no minor is spared, until a grant opens some. Its `reach` is 0.
     pub fn closed(major: u32) -> Self {
         Self { major, spared: BTreeSet::new(), reach: 0 }
     }

@@ -146,18 +146,21 @@ impl Gpu {
         self.why_not_offered().is_none()
     }
 
-    /// Says why new jobs may not have its units, or returns `None` if they may.
+    /// Says why new jobs may not have its units, or returns `None` if they may. Of several reasons it gives the first
+    /// in this order: set aside, a fault, unhealthy, withheld.
     pub fn why_not_offered(&self) -> Option<&str> {
         let problem = self.fault.as_deref().or(self.unhealthy.as_deref());
         self.set_aside.as_deref().or(problem).or(self.withheld.then_some(WITHHELD))
     }
 
-    /// Says what is wrong with it. Returns `None` for a GPU that is withheld or set aside, since no job needs it.
+    /// Returns its fault, or else why it is unhealthy. It is `None` for a healthy GPU, and also for one that is
+    /// withheld or set aside, since no job needs that.
     pub fn problem(&self) -> Option<&str> {
         self.why_not_offered().filter(|_| !self.withheld && self.set_aside.is_none())
     }
 
-    /// Whether it is meant for jobs and its hardware has failed.
+    /// Whether its hardware has failed, now or according to the record of damage. It is false for a GPU that is
+    /// withheld or set aside.
     pub fn is_damaged(&self) -> bool {
         self.problem().is_some() && self.outlook == Outlook::Damaged
     }
@@ -182,7 +185,8 @@ impl Gpu {
         !self.units.is_empty() && self.units.iter().all(|unit| unit.own_file().is_some())
     }
 
-    /// Marks it as healthy if it can be fenced. This is for a scheduler whose count of GPUs must never drop.
+    /// Clears its `fault` and `unhealthy` if it can be fenced, and otherwise does nothing. It stays withheld or set
+    /// aside if it was. This is for a scheduler whose count of GPUs must never drop.
     pub fn treat_as_healthy(&mut self) {
         if self.can_be_fenced() {
             (self.fault, self.unhealthy) = (None, None);

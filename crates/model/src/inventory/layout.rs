@@ -49,7 +49,8 @@ impl LayoutChange {
 }
 
 impl Layout {
-    /// Adds an indicator with the value that later checks expect.
+    /// Adds an indicator with the value that later checks expect. An earlier value of the same indicator is not
+    /// replaced.
     pub fn remember(&mut self, indicator: Indicator, value: Option<String>) {
         self.0.push((indicator, value));
     }
@@ -69,8 +70,8 @@ impl Layout {
 
     /// Reads each indicator that `is_wanted` picks, and returns those whose value has changed.
     ///
-    /// One that cannot be read or names no mode counts as unchanged. That happens during a reset, which changes
-    /// no layout.
+    /// One that cannot be read, or whose old or new value is [`UNKNOWN_MODE`], counts as unchanged. That happens during
+    /// a reset, which changes no layout.
     pub fn changes<E>(
         &self,
         is_wanted: impl Fn(&Indicator) -> bool,

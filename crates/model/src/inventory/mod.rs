@@ -45,14 +45,15 @@ impl Inventory {
         self.gpus.iter().flat_map(Gpu::unit_refs)
     }
 
-    /// Returns the units that new jobs may have, in the order in which their runtimes number them.
+    /// Returns the units of the GPUs that are offered, in the order in which their runtimes number them. Units that
+    /// jobs hold now are included, since an inventory knows of no job.
     pub fn offered(&self) -> Vec<UnitRef<'_>> {
         let mut units: Vec<_> = self.units().filter(|unit| unit.gpu.is_offered()).collect();
         units.sort_by_key(UnitRef::runtime_order);
         units
     }
 
-    /// Counts the offered units of each type.
+    /// Counts the offered units of each type, whether or not a job holds them. A type with none is left out.
     pub fn counts(&self) -> BTreeMap<&str, u64> {
         let mut counts = BTreeMap::new();
         for offered in self.offered() {
@@ -61,18 +62,20 @@ impl Inventory {
         counts
     }
 
-    /// Returns all faults, and then the warnings.
+    /// Returns the texts of [`Self::all_faults`], and then the warnings.
     pub fn problems(&self) -> Vec<String> {
         self.all_faults().into_iter().chain(self.warnings.iter().cloned()).collect()
     }
 
-    /// Returns the faults of the node, and then the problems of the GPUs that are meant for jobs.
+    /// Returns the faults of the node, and then the problems of the GPUs that are neither withheld nor set aside. GPUs
+    /// with the same problem share one text.
     pub fn all_faults(&self) -> Vec<String> {
         let gpu_problems = self.gpus_by_fault().into_iter().map(|(problem, _)| problem);
         self.faults.iter().cloned().chain(gpu_problems).collect()
     }
 
-    /// Groups the GPUs that have the same problem. Each group comes with a text such as `gpu1, gpu3: PROBLEM`.
+    /// Groups the GPUs that have the same problem. Each group comes with a text such as `gpu1, gpu3: PROBLEM`. Healthy
+    /// GPUs, and those that are withheld or set aside, are left out.
     pub fn gpus_by_fault(&self) -> Vec<(String, Vec<&Gpu>)> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for gpu in &self.gpus {

@@ -113,7 +113,8 @@ pub fn amd_type(
     modes.fold(model.name.clone(), |name, mode| format!("{name}_{}", mode.to_ascii_lowercase()))
 }
 
-/// Returns the type of a whole NVIDIA GPU, such as `a100_40gb` for the product `NVIDIA A100-PCIE-40GB`.
+/// Returns the type of a whole NVIDIA GPU, such as `a100_40gb` for the product `NVIDIA A100-PCIE-40GB`. If the
+/// product's name identifies no model, the type is `nvidia_` and the `device_id` in hexadecimal.
 pub fn nvidia_type(product: &str, device_id: u16) -> String {
     nvidia_words(product, device_id).join("_")
 }

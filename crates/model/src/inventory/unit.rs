@@ -31,7 +31,8 @@ pub enum UnitKind {
 }
 
 impl Unit {
-    /// Returns the compute file that no other unit shares, by which the unit is recognised.
+    /// Returns the compute file that no other unit shares, by which the unit is recognised. It is `None` if the unit's
+    /// files are unknown.
     pub fn own_file(&self) -> Option<DeviceFile> {
         self.files.iter().last()
     }
@@ -61,7 +62,8 @@ impl PartialEq for UnitRef<'_> {
 }
 
 impl<'a> UnitRef<'a> {
-    /// Returns the other compute instances of this unit's MIG GPU instance, which share their memory with it.
+    /// Returns the other compute instances of this unit's MIG GPU instance, which share their memory with it. There are
+    /// none for a unit of another kind.
     pub fn sharing_memory(self) -> impl Iterator<Item = UnitRef<'a>> {
         let instance = self.unit.files.gpu_instance();
         let others = self.gpu.unit_refs().filter(move |other| *other != self);
@@ -73,13 +75,15 @@ impl<'a> UnitRef<'a> {
         (self.gpu.vendor, self.unit.kfd_node, self.gpu.pci, self.unit.own_file())
     }
 
-    /// Returns the type and the UUID as text. A partition has no UUID of its own, so its GPU's is given.
+    /// Returns the text `TYPE, UUID`. A unit without a UUID, such as a partition, shows its GPU's, or else `no UUID`.
     pub fn type_and_uuid(self) -> String {
         let uuid = self.unit.uuid.as_ref().or(self.gpu.uuid.as_ref()).map_or("no UUID", String::as_str);
         format!("{}, {uuid}", self.unit.type_name)
     }
 
-    /// Whether the two units share silicon or a file. One may be from before a repartition and one from after.
+    /// Whether the two units share silicon or a file. One may be from before a repartition and one from after. Two
+    /// units of one GPU always overlap, unless both are parts of the same kind in the same modes. Such parts overlap
+    /// only if they have the same own file, so neighbouring MIG instances do not.
     pub fn overlaps(self, other: UnitRef) -> bool {
         let are_on_one_gpu = self.gpu.pci == other.gpu.pci;
         if are_on_one_gpu && self.unit.kind != UnitKind::Whole && self.is_divided_like(other) {
@@ -89,7 +93,8 @@ impl<'a> UnitRef<'a> {
             || self.unit.all_files().any(|file| other.unit.all_files().any(|theirs| theirs == file))
     }
 
-    /// Whether `other` is this very unit, which no repartition has changed.
+    /// Whether `other` is this very unit, which no repartition has changed: it has the same name, kind and own file,
+    /// and its GPU has the same modes. Types and UUIDs are not compared.
     pub fn is_same_as(self, other: UnitRef) -> bool {
         self == other && self.is_divided_like(other) && self.unit.own_file() == other.unit.own_file()
     }

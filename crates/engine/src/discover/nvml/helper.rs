@@ -62,7 +62,8 @@ pub struct Helper<'a> {
 }
 
 impl Helper<'_> {
-    /// Returns the helper's report on the GPUs in `only`, or on all if that is empty.
+    /// Runs the helper and returns its report on the GPUs in `only`, or on all if that is empty. A failure or a timeout
+    /// gives a report with that error and no device.
     pub(super) fn ask(&self, only: &[PciAddress]) -> Report {
         match &self.command {
             Ok(command) => self.run(command, only).unwrap_or_else(Report::failure),
@@ -70,7 +71,8 @@ impl Helper<'_> {
         }
     }
 
-    /// Runs `command` as the helper, and parses its answer.
+    /// Runs `command` as the helper, and parses its answer. It waits for NVML's timeout, or less if the engine's
+    /// deadline is nearer, but at least one second.
     fn run(&self, command: &Path, only: &[PciAddress]) -> Result<Report, HelperError> {
         let time_left = self.engine.time_for(self.config.timeout() + TIME_AFTER_NVML);
         let seconds = time_left.saturating_sub(TIME_AFTER_NVML).as_secs().max(1);
@@ -89,7 +91,8 @@ impl Helper<'_> {
         }
     }
 
-    /// Starts the helper and returns the first line that it prints. The error is `WouldBlock` after `seconds`.
+    /// Starts the helper and returns the first line that it prints, which is empty if it ends without one. The error is
+    /// `WouldBlock` after `seconds` of silence. The helper is neither killed nor waited for.
     fn read_answer(&self, command: &Path, seconds: u64, only: &[PciAddress]) -> io::Result<String> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(Duration::from_secs(seconds)))?;

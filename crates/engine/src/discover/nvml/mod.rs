@@ -84,7 +84,8 @@ pub enum NvmlSource<'a> {
 }
 
 impl NvmlSource<'_> {
-    /// Returns the report on all GPUs, or on those in `only`. A failure becomes an error in the report.
+    /// Returns the report on the GPUs in `only`, or on all if that is `None` or empty. A saved report is returned whole
+    /// in any case. A failure becomes an error in the report.
     pub fn report(&self, tree: &Tree, only: Option<&[PciAddress]>) -> Report {
         match self {
             Self::Helper(helper) => helper.ask(only.unwrap_or_default()),

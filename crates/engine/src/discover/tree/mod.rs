@@ -60,11 +60,11 @@ impl Tree {
         }
     }
 
-    /// Calls `read` on a path under the watchdog, or replays its recorded result. Returns `None` if the path
-    /// does not exist.
+    /// Calls `read` on a path, or replays its recorded result. Returns `None` if the path does not exist. Only inside
+    /// [`watchdog::run`] is a read that hangs given up.
     ///
-    /// Every read goes through here, so that it can be recorded and a hang is noted. `section` selects the
-    /// part of the transcript that holds this kind of read.
+    /// Every read goes through here, so that it can be recorded and a hang is noted. `section` selects the part of the
+    /// transcript that holds this kind of read.
     fn fetch<T: Clone>(
         &self,
         relative: &str,
@@ -117,7 +117,8 @@ impl Tree {
         self.fetch(relative, |transcript| &mut transcript.files, read).ok()?
     }
 
-    /// Looks up a device's name in the PCI id database.
+    /// Looks up a device's name in the PCI id database. It is `None` if there is no database or no entry. This
+    /// machine's database serves a folder that has none of its own.
     pub fn pci_name(&self, vendor: u16, device: u16) -> Option<String> {
         let read = |_: &Path| pci_ids::device_name(&self.root, vendor, device);
         self.fetch(&format!("pci.ids/{vendor:04x}:{device:04x}"), |transcript| &mut transcript.files, read)
