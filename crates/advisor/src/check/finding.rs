@@ -90,7 +90,8 @@ impl Kind {
         Finding { kind: self, place: place.to_string(), problem: problem.to_string(), fix: vec![fix] }
     }
 
-    /// Makes a finding of this kind whose place is the file, or the line, that `fix` edits.
+    /// Makes a finding of this kind whose place is the file, or the line, that `fix` edits. If `fix` edits no file, the
+    /// place is `this host`.
     pub fn in_file(self, problem: impl Display, fix: Step) -> Finding {
         let place = match &fix {
             Step::Replace { file, line, .. } => format!("{file}:{line}"),

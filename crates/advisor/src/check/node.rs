@@ -53,8 +53,9 @@ pub fn config_error(error: &ConfigError) -> Finding {
     }
 }
 
-/// Runs all checks of the node: the GPUs' health, the device files, the snapshot, what slurmd registered, the
-/// ledger and the fences. The last two are skipped on a node without GPUs, and only root can test fences.
+/// Checks the GPUs' health and warnings, the device files, the snapshot, what slurmd registered (except in audit mode),
+/// the ledger and the fences. The last two are skipped on a node without GPUs. As root it probes running jobs' cgroups
+/// and builds a trial fence; any other user gets a finding that the fences are unchecked.
 pub fn findings(host: &Host) -> Vec<Finding> {
     let (inventory, engine) = (&host.inventory, &host.machine.engine);
     let mut findings = check_gpu_health(inventory, engine);
@@ -89,15 +90,16 @@ pub fn findings(host: &Host) -> Vec<Finding> {
     findings
 }
 
-/// Reports it if the library would refuse to run the installed command as root. Only root's check can find that.
+/// Reports it if the library would refuse to run the installed command as root, because another user could change it or
+/// its path. Reports nothing if the command does not exist, or if this process is not root.
 pub fn check_command(host: &Host) -> Option<Finding> {
     let command = host.prefix.join("bin/gpufence");
     let problem = kernel::trust::trusted_path(&command).err().filter(|_| command.exists())?;
     Some(COMMAND.at(command.display(), problem, manual("Change that owner or mode, and check again.")))
 }
 
-/// Reports the problems that the health check mentions but takes nothing out of service for: a mistake in the
-/// configuration file, and a GPU fault that counts only if the next check sees it too.
+/// Reports, with the severity `Unchecked`, the problems that the health check takes nothing out of service for: a
+/// mistake in the configuration file, and a fault of an offered GPU that counts only if the next check sees it too.
 pub fn unconfirmed_problems(host: &Host) -> Vec<Finding> {
     let as_unchecked = |kind| Kind { severity: Severity::Unchecked, ..kind };
     let mut findings = Vec::new();
@@ -126,8 +128,8 @@ fn check_gpu_health(inventory: &Inventory, engine: &Engine) -> Vec<Finding> {
     node_faults.chain(gpu_faults).collect()
 }
 
-/// Lists the steps for GPUs that share a fault: wait for their jobs, then repair the GPUs or withhold them.
-/// Taken in this order, the steps kill no running job.
+/// Lists the steps for `gpus`, which share a fault and must not be empty: wait for their jobs if they have any, then
+/// repair the GPUs or withhold them. Taken in this order, the steps kill no running job.
 fn repair_or_withhold_steps(gpus: &[&Gpu], engine: &Engine) -> Vec<Step> {
     let uses_these_gpus = |entry: &Entry| {
         entry.may_use_any_unit() || entry.gpus.iter().any(|held| gpus.iter().any(|gpu| gpu.pci == held.pci))
@@ -155,7 +157,8 @@ fn repair_or_withhold_steps(gpus: &[&Gpu], engine: &Engine) -> Vec<Step> {
     wait.into_iter().chain([manual(repair), manual(withhold)]).collect()
 }
 
-/// Reports the device files of offered units that are missing from `/dev` or have the wrong device number.
+/// Reports, in one finding, the device files of offered units that are missing from `/dev` or have the wrong device
+/// number. The fix creates each of them again.
 fn check_device_files(inventory: &Inventory) -> Option<Finding> {
     let needed: BTreeSet<_> = inventory.offered().iter().flat_map(|held| held.unit.files.iter()).collect();
     let (present, missing): (Vec<DeviceFile>, Vec<_>) =
@@ -172,10 +175,9 @@ fn check_device_files(inventory: &Inventory) -> Option<Finding> {
     })
 }
 
-/// Makes the step that creates `file` again with `mknod`.
-///
-/// The owner and mode are copied from one of the `present` files with the same major number, if there is one,
-/// because the site may restrict its GPUs to one group.
+/// Makes the step that removes `file` and creates it again with `mknod`. The owner and mode are copied from one of the
+/// `present` files with the same major number, because the site may restrict its GPUs to one group. If there is no such
+/// file, the mode is 666.
 fn recreate_device_file_step(file: DeviceFile, present: &[DeviceFile]) -> Step {
     let (path, number) = (file.path(), file.number());
     let folder = path.rsplit_once('/').unwrap_or_default().0;
@@ -200,8 +202,8 @@ fn check_snapshot(engine: &Engine) -> Option<Finding> {
     Some(STALE.at(engine.snapshot_path().display(), problem, run("gpufence run true")))
 }
 
-/// Tests the fence of one running job, and reports it if the fence is broken or cannot be tested. A failure
-/// counts only if a second test fails too, and the job is neither starting nor ended.
+/// Tests the fence of one running job, and reports it if the fence is broken or cannot be tested. After a failure it
+/// sleeps briefly and tests again. It reports nothing if that test passes, or if the job is starting or has ended.
 fn check_job_fence(entry: &Entry, inventory: &Inventory, engine: &Engine) -> Option<Finding> {
     let as_granted = entry.as_granted(inventory);
     let test_fence = || verify_job_fence(entry, &Grant::of_all(&as_granted), engine);
@@ -222,8 +224,9 @@ fn check_job_fence(entry: &Entry, inventory: &Inventory, engine: &Engine) -> Opt
     Some(BROKEN_FENCE.at(job, format!("for {job}, {breaches}"), run(format!("{stop_command} {id}"))))
 }
 
-/// Verifies that the job's processes are inside its fence, and that no device file outside `grant` can be
-/// opened from the job's cgroups.
+/// Verifies that no leading process of the job has left its fence, and that no GPU file outside `grant` opens for a
+/// probe that enters the job's cgroups. Empty cgroups are skipped, and granted files need not open. A breach gives
+/// `DoesNotHold`, and any other error means that the test could not be made.
 fn verify_job_fence(entry: &Entry, grant: &Grant, engine: &Engine) -> Result<(), FenceError> {
     let hierarchy = Hierarchy::find()?;
     if let Some((leader, _)) = engine.lifted_leaders(entry).first() {
@@ -258,8 +261,8 @@ fn verify_job_fence(entry: &Entry, grant: &Grant, engine: &Engine) -> Result<(),
     )
 }
 
-/// Builds and tests a fence for an imaginary job, and reports it if that fails. A timeout only means that the
-/// fence could not be tested.
+/// Builds and tests a real fence for an imaginary job, and reports it if that fails. A timeout is reported as
+/// unchecked, and any other failure as an error.
 fn check_trial_fence(inventory: &Inventory, engine: &Engine) -> Option<Finding> {
     let home = engine.kernel().cgroup_of(std::process::id()).map(denial::outside);
     let error = home.map_err(Into::into).and_then(|home| engine.try_fence(&home, inventory)).err()?;

@@ -8,8 +8,8 @@ use engine::ledger::Entry;
 use super::finding::{Step, manual};
 use crate::text::words::all_of;
 
-/// Lists the running jobs that hold GPUs and that `is_wanted` accepts, as in `slurm:12 and slurm:14`. Returns
-/// `None` if there are none. The job of a damaged entry may be any, so it is always listed.
+/// Lists the running jobs in the ledger that hold GPUs and that `is_wanted` accepts, as in `slurm:12 and slurm:14`. A
+/// damaged entry may be any job's, so it is always listed, as `the job of PATH`. Returns `None` if the list is empty.
 pub fn names(engine: &Engine, is_wanted: impl Fn(&Entry) -> bool) -> Option<String> {
     let entries = engine.ledger().entries();
     let running = entries
@@ -21,8 +21,8 @@ pub fn names(engine: &Engine, is_wanted: impl Fn(&Entry) -> bool) -> Option<Stri
     (!names.is_empty()).then(|| all_of(names))
 }
 
-/// Makes the step that says to drain `nodes` and wait for their GPU jobs. It must come before a change of
-/// `Gres=`, because Slurm kills a node's GPU jobs when that changes.
+/// Makes the step that says to drain `nodes` and wait for their GPU jobs, and names those that run on this host. It
+/// must come before a change of `Gres=`, because Slurm kills a node's GPU jobs when that changes.
 pub(super) fn drain_slurm_nodes_step(engine: &Engine, nodes: &str) -> Step {
     let running = names(engine, |_| true)
         .map(|jobs| format!(" Here that means waiting for {jobs}."))

@@ -148,8 +148,8 @@ impl TypeTally {
     }
 }
 
-/// Counts the GPUs of one type on one part, and says how many of the free ones are unusable for each cause.
-/// `shortage` says what the part's node has run out of.
+/// Counts the GPUs of one type on one part, and says how many of the free ones are unusable for each cause. Unhealthy
+/// GPUs count as present, and as barred unless a job holds them. `shortage` says what the part's node has run out of.
 fn count_gpus(part: &Part, gpus: &Gpus, shortage: Option<&str>) -> (Counts, Vec<(Cause, u64)>) {
     let stock = part.stock_of(&gpus.resource);
     let present = stock.total.saturating_add(gpus.unhealthy);
@@ -169,8 +169,8 @@ fn count_gpus(part: &Part, gpus: &Gpus, shortage: Option<&str>) -> (Counts, Vec<
     (Counts { present, free, usable: free - stranded - barred, busy, stranded, barred }, unusable)
 }
 
-/// Returns why jobs cannot use a part's free, healthy GPUs, or `None` if they can. A bar is reported in
-/// preference to the node's `shortage`.
+/// Returns why jobs cannot use a part's free, healthy GPUs, or `None` if they can. If the part has bars, the GPUs are
+/// barred by all of them. Otherwise they are stranded by the node's `shortage`, or else by the part's being occupied.
 fn why_unusable(part: &Part, shortage: Option<&str>) -> Option<Cause> {
     if part.bars.is_empty() {
         let text = shortage.or(part.is_occupied.then_some("a job has the vnode to itself"))?;
@@ -193,8 +193,9 @@ impl Cause {
     }
 }
 
-/// Returns a message if the node has run out of CPUs, memory or pod slots. Only the parts that accept new
-/// jobs count as having any free.
+/// Returns a message if the node has less than one CPU, 256 MiB of memory or one pod slot free, naming the first that
+/// applies. Barred and occupied parts have nothing free. Each limit is capped at the node's total, so a resource that
+/// the node does not have never runs out.
 fn exhausted_resource(node: &Node) -> Option<&'static str> {
     let is_exhausted = |resource: &Resource, least: u64| {
         let all = node.parts.iter().map(|part| part.stock_of(resource).total).fold(0, u64::saturating_add);

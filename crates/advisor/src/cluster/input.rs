@@ -57,7 +57,7 @@ impl<'a> Input<'a> {
         &self.buffer[self.start..]
     }
 
-    /// Consumes the next `length` bytes of the buffer.
+    /// Consumes the next `length` bytes of the buffer. `length` must not exceed that of [`Self::rest`].
     pub fn skip(&mut self, length: usize) {
         self.start += length;
     }
@@ -72,10 +72,9 @@ impl<'a> Input<'a> {
         error.at_line(self.line_number())
     }
 
-    /// Drops the consumed bytes and reads more into the buffer. Returns false at the end of the stream.
-    ///
-    /// It at least doubles the unconsumed bytes, so that parsing a long record again after each call takes
-    /// linear time overall.
+    /// Drops the consumed bytes and reads more into the buffer. Returns false at the end of the stream. Fails if the
+    /// unconsumed bytes have reached [`MAX_RECORD_BYTES`], or the stream exceeds [`MAX_BYTES`]. It tries to at least
+    /// double the unconsumed bytes, so that parsing a long record again after each call takes linear time overall.
     fn read_more(&mut self) -> Result<bool> {
         self.lines_dropped = self.line_number() - 1;
         self.buffer.drain(..std::mem::take(&mut self.start));
@@ -98,10 +97,9 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// Parses and consumes one record, reading more of the stream until the record is complete.
-    ///
-    /// `parse` looks at [`Self::rest`]. It returns the value and its length in bytes, or `None` if the record
-    /// continues past the end of the buffer.
+    /// Parses and consumes one record. `parse` looks at [`Self::rest`], and returns the value and its length in bytes,
+    /// or `None` if the record continues past the buffer; it is then called again with more of the stream. Fails if the
+    /// stream ends first, or if the record is too long.
     pub fn read_record<T>(
         &mut self,
         mut parse: impl FnMut(&Self) -> Result<Option<(T, usize)>>,
@@ -116,8 +114,8 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// Calls `visit` with each remaining line, without its trailing white space. An error from `visit` is
-    /// given the line's number.
+    /// Calls `visit` with each remaining line, even an empty one, without its trailing white space and with invalid
+    /// UTF-8 replaced. The first error from `visit` ends the reading, and is returned with the line's number.
     pub fn for_each_line(&mut self, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
         loop {
             let end = match memchr::memchr(b'\n', self.rest()) {

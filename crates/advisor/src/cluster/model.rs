@@ -202,14 +202,16 @@ impl Part {
         self.stock.get(resource).copied().unwrap_or_default()
     }
 
-    /// Sets how much the part has of each given resource, with none of it in use.
+    /// Sets how much the part has of each given resource, and resets that resource's usage to zero. Other resources
+    /// stay as they are.
     pub fn set_totals(&mut self, totals: Amounts) {
         self.stock.extend(
             totals.into_iter().map(|(resource, total)| (resource, Stock { total, ..Stock::default() })),
         );
     }
 
-    /// Records that a job holds `amount` of a resource. Does nothing if the part does not have the resource.
+    /// Adds `amount` to the used stock of a resource, even beyond its total, and to the permanent portion too if
+    /// `lifetime` is `Permanent`. Does nothing if the part's stock has no entry for the resource.
     pub fn add_usage(&mut self, resource: &Resource, amount: u64, lifetime: Lifetime) {
         if let Some(stock) = self.stock.get_mut(resource) {
             stock.used = stock.used.saturating_add(amount);
@@ -233,7 +235,7 @@ impl Bar {
         Self { kind, reason: reason.filter(|text| !text.is_empty()).map(str::to_owned), taint: None }
     }
 
-    /// Describes the bar and its reason for the user, such as `drained (bad fan)`.
+    /// Describes the bar and the first 120 characters of its reason for the user, such as `drained (bad fan)`.
     pub fn describe(&self) -> String {
         let state = match (self.kind, &self.taint) {
             (BarKind::Tainted, Some(Taint { key, value, effect })) => {

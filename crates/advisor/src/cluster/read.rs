@@ -54,8 +54,8 @@ pub struct Reader<'a> {
 }
 
 impl Wanted<'_> {
-    /// Returns the only scheduler that the job can belong to, if that is clear. Job ids start with a digit, so
-    /// any other name is a pod's.
+    /// Returns the only scheduler that the job can belong to, if that is clear: Slurm for `--gres`, and Kubernetes for
+    /// a name that does not start with a digit, as job ids do.
     fn implied_scheduler(self) -> Option<Scheduler> {
         match self {
             Self::Job(name) if !name.starts_with(|c: char| c.is_ascii_digit()) => Some(Scheduler::Kubernetes),
@@ -74,7 +74,9 @@ impl<'a> Reader<'a> {
         Self { wanted, scheduler: None, slurm, pbs, kubernetes: kubernetes::Reports::new(job) }
     }
 
-    /// Reads saved output from files, in any order, and returns the cluster and the wanted job.
+    /// Reads saved output from files, in any order, and returns the cluster and the job, which is `None` only if no job
+    /// is wanted. Fails if any file is unreadable, empty or not understood, if the files are from different schedulers,
+    /// or if they have no node or lack the wanted job.
     pub fn read_files(mut self, paths: &[PathBuf]) -> Result<(Cluster, Option<Job>)> {
         for path in paths {
             self.read_file(path)
@@ -95,10 +97,12 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Runs a scheduler's commands, each within `timeout`, and returns the cluster and the wanted job.
+    /// Runs a scheduler's commands, each within `timeout`, and returns the cluster and the wanted job. Unless a
+    /// scheduler is `chosen` or follows from the wanted job, each installed one is tried in turn.
     ///
-    /// Unless a scheduler is `chosen` or follows from the wanted job, this uses the first one whose commands
-    /// are installed and answer.
+    /// The next client is tried only if the first command fails before any output is recognised. After that, a required
+    /// command's failure is an error and an optional one's is ignored. It is also an error if the wanted job is not
+    /// found.
     pub fn query_scheduler(
         mut self,
         chosen: Option<Scheduler>,
@@ -146,7 +150,9 @@ impl<'a> Reader<'a> {
         outcome.map_err(|cause| Error::InCommand { command: query.words.join(" "), cause: cause.into() })
     }
 
-    /// Recognises the format of one file or command output from its beginning, and parses all of it.
+    /// Recognises the format of one file or command output from its beginning, parses all of it, and keeps the result
+    /// for [`Self::finish`]. Only white space gives `Content::Empty`. An unknown format is an error, and so is output
+    /// from a different scheduler than before.
     fn read(&mut self, reader: impl Read) -> Result<Content> {
         let mut input = Input::new(reader);
         match input.peek()? {
@@ -172,7 +178,8 @@ impl<'a> Reader<'a> {
         Ok(Content::Parsed)
     }
 
-    /// Parses one top-level JSON object, and tells from its members which scheduler wrote it.
+    /// Consumes one top-level JSON object, tells from its members whether PBS or Kubernetes wrote it, and stores what
+    /// it lists. A single pod or node is accepted too. Slurm's JSON is an error, as is any other object.
     fn read_json(&mut self, input: &mut Input) -> Result<()> {
         let mut other_members = serde_json::Map::new();
         let mut has_list = false;
@@ -221,7 +228,9 @@ impl<'a> Reader<'a> {
         if earlier == found { Ok(()) } else { Err(Error::MixedSchedulers { found, earlier }) }
     }
 
-    /// Builds the cluster and the wanted job from all the input that has been parsed.
+    /// Builds the cluster and the wanted job from all the input that has been parsed. The job is `None` only if none is
+    /// wanted. Fails if there is no node, if the wanted job is missing, or if `--gres` is used with a scheduler other
+    /// than Slurm.
     fn finish(mut self) -> Result<(Cluster, Option<Job>)> {
         match (self.scheduler.ok_or(Error::NoInput)?, self.wanted) {
             (Scheduler::Slurm, wanted) => {

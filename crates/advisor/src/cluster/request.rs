@@ -164,7 +164,7 @@ impl Condition {
         Self::new(key, Test::In(values.into_iter().map(str::to_owned).collect()))
     }
 
-    /// Returns the value that the condition requires, if it accepts exactly one.
+    /// Returns the value that the condition requires, if its test is `In` with exactly one value.
     pub fn value(&self) -> Option<&str> {
         match &self.test {
             Test::In(values) if values.len() == 1 => values.first().map(String::as_str),
@@ -172,7 +172,8 @@ impl Condition {
         }
     }
 
-    /// Whether the part's labels meet this condition.
+    /// Whether the part's labels meet this condition. If the label has several values, one match is enough, except that
+    /// `NotIn` must hold for all. A part without the label meets only `NotIn` and `Absent`.
     pub fn holds_on(&self, part: &Part) -> bool {
         let mut values = part.label_values(&self.key);
         match &self.test {
@@ -203,7 +204,9 @@ impl fmt::Display for Condition {
 }
 
 impl Toleration {
-    /// Whether this toleration matches the taint. An empty key or effect matches any, as in Kubernetes.
+    /// Whether this toleration matches the taint's key, value and effect. An empty key or effect matches any. The
+    /// operator `Exists` matches any value, `Equal` or none needs the same value, and any other operator matches
+    /// nothing.
     pub fn covers(&self, taint: &Taint) -> bool {
         let has_value = match self.operator.as_str() {
             "" | "Equal" => self.value == taint.value,

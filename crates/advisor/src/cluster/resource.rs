@@ -25,7 +25,7 @@ pub enum Resource {
 /// An amount for each of several resources.
 pub type Amounts = BTreeMap<Resource, u64>;
 
-/// Adds `amount` to the entry for `resource`, creating the entry if necessary.
+/// Adds `amount` to the entry for `resource`, creating the entry if necessary. The sum stops at `u64::MAX`.
 pub fn add(amounts: &mut Amounts, resource: Resource, amount: u64) {
     let sum = amounts.entry(resource).or_default();
     *sum = sum.saturating_add(amount);
@@ -42,7 +42,9 @@ impl Resource {
         if let Self::Gpu(name) | Self::Other(name) = self { Some(name) } else { None }
     }
 
-    /// Describes an amount of this resource for the user, such as `2 CPUs` or `6 GiB of memory`.
+    /// Describes an amount of this resource for the user, such as `2 CPUs` or `6 GiB of memory`. `amount` is in
+    /// thousandths for CPUs, and in bytes for memory and for any resource whose name suggests a size, such as
+    /// `ephemeral-storage`.
     pub fn describe(&self, amount: u64) -> String {
         let is_size =
             |name: &str| ["mem", "storage", "hugepages", "scratch"].iter().any(|word| name.contains(word));
@@ -70,8 +72,8 @@ impl Resource {
     }
 }
 
-/// Removes the items about GPUs of any type if another item is about a specific type, so that a message does
-/// not mention the same GPUs twice. `resource` tells which resource an item is about.
+/// Removes the items about untyped GPUs (`AnyGpu`) if any item is about a GPU type (`Gpu`), so that a message does not
+/// mention the same GPUs twice. All other items stay, in order. `resource` tells which resource an item is about.
 pub fn prefer_gpu_types<T>(mut items: Vec<T>, resource: impl Fn(&T) -> Option<&Resource>) -> Vec<T> {
     if items.iter().any(|item| matches!(resource(item), Some(Resource::Gpu(_)))) {
         items.retain(|item| resource(item) != Some(&Resource::AnyGpu));
@@ -79,8 +81,8 @@ pub fn prefer_gpu_types<T>(mut items: Vec<T>, resource: impl Fn(&T) -> Option<&R
     items
 }
 
-/// Describes a request's amounts, such as `1 GPU and 4 CPUs`. Leaves out zeros, and the slot that every pod
-/// needs.
+/// Describes a request's amounts, such as `1 GPU and 4 CPUs`. Leaves out zeros, the slot that every pod needs, and the
+/// untyped count of GPUs if a GPU type is mentioned. The text is empty if nothing remains.
 pub fn describe_all(amounts: &Amounts) -> String {
     let wanted = amounts
         .iter()
@@ -89,17 +91,17 @@ pub fn describe_all(amounts: &Amounts) -> String {
     crate::text::words::all_of(wanted.into_iter().map(|(resource, &amount)| resource.describe(amount)))
 }
 
-/// Describes a number of bytes in the largest binary unit that suits it, such as `1.5 GiB`.
+/// Describes a number of bytes in the largest binary unit, up to TiB, that it fills, such as `1.5 GiB`. The number is
+/// rounded to at most two decimals.
 fn describe_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
     let value = bytes as f64 / (1u64 << (10 * power)) as f64;
     format!("{} {}", (value * 100.0).round() / 100.0, ["B", "KiB", "MiB", "GiB", "TiB"][power as usize])
 }
 
-/// Parses a decimal number such as `1.5`, multiplies it by `factor / divisor` and rounds up.
-///
-/// A result too large for `u64` becomes `u64::MAX`. Returns `None` if the text is not a number, or if the
-/// exact calculation overflows.
+/// Parses a decimal number such as `1.5`, multiplies it by `factor / divisor` and rounds up. `divisor` must not be
+/// zero. A result too large for `u64` becomes `u64::MAX`. Returns `None` if the text is not digits with an optional
+/// point, so also for a sign or exponent, or if the calculation overflows `u128`.
 pub fn parse_scaled(number: &str, factor: u128, divisor: u128) -> Option<u64> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let mut digits = whole.bytes().chain(fraction.bytes()).peekable();
@@ -111,7 +113,7 @@ pub fn parse_scaled(number: &str, factor: u128, divisor: u128) -> Option<u64> {
     Some(value.checked_mul(factor)?.div_ceil(divisor).try_into().unwrap_or(u64::MAX))
 }
 
-/// Splits a text such as `1.5Gi` into its number and its unit.
+/// Splits a text such as `1.5Gi` into its leading digits and points, and the rest. Either may be empty.
 pub fn split_unit(text: &str) -> (&str, &str) {
     text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()))
 }

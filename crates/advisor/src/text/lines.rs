@@ -26,10 +26,9 @@ impl fmt::Display for Place {
     }
 }
 
-/// Reads a whole configuration file as text.
-///
-/// Bytes that are not UTF-8 are replaced and not refused, because a comment may hold any bytes. A file with
-/// NUL bytes, or with only carriage returns for line endings, is an error.
+/// Reads a whole configuration file as text. Bytes that are not UTF-8 are replaced, because a comment may hold any. It
+/// is an error if the file is missing, unreadable or larger than [`MAX_BYTES`], has NUL bytes, or has only carriage
+/// returns for line endings.
 pub fn text(path: &Path) -> Result<String, ReadError> {
     let failure = |cause| ReadError { path: path.to_owned(), cause };
     let bytes = files::read_bytes(path, MAX_BYTES).map_err(failure)?;
@@ -42,15 +41,15 @@ pub fn text(path: &Path) -> Result<String, ReadError> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// Reads a configuration file and splits it into lines as [`logical`] does.
+/// Reads a configuration file and splits it into lines as [`logical`] does. Fails where [`text`] does, which includes a
+/// missing file.
 pub fn read(path: &Path) -> Result<Vec<(Place, String)>, ReadError> {
     Ok(logical(path, &text(path)?))
 }
 
-/// Splits `text`, the contents of the file `path`, into logical lines, each with its place.
-///
-/// Comments and blank lines are dropped, and a line that ends in a backslash is joined to the next one. `\#`
-/// stands for a `#` that does not start a comment.
+/// Splits `text`, the contents of the file `path`, into trimmed lines, each with its place. Comments and blank lines
+/// are dropped, and a line that ends in a backslash is joined to the next one. A `#` starts a comment anywhere, even
+/// inside quotes, and `\#` stands for a plain `#`.
 pub fn logical(path: &Path, text: &str) -> Vec<(Place, String)> {
     let file = Arc::from(path);
     let mut lines: Vec<(Place, String)> = Vec::new();
@@ -74,8 +73,8 @@ pub fn logical(path: &Path, text: &str) -> Vec<(Place, String)> {
     trimmed.filter(|(_, line)| !line.is_empty()).collect()
 }
 
-/// Finds the last `NAME=value` line for `name`, as in pbs.conf and lsf.conf. Returns its place, and its value
-/// without quotes.
+/// Finds the last `NAME=value` line for `name`, as in pbs.conf and lsf.conf; case matters. Returns its place, and its
+/// value without the white space and quotes at either end.
 pub fn setting<'a>(lines: &'a [(Place, String)], name: &str) -> Option<(&'a Place, &'a str)> {
     lines.iter().rev().find_map(|(place, line)| {
         let (key, value) = line.split_once('=')?;

@@ -3,8 +3,8 @@
 /// How many names [`some_of`] prints before it only counts the rest.
 const MAX_NAMED: usize = 3;
 
-/// Lists the first few names and counts the rest, as in `a, b, c and 97 more`. A single remaining name is
-/// printed instead of `1 more`.
+/// Lists the first three names and counts the rest, as in `a, b, c and 97 more`. A fourth and last name is printed
+/// instead of `1 more`, and no names give an empty string.
 pub fn some_of<T: AsRef<str>>(names: &[T]) -> String {
     let mut named: Vec<_> = names.iter().take(MAX_NAMED).map(|name| name.as_ref().to_owned()).collect();
     match names.len().saturating_sub(MAX_NAMED) {
@@ -15,14 +15,14 @@ pub fn some_of<T: AsRef<str>>(names: &[T]) -> String {
     all_of(named)
 }
 
-/// Joins all the words into an English list, such as `a, b and c`.
+/// Joins all the words into an English list, such as `a, b and c`. No words give an empty string.
 pub fn all_of(words: impl IntoIterator<Item = String>) -> String {
     let mut words: Vec<_> = words.into_iter().collect();
     let last = words.pop().unwrap_or_default();
     if words.is_empty() { last } else { format!("{} and {last}", words.join(", ")) }
 }
 
-/// Writes a count with its noun in the singular or plural, such as `1 node` or `2 nodes`.
+/// Writes a count with the singular `noun`, adding `s` unless the count is 1, as in `1 node` or `2 nodes`.
 pub fn counted(count: impl ToString, noun: &str) -> String {
     let count = count.to_string();
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
@@ -39,9 +39,9 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
-/// Suggests which of the `known` names a misspelt name was meant to be. Returns `None` if none is close.
-///
-/// Closeness is the edit distance, ignoring case, with a bonus if one name contains the other.
+/// Suggests which of the `known` names a misspelt name was meant to be. Returns `None` if none is close. Closeness is
+/// by edit distance, ignoring case, with a bonus if one name contains the other. A name of more than 256 bytes matches
+/// nothing.
 pub fn respelling<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
     let similarity = |name: &str| {

@@ -29,14 +29,16 @@ struct ReadTotals {
     bytes: u64,
 }
 
-/// Reads a configuration file, with each `#INCLUDE "FILE"` replaced by the included file's lines.
+/// Reads a configuration file without its comments, with each `#INCLUDE "FILE"` replaced by the included file's lines.
+/// Fails if any of the files is missing or unreadable, or if together they are too many or too large.
 pub fn read(path: &Path) -> Result<Lines, ReadError> {
     let mut lines = Lines::new();
     read_into(path, &mut lines, &mut ReadTotals::default())?;
     Ok(lines)
 }
 
-/// Adds the lines of the file at `path` to `all`, following its `#INCLUDE` lines.
+/// Adds the lines of the file at `path` to `all`, following its `#INCLUDE` lines, whose relative names start from this
+/// file's folder. Each file is added to `totals`. Fails if those exceed the limits, or a file is missing or unreadable.
 fn read_into(path: &Path, all: &mut Lines, totals: &mut ReadTotals) -> Result<(), ReadError> {
     let text = lines::text(path)?;
     totals.files += 1;
@@ -93,7 +95,7 @@ pub fn cells(line: &str) -> Vec<&str> {
 }
 
 impl<'a> Section<'a> {
-    /// Returns the table's column headings, in upper case.
+    /// Returns the table's column headings, in upper case. An empty section has none.
     pub fn headings(&self) -> Vec<String> {
         self.body
             .first()
@@ -101,7 +103,8 @@ impl<'a> Section<'a> {
             .unwrap_or_default()
     }
 
-    /// Finds the row whose `RESOURCENAME` is `name`, and returns its place and its cells.
+    /// Finds the first row whose `RESOURCENAME` is exactly `name`, and returns its place and its cells. A table without
+    /// that column has no such row.
     pub fn row(&self, name: &str) -> Option<(&'a Place, Vec<&'a str>)> {
         let column = self.headings().iter().position(|heading| heading == "RESOURCENAME")?;
         self.body

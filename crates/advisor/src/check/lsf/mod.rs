@@ -53,7 +53,9 @@ fn unreadable(error: ReadError) -> Finding {
     UNREADABLE.at(error.path.display(), error.cause, manual("Run this as root, in LSF's environment."))
 }
 
-/// Runs all LSF checks. A host without GPUs has only its configuration's resources and queues checked.
+/// Runs all LSF checks. If lsf.conf cannot be read, that is the only finding. The queues are skipped, without a
+/// finding, if `LSB_CONFDIR` is not set. The links, our service, LSF's daemons and its own GPU support are checked only
+/// on a host with GPUs.
 pub fn findings(host: &Host) -> Vec<Finding> {
     let path = lsf_conf_path();
     let settings = match lines::read(&path) {
@@ -89,8 +91,9 @@ pub fn findings(host: &Host) -> Vec<Finding> {
     findings
 }
 
-/// Checks that lsf.shared declares a resource for each GPU type of this host, and that the cluster's file
-/// counts it for each host. `folder` holds both files.
+/// Checks that lsf.shared declares a resource for each GPU type that this host offers, and that the cluster's file
+/// gives this host its own count of it. That file is the first `lsf.cluster.NAME` that exists for a cluster in
+/// lsf.shared. Fails if either file is missing from `folder` or unreadable, even on a host without GPUs.
 fn check_resources(host: &Host, folder: &Path) -> Result<Vec<Finding>, ReadError> {
     let shared_file = folder.join("lsf.shared");
     let shared = conf::read(&shared_file)?;
@@ -138,11 +141,9 @@ fn check_native_gpus(settings: &Lines) -> Vec<Finding> {
     enforcement_finding.into_iter().chain(autoconfig_finding).map(|finding| finding.then(caution())).collect()
 }
 
-/// Checks that every queue in lsb.queues has our `PRE_EXEC` and `JOB_STARTER`. A fix keeps the site's own
-/// value beside ours.
-///
-/// `folder` is `LSB_CONFDIR`. IBM's LSF keeps the file in `CLUSTER/configdir` below it, and volclava in the
-/// folder itself.
+/// Checks that every queue in lsb.queues has our `PRE_EXEC` and `JOB_STARTER`; a fix keeps the site's own value too.
+/// `folder` is `LSB_CONFDIR`. The first `CLUSTER/configdir/lsb.queues` below it is read, as in IBM's LSF, or else the
+/// file in the folder itself, as in volclava. Fails if there is no such file or it cannot be read.
 fn check_queues(host: &Host, folder: &Path) -> Result<Vec<Finding>, ReadError> {
     let cluster_files = Tree::at(folder)
         .names("")?
@@ -233,8 +234,9 @@ fn check_service() -> Option<Finding> {
     ))
 }
 
-/// Reports the first LSF daemon that runs outside the denial, the cgroup in which no GPU can be opened.
-/// Whatever such a daemon starts could open every GPU. Only root can check this.
+/// Reports the first LSF daemon that is not seen to be in the denial, the cgroup in which no GPU opens; what it starts
+/// could open every GPU. A user other than root gets a finding that this is unchecked. Nothing is reported if the
+/// cgroup hierarchy, or that daemon's program, cannot be found.
 fn check_daemons_denied() -> Option<Finding> {
     if !kernel::users::is_root() {
         return Some(UNREADABLE.at(

@@ -24,8 +24,9 @@ struct Column<'a> {
     accepts: &'a dyn Fn(&str) -> bool,
 }
 
-/// Checks the row of the resource `name` in the `Resource` table of lsf.shared, whose path and lines are
-/// given.
+/// Checks that the `Resource` table of lsf.shared declares the resource `name` as numeric, updated at an interval,
+/// decreasing, consumable and not released on suspension. Reports only the first mistake. `lines` are the contents of
+/// `path`.
 pub fn check_declaration(path: &Path, lines: &Lines, name: &str) -> Option<Finding> {
     let is_no = |value: &str| value.eq_ignore_ascii_case("N");
     let is_positive = |value: &str| value.parse::<u32>().is_ok_and(|seconds| seconds > 0);
@@ -59,8 +60,9 @@ pub fn check_location(path: &Path, lines: &Lines, name: &str) -> Option<Finding>
     check_row(path, lines, "ResourceMap", name, &[column])
 }
 
-/// Checks that the table called `table` has a row for the resource `name`, with an acceptable value in each
-/// of `columns`. Reports the first of these mistakes: a missing column, a missing row, a wrong value.
+/// Checks that the table called `table` has a row for the resource `name`, with an acceptable value in each of
+/// `columns`. Reports the first of these mistakes: a needed column is missing, the row or the whole table is missing,
+/// or a cell is wrong or missing. The fix for one wrong cell corrects the whole row.
 fn check_row(path: &Path, lines: &Lines, table: &str, name: &str, columns: &[Column]) -> Option<Finding> {
     let sections = conf::sections(lines, table);
     let found = sections.iter().find_map(|section| Some((section, section.row(name)?)));
@@ -109,7 +111,8 @@ fn recommended_row(headings: &[String], name: &str, columns: &[Column]) -> Strin
     headings.iter().map(|heading| recommended_cell(heading, name, columns)).collect::<Vec<_>>().join("  ")
 }
 
-/// Returns the lines of a whole new table whose only row is for the resource `name`.
+/// Returns the lines of a whole new table whose only row is for the resource `name`. It has all of `columns` except
+/// `CONSUMABLE`.
 fn new_table(table: &str, name: &str, columns: &[Column]) -> [String; 4] {
     // volclava discards a table that has a CONSUMABLE column.
     let headings = columns.iter().map(|column| column.heading).filter(|&heading| heading != "CONSUMABLE");
@@ -122,10 +125,9 @@ fn new_table(table: &str, name: &str, columns: &[Column]) -> [String; 4] {
     ]
 }
 
-/// Reports the first needed column that the table lacks, with a fix that adds it to every row.
-///
-/// LSF's defaults for a missing column do not suit us. Without `RELEASE`, for example, a suspended job gives
-/// its units back.
+/// Reports the first of `columns` that the table lacks, other than `CONSUMABLE` and `DESCRIPTION`, which may be absent.
+/// The fix adds the heading, and an empty value to every row. LSF's defaults for a missing column do not suit us:
+/// without `RELEASE`, for example, a suspended job gives its units back.
 fn check_columns_exist(section: &Section, columns: &[Column]) -> Option<Finding> {
     let (headings, (first, _)) = (section.headings(), section.body.first()?);
     let is_needed = |heading: &&str| !["CONSUMABLE", "DESCRIPTION"].contains(heading);

@@ -25,7 +25,8 @@ const TRACKED_KEY: &str = "AccountingStorageTRES";
 /// The keys of slurm.conf whose values give weights to TRES, as in `CPU=1,GRES/gpu:a100=2`.
 const WEIGHT_KEYS: [&str; 2] = ["TRESBillingWeights", "PriorityWeightTRES"];
 
-/// Checks the weights and the tracked TRES against the GPU types of this node and of all nodes in slurm.conf.
+/// Checks the weights and the tracked TRES against the GPU types of this node and of all nodes in slurm.conf. A weight
+/// for an unknown type is an error, but only advice if `MaxNodeCount` allows dynamic nodes, which may bring the type.
 pub fn findings(site: &Site) -> Vec<Finding> {
     let node_lines = site.existing.slurm_conf.iter().filter(|line| line.starts_with("NodeName"));
     let configured: Vec<_> =
@@ -54,8 +55,9 @@ fn gpu_type(entry: &str) -> Option<&str> {
     tres.eq_ignore_ascii_case("gres/gpu").then_some(type_name)
 }
 
-/// Reports the GPU types that `AccountingStorageTRES` lacks, at a site that uses slurmdbd. It is an error if
-/// a weight names one of them, because slurmctld then does not start.
+/// Reports it if `AccountingStorageTRES` lacks `gres/gpu` or one of the GPU `types`, but only at a site that uses
+/// slurmdbd. The finding is advice, or an error if a weight names a missing entry, because slurmctld then does not
+/// start.
 fn check_tracked_types(site: &Site, types: &BTreeSet<&str>) -> Option<Finding> {
     let list = site.existing.setting(TRACKED_KEY).unwrap_or_default();
     let tracked: BTreeSet<_> = list.split(',').map(|entry| entry.trim().to_ascii_lowercase()).collect();

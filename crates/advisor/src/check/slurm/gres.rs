@@ -24,7 +24,8 @@ const MIXED: Kind = error("slurm-gres-conf-mixed", "slurmd does not start");
 const STALE: Kind =
     advice("slurm-gres-conf-stale", "gpufence ignores the line, but stock Slurm and audit mode obey it");
 
-/// Checks the `Gres=` and the gres.conf lines of the node called `name`.
+/// Compares the `Gres=` and the gres.conf lines of the node called `name` with this host's GPUs, counting unhealthy
+/// ones as healthy. `Gres=` gives at most one finding, and is reported as unchecked if a fault hides some units.
 pub fn findings(site: &Site, name: &str) -> Vec<Finding> {
     // Count unhealthy GPUs too. They are reported separately, and must not lower the `Gres=` that we
     // recommend.
@@ -53,8 +54,8 @@ pub fn findings(site: &Site, name: &str) -> Vec<Finding> {
     node_finding.into_iter().chain(check_gres_conf(site, name, &inventory)).collect()
 }
 
-/// Compares the `configured` GRES with the hardware. If they differ, returns the kind of finding and its
-/// message.
+/// Compares the GPUs in the `configured` GRES with those that `inventory` offers. If they differ, or are configured
+/// without types, returns the kind of finding and its message. Having no GPUs on either side is no mismatch.
 fn describe_mismatch(configured: &[Gres], inventory: &Inventory) -> Option<(Kind, String)> {
     let found = gres::value(inventory);
     let (kind, has) = match gres::compare(configured, inventory) {
@@ -73,9 +74,9 @@ fn describe_mismatch(configured: &[Gres], inventory: &Inventory) -> Option<(Kind
     ))
 }
 
-/// Checks the `Gres=` of a node that slurm.conf lists on `line`.
-///
-/// The fix renames gpufence's types if that alone makes them match. Otherwise it rewrites the line.
+/// Reports a `Gres=` whose GPUs do not match the hardware, for a node that slurm.conf lists on `line`. The fix changes
+/// gpufence's configuration if renaming types or withholding GPUs makes them match. Otherwise it rewrites the line,
+/// after a drain if the line has GPUs, and may move a node that withholds a GPU to a line of its own.
 fn check_static_node(site: &Site, name: &str, line: &Line, inventory: &Inventory) -> Option<Finding> {
     let (kind, problem) = describe_mismatch(&site.existing.gres(), inventory)?;
     if let Some(rename) = (kind.id == DIFFERS.id).then(|| keep_site_types_step(site)).flatten() {
@@ -110,9 +111,8 @@ fn check_static_node(site: &Site, name: &str, line: &Line, inventory: &Inventory
     Some(Finding { kind, place: line.place.to_string(), problem, fix })
 }
 
-/// Reports a `shard` or `mps` entry in `Gres=` whose type none of the node's GPUs has.
-///
-/// If the node has only one GPU type, the fix gives the entry that type. Otherwise it removes the entry.
+/// Reports the first `shard` or `mps` entry in `Gres=` with a type that the node does not offer. The fix corrects all
+/// such entries: it gives them the node's GPU type if there is exactly one, and otherwise removes them.
 fn check_shared_gres(site: &Site, line: &Line, inventory: &Inventory) -> Option<Finding> {
     let types = inventory.counts();
     let has_unknown_type = |gres: &Gres| {
@@ -129,10 +129,9 @@ fn check_shared_gres(site: &Site, line: &Line, inventory: &Inventory) -> Option<
     Some(DIFFERS.in_file(format!("Gres= has {unknown}, and no GPU has that type"), fix))
 }
 
-/// Makes the step that changes gpufence's configuration so that the node matches the site's `Gres=`. Returns
-/// `None` if no such change exists.
-///
-/// That is better than changing `Gres=`, because limits and billing weights name the site's types.
+/// Discovers the node again, and makes the step that renames types or withholds GPUs in gpufence's configuration so
+/// that the node matches the site's `Gres=`. Returns `None` if no such change is needed or none would help. That is
+/// better than changing `Gres=`, because limits and billing weights name the site's types.
 fn keep_site_types_step(site: &Site) -> Option<Step> {
     let machine = &site.host.machine;
     let unrenamed = machine.without_renames().node().discover();
@@ -151,10 +150,9 @@ fn keep_site_types_step(site: &Site) -> Option<Step> {
     }
 }
 
-/// Checks the `Gres=` of a node that slurm.conf does not list.
-///
-/// A dynamic node gets that value from `slurmd -Z --conf`, and our plugin saves it when slurmd starts.
-/// Without a saved value, a node that offers GPUs is reported as unchecked.
+/// Checks the `Gres=` of a node that slurm.conf does not list. A dynamic node gets that value from `slurmd -Z --conf`,
+/// and our plugin saves it when slurmd starts. If none is saved, or slurm.conf lacks `MaxNodeCount`, a node that offers
+/// GPUs is reported as unchecked, and any other node is not reported.
 fn check_dynamic_node(site: &Site, name: &str, inventory: &Inventory) -> Option<Finding> {
     let line = format!("NodeName={name} Gres={}", gres::value(inventory));
     let is_dynamic = site.existing.setting("MaxNodeCount").is_some();
@@ -182,8 +180,8 @@ fn check_dynamic_node(site: &Site, name: &str, inventory: &Inventory) -> Option<
     )
 }
 
-/// Checks each of the node's `gpu`, `shard` and `mps` lines in gres.conf. The fix for a wrong line is to
-/// remove it, since gpufence needs none.
+/// Checks each of the node's `gpu`, `shard` and `mps` lines in gres.conf, with at most one finding for each. The fix
+/// takes the node off a wrong line, since gpufence needs none, and deletes the line if it names no other node.
 fn check_gres_conf(site: &Site, name: &str, inventory: &Inventory) -> Vec<Finding> {
     let mut findings = Vec::new();
     for listed in site.existing.gres_lines.iter().filter(|listed| listed.is_for_gpus()) {
@@ -204,8 +202,9 @@ fn check_gres_conf(site: &Site, name: &str, inventory: &Inventory) -> Vec<Findin
     findings
 }
 
-/// Returns the kind and message of the first mistake in one line of gres.conf: a file that does not exist, a
-/// form that differs from the first `gpu` line's, or a type or file that does not match the hardware.
+/// Returns the kind and message of the first mistake in one line of gres.conf. Any line may name a file that this host
+/// lacks. A `gpu` line may also differ from the node's first one in having `Type=` or `File=`, give a unit the wrong
+/// type, or list only files that belong to no unit.
 fn gres_line_mistake(site: &Site, listed: &GresLine, inventory: &Inventory) -> Option<(Kind, String)> {
     let (line, files) = (&listed.line, listed.files.names());
     if let Some(file) = files.iter().find(|file| !Path::new(file).exists()) {
@@ -235,8 +234,8 @@ fn gres_line_mistake(site: &Site, listed: &GresLine, inventory: &Inventory) -> O
     Some((STALE.error_if(site.is_audit), problem))
 }
 
-/// Makes the step that takes the node `name` off a line of gres.conf. The line stays for the other nodes that
-/// it names, since they may need it, and is deleted if there are none.
+/// Makes the step that takes the node `name` off a line of gres.conf. The line stays for the other nodes that it names.
+/// It is deleted if it names none, even if it has no `NodeName=` and so applies to every node.
 fn remove_node_step(line: &Line, name: &str) -> Step {
     let others = other_nodes(line, name);
     if others.is_empty() {
@@ -246,7 +245,8 @@ fn remove_node_step(line: &Line, name: &str) -> Step {
     }
 }
 
-/// Lists the nodes in the line's `NodeName=`, except for `name`.
+/// Lists the nodes in the line's `NodeName=`, except for `name`. A missing or malformed `NodeName=` gives an empty
+/// list.
 fn other_nodes(line: &Line, name: &str) -> Vec<String> {
     let mut nodes = existing::host_list(line, "NodeName").unwrap_or_default().names();
     nodes.retain(|node| node != name);

@@ -54,7 +54,8 @@ pub fn is_configured() -> bool {
     existing::find_slurm_conf().is_some()
 }
 
-/// Runs all Slurm checks. If the configuration cannot be found or read, that is the only finding.
+/// Runs all Slurm checks. If slurm.conf cannot be found, or it or gres.conf cannot be read or parsed, that is the only
+/// finding. For a configless node's copy, each finding in one of its files also says to change the controller's file.
 pub fn findings(host: &Host, options: &Options) -> Vec<Finding> {
     let Some(path) = options.slurm_conf.clone().or_else(existing::find_slurm_conf) else {
         return vec![UNREADABLE.at(
@@ -114,8 +115,8 @@ impl Site<'_> {
         })
     }
 
-    /// Checks the cluster-wide settings of slurm.conf that gpufence needs or recommends, and reports audit
-    /// mode.
+    /// Checks `GresTypes`, `TaskPlugin`, `SelectType` and the health check's settings in slurm.conf, and reports audit
+    /// mode. An unset `SelectType` is accepted, and so is any `HealthCheckProgram`, even if it is not ours.
     fn check_settings(&self) -> Vec<Finding> {
         let setting = |key| self.existing.setting(key);
         let mut findings = Vec::new();
@@ -147,8 +148,8 @@ impl Site<'_> {
         findings
     }
 
-    /// Reports a cgroup.conf that gives steps no device cgroup, because it disables `CgroupPlugin` or does
-    /// not turn on `ConstrainDevices`.
+    /// Reports a cgroup.conf that gives steps no device cgroup, because it disables `CgroupPlugin` or does not turn on
+    /// `ConstrainDevices`. A missing file gives that finding too; one that cannot be read or parsed is an error.
     fn check_constrain_devices(&self) -> Result<Option<Finding>, ConfError> {
         const KEY: &str = "ConstrainDevices";
         let path = self.existing.path.with_file_name("cgroup.conf");

@@ -39,7 +39,8 @@ enum Necessity {
     Optional,
 }
 
-/// Checks that gpufence's Slurm plugin is installed, and that `PluginDir` and plugstack.conf load it.
+/// Checks that gpufence's Slurm plugin is installed, and that `PluginDir` and plugstack.conf load it. If it is not
+/// installed, that is the only finding.
 pub fn findings(site: &Site) -> Vec<Finding> {
     let plugin = site.paths.our_plugins().join(PLUGIN);
     let Ok(library) = fs::canonicalize(&plugin) else {
@@ -56,8 +57,9 @@ pub fn findings(site: &Site) -> Vec<Finding> {
     check_plugin_dir(site, &folders, &is_ours).into_iter().chain(guard_finding).collect()
 }
 
-/// Checks the `folders` of `PluginDir`. All must exist, ours must be the first that has a `gres/gpu` plugin,
-/// and Slurm's own must be among them. `is_ours` tells whether a file is gpufence's library.
+/// Reports the first mistake in the `folders` of `PluginDir`. All must exist, ours must be the first that has a
+/// `gres/gpu` plugin, and Slurm's own must be among them. The fix puts ours first and drops those that do not exist.
+/// `is_ours` tells whether a file is gpufence's library.
 fn check_plugin_dir(site: &Site, folders: &[&Path], is_ours: &dyn Fn(&Path) -> bool) -> Option<Finding> {
     let has_ours = |folder: &Path| is_ours(&folder.join(PLUGIN));
     let site_folders: Vec<_> =
@@ -85,8 +87,9 @@ fn check_plugin_dir(site: &Site, folders: &[&Path], is_ours: &dyn Fn(&Path) -> b
     Some(kind.in_file(problem, site.set_step("PluginDir", &corrected.join(":"))))
 }
 
-/// Checks that plugstack.conf loads gpufence's guard as a `required` plugin. A plugin with a relative path is
-/// looked up in `folders`, and `is_ours` tells whether a file is gpufence's library.
+/// Checks that plugstack.conf, or the file that `PlugStackConfig` names, loads our guard as a `required` plugin. A
+/// missing file is a finding, and an unreadable or malformed one is an error. A plugin with a relative path is looked
+/// up in `folders`, and `is_ours` tells whether a file is gpufence's library.
 fn check_guard(
     site: &Site,
     folders: &[&Path],
@@ -112,8 +115,9 @@ fn check_guard(
     })
 }
 
-/// Reads plugstack.conf, and the files that it includes, and adds each plugin to `stack`. A missing file
-/// counts as empty. `files_included` is the running total that is held to [`MAX_PLUGSTACK_FILES`].
+/// Reads plugstack.conf, and the files that it includes, and adds each plugin to `stack`. A missing file counts as
+/// empty, as does a pattern that matches nothing. Fails on an unreadable file, on a malformed line, or once the running
+/// total `files_included` exceeds [`MAX_PLUGSTACK_FILES`].
 fn read_plugstack(
     path: &Path,
     stack: &mut Vec<SpankPlugin>,

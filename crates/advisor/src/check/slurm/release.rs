@@ -28,7 +28,8 @@ const SPLIT_RECORDS: Kind = advice(
 /// The most GRES files with which Slurm's own device filter was seen to load before 23.02.4.
 const MAX_FILES_IN_AN_OLD_FILTER: usize = 24;
 
-/// Checks the `requested` release of Slurm, or the installed one if none was requested.
+/// Checks the `requested` release of Slurm, or else the installed one, for known bugs that affect this node. If the
+/// release cannot be found out, or gpufence does not support it, that is the only finding.
 pub fn findings(site: &Site, requested: Option<Release>) -> Vec<Finding> {
     let Some(release) = requested.or_else(installed_release) else {
         return vec![UNKNOWN.at(
@@ -48,7 +49,8 @@ pub fn findings(site: &Site, requested: Option<Release>) -> Vec<Finding> {
     check_filter_length(site, release, &place).into_iter().chain(check_split_records(site, release)).collect()
 }
 
-/// Finds the installed release of Slurm by running its programs with `-V` until one answers.
+/// Finds the installed release of Slurm by running slurmd, slurmctld and sinfo with `-V` until one prints a version. A
+/// program that is missing or takes more than five seconds is passed over.
 fn installed_release() -> Option<Release> {
     ["slurmd", "/usr/sbin/slurmd", "slurmctld", "sinfo"].into_iter().find_map(|program| {
         let output =
@@ -57,9 +59,9 @@ fn installed_release() -> Option<Release> {
     })
 }
 
-/// Reports a node with more GRES files than this release's own device filter can hold on cgroup v2.
-///
-/// It is an error only where something depends on that filter: in audit mode, or with GRES other than GPUs.
+/// Reports a node with more GRES files than this release's own device filter can hold, counting one for each offered
+/// unit. Reports nothing unless this host is known to use cgroup v2. The finding is advice unless something depends on
+/// that filter: audit mode, or files of GRES other than GPUs.
 fn check_filter_length(site: &Site, release: Release, place: &str) -> Option<Finding> {
     let other_gres = site.existing.gres_lines.iter().filter(|listed| !listed.is_for_gpus());
     let other_gres_files: usize = other_gres.map(|listed| listed.files.names().len()).sum();
@@ -71,8 +73,9 @@ fn check_filter_length(site: &Site, release: Release, place: &str) -> Option<Fin
     })
 }
 
-/// Reports the bug by which Slurm before 23.02.7 splits up the files of a MIG instance when `GresTypes` has
-/// `shard` or `mps`. The fix is to upgrade if any node uses those, and otherwise to remove them.
+/// Reports the bug by which Slurm before 23.02.7 splits up a MIG instance's files, if this node offers one and
+/// `GresTypes` has `shard` or `mps`. The finding is an error in audit mode, and otherwise advice. The fix is to upgrade
+/// if any node uses those GRES, and otherwise to remove them from `GresTypes`.
 fn check_split_records(site: &Site, release: Release) -> Option<Finding> {
     let list = site.existing.setting("GresTypes")?;
     let is_shared = |name: &str| gres::SHARED.iter().any(|shared| list_contains(Some(name), shared));

@@ -92,13 +92,13 @@ impl Claims {
 }
 
 impl<'a> Fit<'a> {
-    /// Returns where the job would run, if it certainly fits.
+    /// Returns where the job would run if the answer is `Yes`. Both `Maybe` and `No` give `None`.
     pub fn placements(self) -> Option<Vec<Placement<'a>>> {
         if let Self::Yes(placements) = self { Some(placements) } else { None }
     }
 
-    /// Returns a key that is greater the more of the job was placed, for choosing the best of several
-    /// attempts.
+    /// Returns a key that is greater the more of the job was placed, for choosing the best of several attempts. `Yes`
+    /// and `Maybe` have the same key, which is above that of any `No`.
     fn progress(&self) -> (usize, u64) {
         if let Self::No { chunk, placed } = *self { (chunk, placed) } else { (usize::MAX, 0) }
     }
@@ -130,10 +130,9 @@ impl Scenario {
         parts.iter().fold(0, |sum, part| sum.saturating_add(self.free(part, resource)))
     }
 
-    /// Returns the chunk's conditions that a part does not meet.
-    ///
-    /// If the part meets none of the chunk's alternatives, the first unmet condition of the first alternative
-    /// stands for them all.
+    /// Returns the chunk's conditions that a part does not meet. If this scenario shares labels, one that was only
+    /// forgotten on the part counts as met. If the chunk has alternatives and the part meets none, the first unmet
+    /// condition of the first alternative stands for them all.
     pub fn unmet_conditions<'a>(
         self,
         node: &Node,
@@ -150,7 +149,8 @@ impl Scenario {
         chunk.conditions.iter().filter(is_unmet).chain(unmet_in_alternative)
     }
 
-    /// Returns every reason why the chunk cannot use a part, apart from a shortage of resources.
+    /// Returns every reason why the chunk cannot use a part under this scenario, apart from a shortage of resources:
+    /// bars that are neither ignored nor tolerated, running jobs (only under `Load::Now`), and unmet conditions.
     pub fn obstacles<'a>(
         self,
         node: &Node,
@@ -175,8 +175,8 @@ impl Scenario {
         node.parts.iter().filter(|part| self.obstacles(node, part, request, chunk).next().is_none()).collect()
     }
 
-    /// Decides whether the request fits on `nodes`, allowing for other ways in which the scheduler may divide
-    /// the job.
+    /// Decides whether the request fits on `nodes`. If its chunks do not fit as they are, but the scheduler may divide
+    /// the job differently and the nodes have enough in total, the answer is `Maybe` instead of `No`.
     pub fn fit<'a>(self, nodes: &[&'a Node], request: &'a Request) -> Fit<'a> {
         match (self.fit_chunks(nodes, request), &request.flexibility) {
             (Fit::No { .. }, Some(flexibility)) if self.has_enough_in_total(nodes, request, flexibility) => {
@@ -227,9 +227,9 @@ impl Scenario {
         Fit::Yes(placements)
     }
 
-    /// Places up to `max_pieces` pieces of a chunk on one node, and adds their resources to `claims`.
-    ///
-    /// Returns how many pieces fitted, and which of the node's usable parts the job now runs on.
+    /// Places up to `max_pieces` pieces of a chunk on one node, and adds their resources to `claims`. A piece may draw
+    /// on several parts. Returns how many pieces fitted, and the usable parts on which the job has any claim, even an
+    /// earlier one, or else the first usable part. If no piece fits, it returns no parts.
     fn place_on_node<'a>(
         self,
         node: &'a Node,
@@ -267,8 +267,9 @@ impl Scenario {
         (count, if used.is_empty() { usable[..1].to_vec() } else { used })
     }
 
-    /// Whether some other division of the job might fit: enough nodes can take its smallest share, and for
-    /// each resource the `max_nodes` best of them have the job's total free. This does not prove a fit.
+    /// Whether some other division of the job might fit: enough nodes can take its smallest share, and for each
+    /// resource the `max_nodes` best of them have the job's total free. This does not prove a fit. Only the request's
+    /// first chunk is looked at, and there must be one.
     fn has_enough_in_total(self, nodes: &[&Node], request: &Request, flexibility: &Flexibility) -> bool {
         let smallest = Chunk { amounts: flexibility.min_per_node.clone(), ..request.chunks[0].clone() };
         let can_take_smallest = |parts: &Vec<&Part>| {
@@ -305,7 +306,9 @@ pub fn piece_needs(chunk: &Chunk, parts: &[&Part]) -> Amounts {
     needs
 }
 
-/// Whether a part fails a condition only because nobody copied the label from another part of its node.
+/// Whether a part lacks a label only because nobody copied it from another part of its node. The condition must require
+/// one value, which some part of the node has. For a node's label the part must have no value at all, and for a GPU
+/// type it must have no GPUs. A label that describes just one part is never forgotten.
 fn is_label_forgotten(node: &Node, part: &Part, condition: &Condition) -> bool {
     let is_forgotten = match condition.scope {
         Scope::Node => part.label_values(&condition.key).next().is_none(),
@@ -315,8 +318,8 @@ fn is_label_forgotten(node: &Node, part: &Part, condition: &Condition) -> bool {
     is_forgotten && condition.value().is_some() && node.parts.iter().any(|other| condition.holds_on(other))
 }
 
-/// Whether running jobs keep the request off a part: either they fill it, or the job would have to be alone
-/// on the part or its node, and is not.
+/// Whether running jobs keep the request off a part: either they fill it, or the job would have to be alone on the part
+/// or its node, and is not. The request's exclusivity overrides the part's own, unless that is forced.
 fn is_occupied(node: &Node, part: &Part, request: &Request) -> bool {
     let asked = request.exclusivity.filter(|_| !part.sharing.is_forced);
     part.is_occupied

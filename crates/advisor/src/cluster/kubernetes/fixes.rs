@@ -33,8 +33,8 @@ struct ResourceBlock {
 }
 
 impl FixWriter for PodFixWriter {
-    /// Writes a command that uncordons a node, adds tolerations to the pod, or creates the pod again with a
-    /// changed request.
+    /// Writes a command that uncordons a node, adds tolerations to the pod, or deletes the pod and creates it again
+    /// with a changed request. Returns `None` for labels and for any other bar.
     fn fix_for(&self, change: &Change) -> Option<Fix> {
         let Self { client, pod_arguments, .. } = self;
         match change {
@@ -72,7 +72,8 @@ impl FixWriter for PodFixWriter {
 }
 
 impl PodFixWriter {
-    /// Notes what later patches will need to know about `pod`, whose request is `chunk`.
+    /// Notes what later patches will need to know about `pod`, whose request is `chunk`. Fails if the pod has an
+    /// invalid quantity.
     pub fn new(
         client: &'static str,
         pod: &Object,
@@ -103,10 +104,9 @@ impl PodFixWriter {
         steps
     }
 
-    /// Returns the steps of a JSON patch that adapt one `resources` object to the pod's new request, `chunk`.
-    ///
-    /// Every container gives up the same fraction, so the pod's total falls by that fraction whichever
-    /// container decides it.
+    /// Returns the steps of a JSON patch that adapt one `resources` object to the pod's new request, `chunk`. They
+    /// rename a resource that was replaced, and cut each amount by the same fraction as the pod's total, rounding down.
+    /// Nothing is raised, and a limit on CPU or memory stays if the object also has a request for it.
     fn block_patch(&self, block: &ResourceBlock, chunk: &Chunk) -> Vec<Value> {
         let added_resource =
             chunk.amounts.keys().find(|resource| !self.original.amounts.contains_key(resource));
@@ -145,7 +145,8 @@ impl PodFixWriter {
     }
 }
 
-/// Returns every `resources` object of a pod: those of its containers, its init containers and the pod itself.
+/// Returns a block for the `resources` of each container, each init container and the pod itself, in that order. One
+/// that sets no resources gets an empty block. Fails on an invalid quantity.
 fn resource_blocks(pod: &Object) -> Result<Vec<ResourceBlock>> {
     let parse = |pointer: String, resources: &Resources| -> Result<ResourceBlock> {
         let requests = usage::parse_amounts(&resources.requests)?;

@@ -73,8 +73,9 @@ struct NodeStatus<'a> {
     allocatable: Option<Quantities<'a>>,
 }
 
-/// Parses the next JSON value in the input's buffer, without consuming it. Returns the value and its length
-/// in bytes, or `None` if it continues past the end of the buffer.
+/// Parses the next JSON value in the input's buffer, without consuming it. Returns the value and its length in bytes,
+/// or `None` if the buffer ends before the value does. Invalid JSON, or JSON that is no `T`, is an error with a line
+/// number.
 pub fn parse_json<'de, T: Deserialize<'de>>(input: &'de Input) -> Result<Option<(T, usize)>> {
     let mut values = serde_json::Deserializer::from_slice(input.rest()).into_iter();
     match values.next() {
@@ -99,7 +100,8 @@ impl<'a> Reports<'a> {
         vec![Query::required(&format!("{client} get nodes,pods --all-namespaces --output=json"), None)]
     }
 
-    /// Consumes the next JSON object, and stores it if it is a pod or a node.
+    /// Consumes the next JSON object, and stores it if it is a pod or a node; other kinds are skipped. An object
+    /// without a `kind` is taken for a pod if it has containers, and otherwise for a node.
     pub fn read_object(&mut self, input: &mut Input) -> Result<()> {
         input.read_record(|input| {
             let Some((object, length)) = parse_json::<Object>(input)? else { return Ok(None) };
@@ -133,8 +135,9 @@ impl<'a> Reports<'a> {
         Ok(())
     }
 
-    /// Stores a node with its labels, resources and taints. GPUs that are in its capacity but not allocatable
-    /// count as unhealthy.
+    /// Stores a node with its labels, resources and taints, replacing any earlier one of that name. GPUs that are in
+    /// its capacity but not allocatable count as unhealthy. A cordon becomes a bar too, and `PreferNoSchedule` taints
+    /// are dropped. Fails on an invalid quantity.
     fn add_node(&mut self, NodeObject { metadata, spec, status }: NodeObject) -> Result<()> {
         let mut part =
             Part { name: metadata.name, labels: metadata.labels.into_iter().collect(), ..Part::default() };
@@ -169,8 +172,9 @@ impl<'a> Reports<'a> {
         Ok(())
     }
 
-    /// Builds the cluster, charging each node for its pods, and returns it with the wanted pod. Fails if no
-    /// node was read, or unless exactly one pod has the wanted name.
+    /// Builds the cluster, charging each node once for each of its pods, and returns it with the wanted pod, if one is
+    /// wanted. Fails if no node was read, or if no pod or several have the wanted name. Adds a caveat if saved input
+    /// has the running pods of one namespace at most.
     pub fn finish(mut self) -> Result<(Cluster, Option<Job>)> {
         if self.nodes.is_empty() {
             return Err(KubernetesError::NoNodes.into());
@@ -221,8 +225,9 @@ fn type_name(part: &Part, resource: &Resource) -> String {
         .map_or(name.to_owned(), |product| format!("{name} ({product})"))
 }
 
-/// Converts a taint into a bar. Kubernetes itself sets and removes the taints under `node.kubernetes.io/` as
-/// a node's health changes, so those count as outages.
+/// Converts a taint into a bar that a pod can tolerate. Kubernetes itself sets and removes the taints under
+/// `node.kubernetes.io/`, so those are outages: `Cordoned` for the cordon's, and `Down` for the rest. Any other is
+/// `Tainted`.
 fn bar_from_taint(taint: Taint) -> Bar {
     let bar = match taint.key.strip_prefix("node.kubernetes.io/") {
         _ if taint.key == CORDON => Bar::new(BarKind::Cordoned, None),

@@ -37,8 +37,9 @@ struct Expression {
     values: Vec<String>,
 }
 
-/// Converts a pod into a job. `json` is the pod's full text, which has the fields that `pod` leaves out, and
-/// `client` is the program to name in fixes.
+/// Converts a pod into a job, which is waiting unless the pod is bound to a node or has ended. `json` is the pod's full
+/// text, which has the fields that `pod` leaves out, and `client` is the program to name in fixes. Fails if a quantity,
+/// the node selector, the node affinity or a toleration is invalid.
 pub fn parse_job(pod: &Object, json: &[u8], client: &'static str) -> Result<Job> {
     let spec = serde_json::from_slice::<Value>(json).map_err(KubernetesError::InvalidPod)?["spec"].take();
     let selector: BTreeMap<String, String> = parse_field(&spec, "/nodeSelector")?;
@@ -78,7 +79,8 @@ pub fn parse_job(pod: &Object, json: &[u8], client: &'static str) -> Result<Job>
     })
 }
 
-/// Returns why Kubernetes has not bound the pod: its scheduling gates, or else the scheduler's last message.
+/// Returns why Kubernetes has not bound the pod: its scheduling gates, or else the message of its `PodScheduled`
+/// condition, or `None` if it has neither. Only an `Unschedulable` condition is `NoRoom`; the rest is `Policy`.
 fn pending_reason(pod: &Object, spec: &Value) -> Option<PendingReason> {
     let gates: Vec<_> = items(&spec["schedulingGates"]).filter_map(|gate| gate["name"].as_str()).collect();
     if !gates.is_empty() {
@@ -95,7 +97,8 @@ fn pending_reason(pod: &Object, spec: &Value) -> Option<PendingReason> {
     })
 }
 
-/// Parses the field of a pod's `spec` at a JSON pointer. A missing or null field gives the default value.
+/// Parses the field of a pod's `spec` at a JSON pointer. A missing or null field gives the default value, and one of
+/// the wrong shape is an error.
 fn parse_field<'de, T: Default + Deserialize<'de>>(spec: &'de Value, pointer: &str) -> Result<T> {
     let Some(value) = spec.pointer(pointer).filter(|value| !value.is_null()) else { return Ok(T::default()) };
     T::deserialize(value)
@@ -131,7 +134,8 @@ fn unmodelled_features(spec: &Value) -> impl Iterator<Item = String> {
 }
 
 impl Term {
-    /// Converts the term into conditions that a node must all meet.
+    /// Converts the term into conditions that a node must all meet. Every `matchFields` entry tests the node's name,
+    /// and an empty term gives a condition that no node meets. Fails if any expression is invalid.
     fn into_conditions(self) -> Result<Vec<Condition>> {
         let fields =
             self.match_fields.into_iter().map(|field| Expression { key: NAME_FIELD.to_owned(), ..field });

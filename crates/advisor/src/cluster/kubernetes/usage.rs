@@ -95,8 +95,8 @@ pub struct Resources<'a> {
     pub limits: Quantities<'a>,
 }
 
-/// Converts Kubernetes's name for a resource, recognising the names that the vendors' device plugins give to
-/// GPUs and their partitions.
+/// Converts Kubernetes's name for a resource. GPUs are the names that NVIDIA's, AMD's and Intel's device plugins give
+/// to GPUs and their partitions, and `DOMAIN/gpu` for any other domain. An unknown name becomes `Other`.
 pub fn resource_named(name: &str) -> Resource {
     let is_gpu = match name.split_once('/') {
         Some(("nvidia.com", kind)) => ["gpu", "gpu.shared"].contains(&kind) || kind.starts_with("mig-"),
@@ -112,7 +112,8 @@ pub fn resource_named(name: &str) -> Resource {
     }
 }
 
-/// Parses each quantity into an amount of its resource.
+/// Parses each quantity into an amount of its resource, rounded up: thousandths for CPUs, and plain units such as bytes
+/// for the rest. Fails if any quantity is invalid.
 pub fn parse_amounts(quantities: &Quantities) -> Result<Amounts> {
     let amount = |(name, quantity): (&Text, &Quantity)| {
         let text = match quantity {
@@ -132,7 +133,8 @@ pub fn parse_amounts(quantities: &Quantities) -> Result<Amounts> {
     quantities.iter().map(amount).collect()
 }
 
-/// Parses a quantity such as `1.5Gi`, `100m` or `12e2`, multiplies it by `factor` and rounds up.
+/// Parses a quantity such as `1.5Gi`, `100m` or `12e2`, multiplies it by `factor` and rounds up. Returns `None` if it
+/// is malformed or negative, or overflows the calculation. A result too large for `u64` becomes `u64::MAX`.
 fn parse_quantity(text: &str, factor: u128) -> Option<u64> {
     let (number, unit) = resource::split_unit(text.strip_prefix('+').unwrap_or(text));
     if let Some(power) = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].iter().position(|binary| *binary == unit) {
@@ -150,7 +152,8 @@ fn parse_quantity(text: &str, factor: u128) -> Option<u64> {
     }
 }
 
-/// Raises each entry of `amounts` to the matching entry of `others`, where that is larger.
+/// Raises each entry of `amounts` to the matching entry of `others`, where that is larger. Entries that only `others`
+/// has are added.
 fn keep_larger(amounts: &mut Amounts, others: Amounts) {
     for (resource, other) in others {
         let amount = amounts.entry(resource).or_default();
@@ -158,7 +161,7 @@ fn keep_larger(amounts: &mut Amounts, others: Amounts) {
     }
 }
 
-/// Adds each entry of `others` to the matching entry of `amounts`.
+/// Adds each entry of `others` to the matching entry of `amounts`, creating that entry if necessary.
 fn add_all(amounts: &mut Amounts, others: Amounts) {
     others.into_iter().for_each(|(resource, amount)| resource::add(amounts, resource, amount));
 }
@@ -222,9 +225,9 @@ impl Object<'_> {
         Ok(running)
     }
 
-    /// Returns what one container counts for. During a resize, that is the largest of what it asks for, what
-    /// it has and what is allocated to it. If the node has refused the resize, what it asks for does not
-    /// count.
+    /// Returns what one container counts for: what it asks for, unless its entry in `statuses` also has requests. Then
+    /// it is, for each resource, the largest of what it asks for, what it has and what is allocated to it, which differ
+    /// during a resize. If the node has refused the resize, what it asks for does not count.
     fn container_request(&self, container: &Container, statuses: &[Container]) -> Result<Amounts> {
         let status = statuses.iter().take(256).find(|status| status.name == container.name);
         let Some(status) = status.filter(|status| !status.resources.requests.is_empty()) else {

@@ -17,7 +17,8 @@ pub struct PbsFixWriter {
 }
 
 impl FixWriter for PbsFixWriter {
-    /// Writes a command that brings an offline vnode back, labels vnodes, or changes the job's `select`.
+    /// Writes a command that brings an offline vnode back, labels vnodes, or changes the job's `select`. Returns `None`
+    /// for any other change, or if a name or value cannot be written safely for `qmgr`.
     fn fix_for(&self, change: &Change) -> Option<Fix> {
         match change {
             Change::RemoveBar(vnode, bar) if bar.kind == BarKind::Offline => {
@@ -43,10 +44,9 @@ impl FixWriter for PbsFixWriter {
 }
 
 impl PbsFixWriter {
-    /// Returns the `qmgr` command that sets an attribute on vnodes. `assignment` is the attribute and its
-    /// operator, such as `state -=`.
-    ///
-    /// Returns `None` if a name or value contains characters of `qmgr`'s syntax, which it has no way to escape.
+    /// Returns the `qmgr` command that sets an attribute on vnodes and, if scheduling is on, starts a scheduling cycle.
+    /// `assignment` is the attribute and its operator, such as `state -=`. Returns `None` if any argument has
+    /// characters of `qmgr`'s syntax, or a vnode or the value has a space, since `qmgr` cannot escape them.
     fn set_node_command(&self, vnodes: &[&str], assignment: &str, value: &str) -> Option<String> {
         let is_syntax = |c: char| "\"';,#\\".contains(c) || c.is_control();
         if assignment.contains(is_syntax)
@@ -60,7 +60,8 @@ impl PbsFixWriter {
         Some(format!("qmgr -c {directive}{then_schedule}"))
     }
 
-    /// Writes a chunk as the value of `select`, such as `1:ngpus=1:ncpus=4`.
+    /// Writes a chunk as the value of `select`, such as `1:ngpus=1:ncpus=4`, followed by its conditions, except that on
+    /// the queue, and the job's launch settings. CPUs are rounded down to whole ones, and memory to KiB.
     fn format_select(&self, chunk: &Chunk) -> String {
         let mut words = vec![chunk.count.to_string()];
         words.extend(chunk.amounts.iter().map(|(resource, amount)| match resource {

@@ -41,7 +41,9 @@ pub fn parse_exclusivity(word: &str) -> Option<Exclusivity> {
     }
 }
 
-/// Converts a job's attributes, with the defaults of its queue and the server.
+/// Converts a job's attributes, with the defaults of its queue and the server. A job that is held, or whose start time
+/// has not come, counts as waiting because of policy, as does one whose queue or scheduler is stopped. Fails if the job
+/// has no state or its `select` is invalid.
 pub fn parse_job(id: &str, job: &Attributes, site: &Site) -> Result<Job> {
     let queue = site.queues.get(job.get("queue").unwrap_or_default());
     // Only managers can see `schedselect`, which is the job's `select` with the defaults added.
@@ -72,15 +74,17 @@ pub fn parse_job(id: &str, job: &Attributes, site: &Site) -> Result<Job> {
     Ok(Job { name: id.to_owned(), not_waiting, request, pending_reason, fix_writer: Box::new(fix_writer) })
 }
 
-/// Returns the reason that the scheduler left in a queued job's comment, if there is one.
+/// Returns the comment of a queued job as its reason for waiting, or `None` if it is missing or empty. The reason is
+/// `NoRoom` if it has one of the phrases in [`NO_ROOM_COMMENTS`], and otherwise `Policy`.
 fn reason_from_comment(job: &Attributes) -> Option<PendingReason> {
     let comment = job.get("comment").filter(|comment| !comment.is_empty())?.to_owned();
     let found_no_room = NO_ROOM_COMMENTS.iter().any(|phrase| comment.contains(phrase));
     Some(if found_no_room { PendingReason::NoRoom(comment) } else { PendingReason::Policy(comment) })
 }
 
-/// Works out what a job asks for from its `select` and `place`. `queue` is its queue, if that was in the
-/// input.
+/// Works out what a job asks for from its `select` and `place`, and notes what it uses that we do not model. `queue` is
+/// its queue, if that was in the input. Unless the job has `schedselect`, the queue's and the server's chunk defaults
+/// are added. Fails if a count or amount is invalid, or there are too many chunks.
 fn parse_request(job: &Attributes, select: &str, queue: Option<&Attributes>, site: &Site) -> Result<Request> {
     if select.split('+').count() > MAX_CHUNKS {
         return Err(PbsError::TooManyChunks { limit: MAX_CHUNKS }.into());
@@ -140,8 +144,9 @@ fn queue_condition(queue_name: &str, nodes: &[Node]) -> Condition {
     }
 }
 
-/// Parses one chunk of a `select`, such as `2:ncpus=4:ngpus=1`. `settings` holds the defaults, which the text
-/// overrides.
+/// Parses one chunk of a `select`, such as `2:ncpus=4:ngpus=1`, into amounts and conditions, the first of which is
+/// `queue_condition`. `settings` holds the defaults, which the text overrides. Launch settings, `aoe` and `eoe` are
+/// dropped. Fails if the count or an amount is invalid.
 fn parse_chunk<'a>(
     text: &'a str,
     mut settings: BTreeMap<&'a str, &'a str>,

@@ -75,21 +75,25 @@ impl<'a> Reports<'a> {
         queries
     }
 
-    /// Parses one file or command output in plain text.
+    /// Parses one file or command output in plain text, and stores its objects. Vnodes from `pbsnodes` without `-v` are
+    /// discarded without an error.
     pub fn read_text(&mut self, input: &mut Input) -> Result<()> {
         records::read_text(input, |kind, name, attributes| self.add_object(kind, name, attributes))?;
         self.accept_vnodes();
         Ok(())
     }
 
-    /// Parses the JSON object that comes next, whose members are PBS objects of one `kind`.
+    /// Parses the JSON object that comes next, whose members are PBS objects of one `kind`, and stores them. Vnodes
+    /// from `pbsnodes` without `-v` are discarded without an error.
     pub fn read_json(&mut self, kind: Kind, input: &mut Input) -> Result<()> {
         records::read_json(kind, input, |kind, name, attributes| self.add_object(kind, name, attributes))?;
         self.accept_vnodes();
         Ok(())
     }
 
-    /// Stores one PBS object. Running jobs are stored only if a job is wanted, and other jobs are ignored.
+    /// Stores one PBS object. A vnode waits in `incoming`, and a queue, a resource, the server or the wanted job is
+    /// merged with what was read of it before. Any other job is recorded once as a holder if it is running or exiting
+    /// and some job is wanted. All else is ignored.
     fn add_object(&mut self, kind: Kind, name: String, attributes: Attributes) {
         match kind {
             Kind::Vnode => self.incoming.push((name, attributes)),
@@ -111,8 +115,9 @@ impl<'a> Reports<'a> {
         }
     }
 
-    /// Keeps the vnodes that were just read, unless they came from `pbsnodes` without `-v`. That output
-    /// merges each host's vnodes, which hides what each one lacks.
+    /// Moves the vnodes in `incoming` to `vnodes`. If any has the value `<various>`, it discards them all and sets
+    /// `has_merged_view`: they came from `pbsnodes` without `-v`, which merges each host's vnodes and hides what each
+    /// lacks.
     fn accept_vnodes(&mut self) {
         let incoming = std::mem::take(&mut self.incoming);
         let is_merged =
@@ -125,7 +130,8 @@ impl<'a> Reports<'a> {
     }
 
     /// Records what a running job holds on each vnode, from an `exec_vnode` such as
-    /// `(a:ncpus=4+a[0]:ngpus=1)+(b:ncpus=1)`.
+    /// `(a:ncpus=4+a[0]:ngpus=1)+(b:ncpus=1)`. Labels and invalid amounts are skipped. The vnodes' usage does not
+    /// change.
     fn add_holder(&mut self, id: &str, exec_vnode: &str) {
         for share in exec_vnode.split('+') {
             let mut words = share.trim_matches(['(', ')']).split(':');
@@ -145,7 +151,8 @@ impl<'a> Reports<'a> {
         }
     }
 
-    /// Builds the cluster and the wanted job. Fails if no vnode was read, or if the job was not found.
+    /// Builds the cluster and the wanted job, which is `None` only if no job is wanted. Fails if no usable vnode was
+    /// read, if the job was not found, or if any vnode or the job cannot be understood.
     pub fn finish(self) -> Result<(Cluster, Option<Job>)> {
         if self.vnodes.is_empty() {
             return Err(if self.has_merged_view { PbsError::MergedVnodes } else { PbsError::NoVnodes }.into());
@@ -167,8 +174,8 @@ impl<'a> Reports<'a> {
         Ok((Cluster { scheduler: Scheduler::Pbs, nodes, holders: self.holders, caveats: Vec::new() }, job))
     }
 
-    /// Makes one node for each host, with its vnodes as parts, in the server's order. If a vnode was read
-    /// twice, the first counts.
+    /// Makes one node for each host, with its vnodes as parts, in the server's order. If a vnode was read twice, the
+    /// first counts. Fails if any vnode cannot be understood.
     fn group_vnodes_by_host(&self) -> Result<Vec<Node>> {
         let mut nodes = Vec::<Node>::new();
         let mut index_by_host = HashMap::new();
@@ -187,7 +194,9 @@ impl<'a> Reports<'a> {
         Ok(nodes)
     }
 
-    /// Converts a vnode's attributes into a part, with its resources, labels, state and rule for sharing.
+    /// Converts a vnode's attributes into a part, with its resources, labels, state and rule for sharing. A resource
+    /// that refers to another vnode's (`@other`) is left out, and an invalid assigned amount is ignored. Fails if the
+    /// vnode has no state, or an available amount is invalid.
     fn parse_vnode(&self, name: &str, vnode: &Attributes) -> Result<Part> {
         let mut part = Part { name: name.to_owned(), ..Part::default() };
         // A value such as `@other` refers to another vnode's resource, and is counted on that vnode.
@@ -233,7 +242,8 @@ impl<'a> Reports<'a> {
     }
 }
 
-/// Parses a vnode's `sharing`, such as `default_excl` or `force_exclhost`. `ignore_excl` forces sharing.
+/// Parses a vnode's `sharing`, such as `default_excl` or `force_exclhost`. `ignore_excl` forces sharing. An empty or
+/// unknown value means shared by default.
 fn parse_sharing(sharing: &str) -> Sharing {
     let (strength, level) = sharing.split_once('_').unwrap_or_default();
     let exclusivity =

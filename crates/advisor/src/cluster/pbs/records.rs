@@ -53,8 +53,8 @@ impl Kind {
                 .any(|kept| key.strip_prefix(*kept).is_some_and(|rest| rest.is_empty() || rest[0] == b'.'))
     }
 
-    /// Splits the first line of an object in plain text into its kind and name. A vnode's heading is just its
-    /// name.
+    /// Splits the first line of an object in plain text into its kind and name. A vnode's heading is just its name, so
+    /// any line that is not a known heading is taken for a vnode's.
     fn from_heading(line: &str) -> (Self, &str) {
         let kinds = [
             ("Job Id:", Self::Job),
@@ -98,8 +98,9 @@ pub fn recognises(start: &[u8]) -> bool {
         || lines.next().is_some_and(|second| second.starts_with([' ', '\t']) && second.contains(" = "))
 }
 
-/// Parses the plain text of `pbsnodes`, `qstat -f` or `qmgr`, and calls `visit` with each object's kind, name
-/// and attributes. Each `set` directive of `qmgr` is passed as an object with one attribute.
+/// Parses the plain text of `pbsnodes`, `qstat -f` or `qmgr`, and calls `visit` with each object's kind, name and
+/// attributes; a job has only those that we use. A `set` directive that we understand is passed as an object with one
+/// attribute. Other directives and stray lines are skipped, but a heading whose name has a space is an error.
 pub fn read_text(input: &mut Input, mut visit: impl FnMut(Kind, String, Attributes)) -> Result<()> {
     let mut current: Option<(Kind, String, Attributes)> = None;
     let mut is_last_attribute_kept = false;
@@ -146,8 +147,9 @@ pub fn read_text(input: &mut Input, mut visit: impl FnMut(Kind, String, Attribut
     Ok(())
 }
 
-/// Parses a line of `qmgr -c 'print server'`, such as `set queue q started = True`, into an object with that
-/// one attribute. Returns `None` unless it is about the server, a queue or a resource.
+/// Parses a line of `qmgr -c 'print server'`, such as `set queue q started = True`, into an object with that one
+/// attribute. The server's name is empty. Returns `None` for `+=`, and unless the line is about the server, a queue or
+/// a resource.
 fn parse_set_directive(line: &str) -> Option<(Kind, String, Attributes)> {
     let (subject, value) = line.split_once(" = ")?;
     let (kind, name, key) = match subject.split(' ').collect::<Vec<_>>()[..] {
@@ -159,8 +161,8 @@ fn parse_set_directive(line: &str) -> Option<(Kind, String, Attributes)> {
     Some((kind, name.to_owned(), Attributes(vec![(key.to_owned(), value.trim_matches('"').to_owned())])))
 }
 
-/// Consumes a JSON object whose members are PBS objects of one `kind`, and calls `visit` with each one's
-/// kind, name and attributes.
+/// Consumes a JSON object whose members are PBS objects of one `kind`, and calls `visit` with each one's kind, name and
+/// attributes. Nested keys are joined with dots, and a job has only the attributes that we use.
 pub fn read_json(
     kind: Kind,
     input: &mut Input,
@@ -204,14 +206,16 @@ impl<'a> Scanner<'a> {
         self.bytes.get(self.offset).copied()
     }
 
-    /// Consumes the next byte after any white space if it is `byte`, and returns whether it was.
+    /// Consumes the next byte after any white space if it is `byte`, and returns whether it was. Returns `None` at the
+    /// end of the bytes.
     fn consume_if(&mut self, byte: u8) -> Option<bool> {
         let is_there = self.peek()? == byte;
         self.offset += usize::from(is_there);
         Some(is_there)
     }
 
-    /// Consumes a string or an unquoted word, and returns its text without quotes. Escapes are not decoded.
+    /// Consumes a string or an unquoted word, and returns its text without quotes. Escapes are not decoded. Returns
+    /// `None` if an unquoted word is empty, or if the bytes end before the text is seen to end.
     fn read_scalar(&mut self) -> Option<&'a [u8]> {
         let is_quoted = self.consume_if(b'"')?;
         let rest = &self.bytes[self.offset..];
@@ -228,8 +232,9 @@ impl<'a> Scanner<'a> {
         })
     }
 
-    /// Consumes any JSON value and stores the scalars in it as attributes under `key`. The names of nested
-    /// members are appended to the key, with dots. If `key` is `None`, the value is only skipped.
+    /// Consumes any JSON value and stores its scalars as attributes under `key`, with nested members' names appended
+    /// after dots. An array repeats its key. Nothing is stored if `key` is `None`, or for a job's attribute that we do
+    /// not use. Returns `None` if the value is invalid, incomplete or too deep, or is a scalar at `depth` 0.
     fn read_value(&mut self, key: Option<&str>, depth: usize) -> Option<()> {
         let close = match self.peek()? {
             b'{' => b'}',

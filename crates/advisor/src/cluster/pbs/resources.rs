@@ -30,8 +30,9 @@ pub enum Meaning {
 }
 
 impl Resources<'_> {
-    /// Decides whether `name=value` is an amount or a label, and parses it. Booleans become `True` or
-    /// `False`, and a host loses its domain and its capitals, so that equal values compare equal.
+    /// Decides whether `name=value` is an amount or a label, and parses it. CPUs are returned in thousandths and sizes
+    /// in bytes. Booleans become `True` or `False`, and a host loses its domain and its capitals, so that equal values
+    /// compare equal. Fails if the value of a resource that jobs consume is not an amount.
     pub fn interpret(&self, name: &str, value: &str) -> Result<Meaning> {
         let definition = self.definitions.get(name);
         let (resource, factor) = match name {

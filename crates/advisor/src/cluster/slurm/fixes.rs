@@ -9,7 +9,8 @@ use crate::text::words::quoted;
 pub struct SlurmFixWriter;
 
 impl FixWriter for SlurmFixWriter {
-    /// Writes a command that resumes a drained or down node, or the options for submitting a changed request.
+    /// Writes a command that resumes a drained or down node, or the options for submitting a changed request. Returns
+    /// `None` for a reserved node, and for labels and taints.
     fn fix_for(&self, change: &Change) -> Option<Fix> {
         match change {
             Change::RemoveBar(node, bar) if bar.kind != BarKind::Reserved => {
@@ -24,7 +25,9 @@ impl FixWriter for SlurmFixWriter {
     }
 }
 
-/// Returns the options of `sbatch` that ask for the chunk, with one task on each node, quoted for the shell.
+/// Returns the options of `sbatch` that ask for the chunk's nodes, CPUs, memory, GRES and features, with one task on
+/// each node, quoted for the shell. They leave out the partition, node lists and a request for all of a node's memory,
+/// and leave out all features if any has a choice such as `a|b`.
 fn submit_options(chunk: &Chunk) -> String {
     // A typed GRES is in the amounts twice, with and without its type. Only the typed one is written.
     let has_gpu_type = chunk.amounts.keys().any(|resource| matches!(resource, Resource::Gpu(_)));

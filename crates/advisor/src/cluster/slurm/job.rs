@@ -59,8 +59,8 @@ impl Site {
     }
 }
 
-/// Converts a job's record. The job is named `wanted` if that is given, so that the user sees the id they
-/// typed.
+/// Converts a job's record. The job is named `wanted` if that is given, so that the user sees the id they typed. Only
+/// the state `PENDING` counts as waiting. Fails if the state is missing, or a number, size or node list is invalid.
 pub fn parse_job(record: &Record, site: &Site, wanted: Option<&str>) -> Result<Job> {
     let not_waiting = match record.get("JobState").ok_or(SlurmError::NoJobState)? {
         "PENDING" => None,
@@ -140,8 +140,9 @@ struct Totals {
     gres: Amounts,
 }
 
-/// Works out the limits within which Slurm may divide a job: the least that a node must offer, the total that
-/// the job needs, and the most nodes that it can use.
+/// Works out the limits within which Slurm may divide a job: the least that a node must offer, the total that the job
+/// needs apart from memory, and the most nodes that it can use. Without a reliable maximum in the record, that is the
+/// larger of its number of tasks and its GRES per job.
 fn flexibility(record: &Record, sizes: &Sizes, totals: &Totals) -> Flexibility {
     // Unless a job sets CPUs per task or tasks per node, Slurm may show its own estimate as both ends of the
     // range of nodes. The upper end is then no real limit.
@@ -165,18 +166,18 @@ fn flexibility(record: &Record, sizes: &Sizes, totals: &Totals) -> Flexibility {
     Flexibility { min_per_node, total, max_nodes }
 }
 
-/// Returns what the job must have to itself, in the words of Slurm's `Exclusive` field, such as `NODE` or
-/// `USER`.
+/// Returns what the job must have to itself, in the words of Slurm's `Exclusive` field, such as `NODE` or `USER`.
 ///
-/// Before Slurm 26.05 the field `OverSubscribe` said this, and `NO` there meant a whole node. Since 26.05
-/// `NO` is that field's default, so it counts only if `Exclusive` is absent.
+/// If that field is absent, as before Slurm 26.05, this returns the value of `OverSubscribe`, with `NO` turned into
+/// `NODE`. Since 26.05 `NO` is that field's default, and no longer means a whole node.
 fn exclusivity(record: &Record) -> Option<&str> {
     let from_old_field = || record.get("OverSubscribe").map(|how| if how == "NO" { "NODE" } else { how });
     record.get("Exclusive").or_else(from_old_field)
 }
 
-/// Parses the GRES in a field such as `TresPerNode`, leaving out CPUs and licences. Different releases of
-/// Slurm write `gpu:2`, `gres:gpu:2`, `gres/gpu:2` and `gres/gpu=2`.
+/// Parses the GRES in a field such as `TresPerNode`, leaving out CPUs, licences and malformed entries. A typed GRES
+/// also counts under its name alone, and a missing field gives no amounts. Different releases of Slurm write `gpu:2`,
+/// `gres:gpu:2`, `gres/gpu:2` and `gres/gpu=2`.
 fn parse_tres(record: &Record, key: &str) -> Amounts {
     let text =
         record.get(key).unwrap_or_default().replace("gres/", "").replace("gres:", "").replace('=', ":");
@@ -220,8 +221,9 @@ impl Sizes {
         })
     }
 
-    /// Returns what the job needs on a node that runs `tasks` tasks, with at least `cpus` CPUs and at least
-    /// the GRES in `amounts`. Memory per CPU is charged for whole cores, which have `threads` CPUs each.
+    /// Returns what the job needs on a node that runs `tasks` tasks, with at least `cpus` whole CPUs and at least the
+    /// GRES in `amounts`. Memory per CPU is charged for whole cores, which have `threads` CPUs each. Memory is left out
+    /// if the job asks for none, or for all of the node's.
     fn needs_on_node(&self, tasks: u64, cpus: u64, mut amounts: Amounts, threads: u64) -> Amounts {
         let for_tasks = self.per_task.iter().map(|(resource, count)| (resource, count.saturating_mul(tasks)));
         for (resource, count) in
@@ -309,7 +311,8 @@ fn node_conditions(
     Ok(conditions)
 }
 
-/// Expands the list of nodes in the field `key`, such as `n[1-3]`, into their names.
+/// Expands the list of nodes in the field `key`, such as `n[1-3]`, into their names. Returns `None` if the field is
+/// missing or unset, and fails if the list is malformed.
 fn node_names(record: &Record, key: &str) -> Result<Option<Vec<String>>> {
     let Some(text) = record.get(key) else { return Ok(None) };
     let list = text.parse::<HostList>().map_err(|cause| SlurmError::InvalidHostList(cause.into()))?;

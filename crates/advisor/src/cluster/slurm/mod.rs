@@ -42,7 +42,8 @@ pub struct Reports<'a> {
     site: job::Site,
 }
 
-/// Whether `start` is the beginning of a record of `scontrol show`.
+/// Whether `start` is the beginning of what `scontrol show` prints: a node, job or partition, the configuration, or a
+/// message that there are none.
 pub fn recognises(start: &[u8]) -> bool {
     RECORD_STARTS.iter().any(|known| start.starts_with(known.as_bytes()))
 }
@@ -67,7 +68,8 @@ impl<'a> Reports<'a> {
         queries
     }
 
-    /// Parses all the records and settings in one file or command output.
+    /// Parses and stores all the records and settings in one file or command output. Fails if a node cannot be
+    /// understood, or if any other kind of record follows a job, because a job's name could have forged it.
     pub fn read(&mut self, input: &mut Input) -> Result<()> {
         let mut record = Record::default();
         let found_in_earlier_input = self.job.is_some();
@@ -91,8 +93,9 @@ impl<'a> Reports<'a> {
         self.add_record(&mut record, found_in_earlier_input)
     }
 
-    /// Stores a complete record as a node, a partition, a running job or the wanted job, and empties
-    /// `record`. If an earlier input had the wanted job, that record of it is kept.
+    /// Stores a complete record as a node, a partition, a running job or the wanted job, drops any other, and empties
+    /// `record`. If an earlier input had the wanted job, that record of it is kept. Otherwise its first pending record
+    /// wins, or else its last. Fails only if a node cannot be understood.
     fn add_record(&mut self, record: &mut Record, found_in_earlier_input: bool) -> Result<()> {
         let name = record.get(record.kind()).unwrap_or_default().to_owned();
         let outcome = match record.kind() {
@@ -118,7 +121,8 @@ impl<'a> Reports<'a> {
         outcome.map_err(|cause| Error::InSlurmRecord { name, cause: cause.into() })
     }
 
-    /// Stores a node, and notes its threads per core for working out the memory of jobs.
+    /// Stores a node, replacing any earlier one of that name, and notes the most threads per core of any node for
+    /// working out the memory of jobs.
     fn add_node(&mut self, record: &Record, name: &str) -> Result<()> {
         self.nodes.insert(name.to_owned(), node::parse_node(record, name)?);
         self.site.max_threads = self.site.max_threads.max(record.number("ThreadsPerCore")?.unwrap_or(1));
@@ -145,8 +149,8 @@ impl<'a> Reports<'a> {
         }
     }
 
-    /// Makes the wanted job an imaginary one that asks for `gres` and one CPU on one node. This stands in for
-    /// a job that `sbatch` would refuse.
+    /// Makes the wanted job an imaginary one that asks for `gres` and one CPU on one node. This stands in for a job
+    /// that `sbatch` would refuse. Fails if `gres` has white space or no valid entry.
     pub fn set_imaginary_job(&mut self, gres: &str) -> Result<()> {
         if gres.contains(char::is_whitespace) || Gres::parse_list(gres).is_empty() {
             return Err(SlurmError::InvalidGres(gres.to_owned()).into());
@@ -156,10 +160,9 @@ impl<'a> Reports<'a> {
         Ok(())
     }
 
-    /// Records what a running job holds on each of its nodes.
-    ///
-    /// This comes from the lines that `--details` adds, such as `Nodes=n[1-2] CPU_IDs=0-3 Mem=100
-    /// GRES=gpu:2(IDX:0-1)`.
+    /// Records what a running job holds on each of its nodes, without changing the nodes' usage. This comes from the
+    /// lines that `--details` adds, such as `Nodes=n[1-2] CPU_IDs=0-3 Mem=100 GRES=gpu:2(IDX:0-1)`; without them
+    /// nothing is recorded. Memory that is not a number counts as zero.
     fn add_holder(&mut self, job: &Record, id: &str) {
         let mut shares = Vec::<(&str, Amounts)>::new();
         for (key, value) in job.pairs() {
@@ -183,7 +186,8 @@ impl<'a> Reports<'a> {
         }));
     }
 
-    /// Builds the cluster and the wanted job. Fails if no node was read, or if the job was not found.
+    /// Builds the cluster, with its nodes sorted by name, and the wanted job, which is `None` only if no job is wanted.
+    /// Fails if no node was read, or if the job was not found or cannot be understood.
     pub fn finish(self) -> Result<(Cluster, Option<Job>)> {
         if self.nodes.is_empty() {
             return Err(SlurmError::NoNodes.into());
@@ -214,7 +218,8 @@ fn gres_amounts(list: &[Gres]) -> Amounts {
     amounts
 }
 
-/// Counts the numbers in a list of ranges. For example, `0-3,8` has five.
+/// Counts the numbers in a list of ranges. For example, `0-3,8` has five. An entry that is malformed or runs backwards
+/// counts as zero.
 fn count_in_list(list: &str) -> u64 {
     let length = |range: &str| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));

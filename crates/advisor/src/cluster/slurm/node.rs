@@ -16,8 +16,9 @@ const DOWN_FLAGS: [&str; 7] =
 /// The flags that we report as reserved.
 const RESERVED_FLAGS: [&str; 3] = ["RESERVED", "MAINT", "MAINTENANCE"];
 
-/// Converts a node's record. Its name, partitions and features become labels. The CPUs and memory that are set
-/// aside for the system are left out of its stock.
+/// Converts a node's record into a part with its stock, usage and bars. Its name, partitions and features become
+/// labels. The CPUs and memory that are set aside for the system are left out. Fails if a number is invalid, the CPU
+/// count is missing, or a node with GRES runs jobs and lacks `GresUsed`.
 pub fn parse_node(record: &Record, name: &str) -> Result<Part> {
     let mut part = Part { name: name.to_owned(), ..Part::default() };
     part.add_label("name", name);
@@ -59,8 +60,9 @@ fn gpu_types(part: &Part, gres: &[Gres]) -> Vec<Gpus> {
     types
 }
 
-/// Charges the part for the GRES that jobs hold, from the field `GresUsed`. Fails if that field is missing on a
-/// node that runs jobs, because we could not tell which GPUs are free.
+/// Charges the part for the GRES that jobs hold, from the field `GresUsed`. A GPU that serves shards or MPS counts as
+/// used. The part's GPUs and CPU usage must be set already: if the field is missing, this fails when any CPU is in use,
+/// because we could not tell which GPUs are free, and otherwise does nothing.
 fn add_gres_usage(part: &mut Part, record: &Record) -> Result<()> {
     let Some(text) = record.get("GresUsed") else {
         let is_idle = part.stock_of(&Resource::Cpu).used == 0;
@@ -87,7 +89,8 @@ fn add_gres_usage(part: &mut Part, record: &Record) -> Result<()> {
     Ok(())
 }
 
-/// Returns the bars that follow from a node's `State`: drained or down, and reserved.
+/// Returns the bars that follow from a node's `State`: either drained or down, and also reserved. Drained wins over
+/// down, and a node that is powering up is not down. A job with any reservation tolerates the reserved bar.
 fn bars_from_state(record: &Record) -> Vec<Bar> {
     let state = record.get("State").unwrap_or_default();
     let has_any = |flags: &[&str]| {

@@ -42,8 +42,9 @@ impl Record {
         self.fields.clear();
     }
 
-    /// Adds the fields on one line to the record. Words in a free-text value stay part of that value, so that
-    /// a job's name or comment cannot forge a field.
+    /// Adds the fields on one line to the record. A value ends at a space, but free text such as a job's name or
+    /// comment runs to the end of the line, so that it cannot forge a field. In a record of one line, a job's name ends
+    /// at `UserId`, and other free text at the next key.
     pub fn add_line(&mut self, line: &str) {
         let is_node = self.kind() == "NodeName" || line.starts_with("NodeName=");
         let is_one_line_record =
@@ -107,7 +108,8 @@ impl Record {
             .filter(|value| !["", "(null)", "N/A"].contains(value))
     }
 
-    /// Parses the value of `key` as a number. For a range such as `2-4`, returns its start.
+    /// Parses the value of `key` as a number. For a range such as `2-4`, returns its start. Returns `None` if the key
+    /// is missing or unset, and fails if the value is not a number.
     pub fn number(&self, key: &str) -> Result<Option<u64>> {
         let Some(value) = self.get(key) else { return Ok(None) };
         let number = value.split('-').next().and_then(|start| start.parse().ok());
@@ -115,7 +117,8 @@ impl Record {
         Ok(Some(number.ok_or_else(invalid)?))
     }
 
-    /// Parses the value of `key` as a size, such as `4G`, and returns it in bytes.
+    /// Parses the value of `key` as a size, such as `4G`, and returns it in bytes. A number without a unit is in MiB.
+    /// Returns `None` if the key is missing or unset, and fails if the value is not a size.
     pub fn bytes(&self, key: &str) -> Result<Option<u64>> {
         let Some(value) = self.get(key) else { return Ok(None) };
         let invalid = || SlurmError::InvalidSize { key: key.to_owned(), value: value.to_owned() };

@@ -11,7 +11,8 @@ use crate::text::words::{all_of, counted};
 /// The most that the present nodes could ever offer: they are idle, and every fix has been made.
 const BEST_CASE: Scenario = Scenario { load: Load::Idle, ..ALL_FIXED };
 
-/// Returns a sentence that says whether the job will fit once the jobs that end by themselves have ended.
+/// Returns a sentence that says whether the job will fit once the jobs that end by themselves have ended: it will, it
+/// will only if a node returns to service, or it will not. The job must be one that could fit on the idle cluster.
 pub fn whether_waiting_helps(scheduler: Scheduler, nodes: &[&Node], request: &Request) -> String {
     let job = scheduler.word_for_job();
     let fits_later =
@@ -25,8 +26,9 @@ pub fn whether_waiting_helps(scheduler: Scheduler, nodes: &[&Node], request: &Re
     }
 }
 
-/// Says why a job that would fit on the idle cluster does not fit now, by naming what the nearest suitable
-/// node lacks. `placed` is how many pieces of the chunk found room.
+/// Says why a job that would fit on the idle cluster does not fit now, by naming what the first qualifying node with a
+/// lack in the ranked `candidates` lacks. If there is none, it blames what the rest of the job takes. `placed` is how
+/// many pieces of the chunk found room.
 pub fn describe_shortage(candidates: &[Candidate], chunk: &Chunk, placed: u64) -> String {
     let room = if placed > 0 {
         format!("there is room for {placed} of its {} pieces", chunk.count)

@@ -8,8 +8,9 @@ use crate::cluster::request::{Change, Chunk, Condition, Request};
 use crate::cluster::resource::{Amounts, CPU, MIB, Resource};
 use crate::text::words::{all_of, respelling, some_of};
 
-/// Returns the changes that would let the job use `placements`, which were found under a scenario that
-/// ignores bars or copies labels.
+/// Returns the changes that would let the job use `placements`, which were found under a scenario that ignores bars or
+/// copies labels: outages to end, labels to add, and last one change for all taints to tolerate. Running jobs are
+/// disregarded. An outage is listed again for each placement on its part.
 pub fn needed_changes<'a>(placements: &[Placement<'a>], request: &Request) -> Vec<Change<'a>> {
     let mut changes = Vec::new();
     let mut taints = Vec::new();
@@ -37,8 +38,8 @@ pub fn needed_changes<'a>(placements: &[Placement<'a>], request: &Request) -> Ve
     changes
 }
 
-/// Returns the change that adds the label which `condition` requires. It covers every part of the node where
-/// the label was forgotten, and not only those that this job would use.
+/// Returns the change that adds the label which `condition` requires, or `None` unless it requires exactly one value.
+/// It covers every part of the node where the label was forgotten, and not only those that this job would use.
 fn label_change<'a>(node: &'a Node, chunk: &Chunk, condition: &'a Condition) -> Option<Change<'a>> {
     let labels_copied = Scenario { shares_labels: true, ..Scenario::default() };
     let needs_label = |part: &&Part| {
@@ -49,7 +50,8 @@ fn label_change<'a>(node: &'a Node, chunk: &Chunk, condition: &'a Condition) -> 
     Some(Change::AddLabel { key: &condition.key, value: condition.value()?, parts })
 }
 
-/// Describes the problems that `changes` would remove, such as `n1 is drained (bad fan)`.
+/// Describes the problems that `changes` would remove, such as `n1 is drained (bad fan)`. It names the first few and
+/// counts the rest. `changes` must not include a `Change::Request`, for which it has no words.
 pub fn describe(changes: &[Change], placements: &[Placement]) -> String {
     let nodes = node_names(placements);
     let causes = changes.iter().map(|change| match change {
@@ -80,10 +82,9 @@ pub fn node_names<'a>(placements: &[Placement<'a>]) -> Vec<&'a str> {
         .collect()
 }
 
-/// Returns the job's chunk, reduced as little as possible so that it fits under `scenario`.
-///
-/// If some pieces fit, only their number is reduced. Otherwise the result is one smaller piece, for the node
-/// that can take the most of it. Returns `None` for a job with several chunks, or if nothing fits.
+/// Reduces the only chunk of a job that does not fit, so that it fits under `scenario`. If some pieces fit, only their
+/// number is reduced. Otherwise the result is one piece, cut down for the node that can take the most of it. Returns
+/// `None` for a job with several chunks, or if nothing fits.
 pub fn largest_that_fits(nodes: &[&Node], request: &Request, scenario: Scenario) -> Option<Chunk> {
     let [chunk] = &request.chunks[..] else { return None };
     if let fit::Fit::No { placed: count @ 1.., .. } = scenario.fit_chunks(nodes, request) {
@@ -102,8 +103,9 @@ struct ShrunkPiece {
     fraction_kept: f64,
 }
 
-/// Reduces one piece of the chunk to what is free on `node`. Returns `None` if the node is unusable, or has
-/// nothing left of a resource that the piece needs.
+/// Reduces one piece of the chunk to what is free on `node`, rounding down each amount that it cuts. A request for all
+/// of a resource that others use becomes one for the free amount. Returns `None` if the node is unusable, or if a
+/// needed amount would become zero.
 fn shrink_to_node(node: &Node, request: &Request, chunk: &Chunk, scenario: Scenario) -> Option<ShrunkPiece> {
     let usable = scenario.usable_parts(node, request, chunk);
     if usable.is_empty() {
@@ -132,7 +134,8 @@ fn shrink_to_node(node: &Node, request: &Request, chunk: &Chunk, scenario: Scena
     Some(ShrunkPiece { chunk: Chunk { count: 1, amounts, whole, ..chunk.clone() }, fraction_kept })
 }
 
-/// Rounds an amount down to one that a person would ask for: tenths of a CPU, or whole MiB of memory.
+/// Rounds an amount down to one that a person would ask for: tenths of a CPU, or whole MiB of memory. Amounts of other
+/// resources stay as they are.
 fn round_down(resource: &Resource, amount: u64) -> u64 {
     let step = match resource {
         Resource::Cpu => CPU / 10,
@@ -150,13 +153,15 @@ pub struct UnknownName {
     pub corrected: Option<Chunk>,
 }
 
-/// Looks in the chunk for a resource, or else a label condition, that no node has.
+/// Looks in the chunk for a named resource that no node has, or else a label condition that no node meets. CPUs,
+/// memory, untyped GPUs and the chunk's alternatives are not examined.
 pub fn find_unknown_name(nodes: &[&Node], chunk: &Chunk) -> Option<UnknownName> {
     let parts: Vec<_> = nodes.iter().flat_map(|node| &node.parts).collect();
     find_unknown_resource(&parts, chunk).or_else(|| find_unknown_label(&parts, chunk))
 }
 
-/// Looks for a GPU type or other named resource that the chunk asks for and none of the parts has.
+/// Finds the first GPU type or other named resource that the chunk asks for and of which no part has any, whether free
+/// or in use. For a GPU type, only other GPU types are suggested in its place.
 fn find_unknown_resource(parts: &[&Part], chunk: &Chunk) -> Option<UnknownName> {
     let stocks = parts.iter().flat_map(|part| &part.stock);
     let present: BTreeSet<_> =
@@ -181,7 +186,8 @@ fn find_unknown_resource(parts: &[&Part], chunk: &Chunk) -> Option<UnknownName> 
     Some(UnknownName { cause, corrected })
 }
 
-/// Looks for a condition of the chunk that none of the parts meets.
+/// Finds the first of the chunk's conditions, not counting its alternatives, that none of the parts meets. Another
+/// value is suggested only if the condition requires exactly one.
 fn find_unknown_label(parts: &[&Part], chunk: &Chunk) -> Option<UnknownName> {
     let index =
         chunk.conditions.iter().position(|condition| !parts.iter().any(|part| condition.holds_on(part)))?;

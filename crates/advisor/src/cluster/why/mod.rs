@@ -75,7 +75,8 @@ pub struct Explanation {
     scheduler_reason: Option<String>,
 }
 
-/// Decides whether the job can start on the cluster, and gathers the causes and fixes to show to the user.
+/// Decides whether the job can start on the cluster, and gathers the causes and fixes to show to the user. A job that
+/// is not waiting gets the verdict `NotWaiting`, with no causes or fixes.
 pub fn explain(cluster: &Cluster, job: &Job) -> Explanation {
     let request = &job.request;
     let mut explanation = Explanation {
@@ -114,7 +115,8 @@ pub fn explain(cluster: &Cluster, job: &Job) -> Explanation {
 }
 
 impl Explanation {
-    /// Returns a sentence that quotes the scheduler's reason, or says that it gives none.
+    /// Returns a sentence, without a full stop, that quotes up to 600 characters of the scheduler's reason, or says
+    /// that it gives none.
     fn quote_scheduler(&self) -> String {
         let name = self.scheduler.name();
         let said = self
@@ -132,8 +134,9 @@ impl Explanation {
         )
     }
 
-    /// Fills in the explanation for a job that fits on `placements`. Returns the verdict, and the headline
-    /// without its subject. The job may still wait, because of policy or of something that we do not model.
+    /// Sets the notes for a job that fits on `placements`, and `fits_now` unless the job uses something that we do not
+    /// model. Returns the verdict and the headline without its subject. The verdict is `Unknown` in that case or if the
+    /// scheduler found no room, `MustWait` if policy holds the job, and otherwise `FitsNow`.
     fn explain_room(&mut self, cluster: &Cluster, job: &Job, placements: &[Placement]) -> (Verdict, String) {
         let (nodes, said) = (some_of(&changes::node_names(placements)), self.quote_scheduler());
         self.notes.clone_from(&cluster.caveats);
@@ -157,10 +160,12 @@ impl Explanation {
         }
     }
 
-    /// Fills in the nearest nodes, notes and fixes for a job that does not fit now. Returns the verdict, and
-    /// the headline without its subject.
+    /// Fills in the nearest nodes, notes, fixes and largest request for a job that does not fit now, and returns the
+    /// verdict and the headline without its subject. `chunk` is the first chunk that did not fit, and `placed` of its
+    /// pieces did.
     ///
-    /// `chunk` is the first chunk that did not fit, and `placed` is how many of its pieces did.
+    /// The verdict is `Never` if the job would not fit even with all nodes idle and in service. Otherwise it is
+    /// `MustWait`, or `Unknown` if the scheduler may overbook.
     fn explain_lack_of_room(
         &mut self,
         cluster: &Cluster,
@@ -223,7 +228,8 @@ impl Explanation {
     }
 }
 
-/// Returns where the job would run under `load` in the first of [`FIX_SCENARIOS`] in which it fits.
+/// Returns where the job would run under `load` in the first of [`FIX_SCENARIOS`] in which it certainly fits, or `None`
+/// if there is no such scenario.
 fn place_after_fixes<'a>(nodes: &[&'a Node], request: &'a Request, load: Load) -> Option<Vec<Placement<'a>>> {
     FIX_SCENARIOS.iter().find_map(|scenario| scenario.with_load(load).fit(nodes, request).placements())
 }

@@ -73,8 +73,9 @@ pub fn rank<'a>(cluster: &'a Cluster, request: &Request, chunk: &'a Chunk) -> Ve
     candidates
 }
 
-/// Returns everything that keeps a node from taking one piece of the chunk now. It is empty if the piece
-/// fits.
+/// Returns what keeps a node, which must have a part, from taking one piece of the chunk now. It is empty if the piece
+/// fits. It leaves out obstacles on parts that would not help, and what another entry says already: a shortage of
+/// untyped GPUs beside one of a type, and being occupied beside a shortage of CPUs.
 fn find_lacks<'a>(node: &'a Node, request: &Request, chunk: &'a Chunk) -> Vec<Lack<'a>> {
     let now = Scenario::default();
     let labels_copied = Scenario { shares_labels: true, ..now };
@@ -152,8 +153,8 @@ impl Lack<'_> {
         }
     }
 
-    /// Describes the lack in words that follow the node's name, such as `lacks 2 CPUs`. It names the affected
-    /// parts unless all are affected.
+    /// Describes the lack in words that follow the node's name, such as `lacks 2 CPUs`. For an obstacle, it names the
+    /// affected parts unless all are affected.
     pub fn describe(&self, node: &Node) -> String {
         let on = |parts: &[&Part]| match parts.len() == node.parts.len() {
             true => String::new(),
@@ -181,8 +182,8 @@ impl Candidate<'_> {
         self.lacks.iter().map(|lack| lack.describe(self.node)).collect()
     }
 
-    /// Returns one line for each resource that running jobs have made short on this node, naming the jobs
-    /// that hold the most of it.
+    /// Returns one line for each resource that is short on this node now but would suffice if it were idle, naming the
+    /// jobs that hold the most of it. A resource with no known holder gets no line.
     fn describe_holders(&self, cluster: &Cluster) -> Vec<String> {
         let short: Vec<_> =
             self.lacks.iter().filter(|lack| !lack.rules_out_node()).filter_map(Lack::resource).collect();
@@ -194,8 +195,8 @@ impl Candidate<'_> {
     }
 }
 
-/// Lists the jobs that hold the most of a resource, such as `job 2 (62 CPUs) and job 5 (1 CPU)`. Returns
-/// `None` if no job holds any.
+/// Lists the four jobs that hold the most of a resource and counts the rest, as in `job 2 (62 CPUs) and job 5 (1 CPU)`.
+/// Holders with the same name are added together. Returns `None` if no job holds any.
 fn describe_largest_holders(holders: &[&Holder], resource: &Resource) -> Option<String> {
     let mut amount_by_job = HashMap::<_, u64>::new();
     for holder in holders {
@@ -214,9 +215,9 @@ fn describe_largest_holders(holders: &[&Holder], resource: &Resource) -> Option<
     (!jobs.is_empty()).then(|| all_of(named.chain(unnamed)))
 }
 
-/// Groups the ranked nodes by what they lack, so that a large cluster takes only a few lines.
-///
-/// Returns the nearest few groups, and a phrase that counts the nodes left out, if there are any.
+/// Groups the ranked nodes by what they lack, so that a large cluster takes only a few lines. Returns the nearest six
+/// groups at most, and a phrase that counts the nodes left out, if there are any. For a GPU job, nodes without GPUs are
+/// always left out.
 pub fn group_nodes(cluster: &Cluster, candidates: &[Candidate]) -> (Vec<Group>, Option<String>) {
     let mut groups = Vec::<Group>::new();
     let (mut further, mut without_gpus) = (0, 0);

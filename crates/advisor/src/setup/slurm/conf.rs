@@ -72,8 +72,8 @@ impl Line {
             .map(|(_, value)| value.as_str())
     }
 
-    /// Returns a copy of the line in which `key` has `value`. The pair is added at the end if the line lacks
-    /// it.
+    /// Returns a copy of the line in which the last pair for `key`, ignoring case, has `value`. The pair is added at
+    /// the end if the line lacks it.
     pub fn with(&self, key: &str, value: &str) -> Self {
         let mut line = self.clone();
         match line.pairs.iter_mut().rfind(|(own, _)| own.eq_ignore_ascii_case(key)) {
@@ -95,8 +95,8 @@ impl Line {
     }
 }
 
-/// Reads a configuration file, with each `Include` replaced by the included file's lines. Returns `None` if
-/// `path` does not exist.
+/// Reads a configuration file, with each `Include` replaced by the included file's lines. Returns `None` if `path` does
+/// not exist. A missing included file is an error, as is a malformed line or any other failure to read.
 pub fn read(path: &Path) -> Result<Option<Vec<Line>>, ConfError> {
     let folder = path.parent().unwrap_or(path).to_owned();
     let mut reader = Reader { folder, lines: Vec::new(), bytes_read: 0, files_read: 0 };
@@ -117,8 +117,9 @@ struct Reader {
 }
 
 impl Reader {
-    /// Adds the lines of the file at `path`, following its `Include` lines. `depth` is the number of includes
-    /// that led to this file.
+    /// Adds the lines of the file at `path`, following its `Include` lines. `depth` is the number of includes that led
+    /// here. Only a failure to read this file is `Unreadable`. An include that cannot be read, or that goes past the
+    /// limits, is `Malformed` at its `Include` line.
     fn read(&mut self, path: &Path, depth: usize) -> Result<(), ConfError> {
         let text = lines::text(path)?;
         self.bytes_read += text.len() as u64;
@@ -144,8 +145,8 @@ impl Reader {
         Ok(())
     }
 
-    /// Returns the path of the file that `Include NAME` refers to. `%c` stands for the cluster's name in
-    /// lower case.
+    /// Returns the path of the file that `Include NAME` refers to, taking a relative name from the main file's folder.
+    /// `%c` stands for the cluster's name in lower case, and stays as it is if no `ClusterName` has been read yet.
     fn include_path(&self, name: &str) -> PathBuf {
         let cluster =
             || self.lines.iter().find_map(|line| line.get("ClusterName")).unwrap_or("%c").to_lowercase();
@@ -153,7 +154,8 @@ impl Reader {
     }
 }
 
-/// Splits a line into its `Key=value` pairs. A value ends at white space, unless it is in double quotes.
+/// Splits a trimmed line into its `Key=value` pairs. A value ends at white space, unless it is in double quotes, which
+/// are removed. White space around `=` is skipped. Fails at the first text that is not such a pair.
 fn parse_pairs(mut text: &str) -> Result<Vec<(String, String)>, SyntaxError> {
     let mut pairs = Vec::new();
     while !text.is_empty() {

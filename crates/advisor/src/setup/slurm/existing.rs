@@ -49,15 +49,17 @@ pub struct GresLine {
     pub files: HostList,
 }
 
-/// Finds this machine's slurm.conf: the file that `SLURM_CONF` names, or else the first in the usual places.
+/// Finds this machine's slurm.conf: the path in `SLURM_CONF`, whether or not it exists, or else the first of the usual
+/// places that exists.
 pub fn find_slurm_conf() -> Option<PathBuf> {
     let usual = || USUAL_PLACES.iter().map(PathBuf::from).find(|path| path.exists());
     std::env::var_os(CONF_VARIABLE).map(PathBuf::from).or_else(usual)
 }
 
 impl ExistingConfig {
-    /// Reads the slurm.conf at `path`, and the gres.conf beside it, for one node. `name` is the node's name
-    /// in Slurm or its host name.
+    /// Reads the slurm.conf at `path`, and the gres.conf beside it, for the node whose Slurm name or host name is
+    /// `name`. A missing slurm.conf is an error, but a missing gres.conf counts as empty. It is no error if slurm.conf
+    /// does not list the node; `node_name` and `node_line` are then `None`.
     pub fn read(path: &Path, name: &str) -> Result<Self, ConfError> {
         let missing = || ReadError { path: path.to_owned(), cause: std::io::ErrorKind::NotFound.into() };
         let slurm_conf = conf::read(path)?.ok_or_else(missing)?;
@@ -75,8 +77,8 @@ impl ExistingConfig {
         Ok(Self { path: path.to_owned(), node_name, node_line, slurm_conf, gres_lines })
     }
 
-    /// Returns the line of slurm.conf that sets `key` for the whole cluster. If several do, the last one
-    /// wins.
+    /// Returns the last line of slurm.conf that sets `key` for the whole cluster, ignoring the key's case. Lines about
+    /// nodes or partitions do not count.
     pub fn setting_line(&self, key: &str) -> Option<&Line> {
         let mut settings =
             self.slurm_conf.iter().filter(|line| !RECORD_KEYS.iter().any(|start| line.starts_with(start)));
@@ -88,7 +90,8 @@ impl ExistingConfig {
         self.setting_line(key)?.get(key)
     }
 
-    /// Returns the node's `Gres=` value as it is written, or an empty string if it has none.
+    /// Returns the node's `Gres=` value as it is written, on its own line or in `NodeName=DEFAULT`. It is empty if the
+    /// node has none or is not in slurm.conf.
     pub fn gres_text(&self) -> &str {
         self.node_line.as_ref().and_then(|line| line.get("Gres")).unwrap_or_default()
     }
@@ -98,7 +101,7 @@ impl ExistingConfig {
         Gres::parse_list(self.gres_text())
     }
 
-    /// Returns the first `Name=gpu` line of gres.conf that lists one of the unit's own device files.
+    /// Returns the node's first `Name=gpu` line in gres.conf that lists a device file which belongs to `unit` alone.
     pub fn gres_line_for(&self, unit: &Unit) -> Option<&Line> {
         self.gpu_lines().find(|listed| listed.covers(unit)).map(|listed| &listed.line)
     }
@@ -125,8 +128,9 @@ pub fn host_list(line: &Line, key: &str) -> Result<HostList, ConfError> {
     line.get(key).unwrap_or_default().parse().map_err(|problem: HostListError| line.malformed(problem))
 }
 
-/// Finds the line of slurm.conf that has `name` in its `NodeName` or `NodeHostname`. Returns the node's name
-/// in Slurm, and the line with the pairs of earlier `NodeName=DEFAULT` lines put before its own.
+/// Finds the first line of slurm.conf that has `name` in its `NodeName` or `NodeHostname`. Returns the node's name in
+/// Slurm, and the line with the pairs of earlier `NodeName=DEFAULT` lines put before its own. Fails if that line or an
+/// earlier one has a malformed list of names.
 fn find_node_line(lines: &[Line], name: &str) -> Result<Option<(String, Line)>, ConfError> {
     let mut defaults = Vec::new();
     for line in lines.iter().filter(|line| line.starts_with("NodeName")) {

@@ -62,8 +62,8 @@ impl Paths {
         self.prefix.join(PLUGINS_UNDER_PREFIX)
     }
 
-    /// Returns the value for `PluginDir`: our folder first, and then the site's folders, or Slurm's own if
-    /// the site lists none.
+    /// Returns the value for `PluginDir`: our folder first, and then the site's other folders. If the site lists no
+    /// others, Slurm's own folder follows, or the placeholder [`STOCK_PLUGINS_UNKNOWN`] if that is not known.
     pub fn plugin_dir(&self, existing: &ExistingConfig) -> String {
         let ours = self.our_plugins();
         let site_folders = existing.setting("PluginDir").into_iter().flat_map(|value| value.split(':'));
@@ -88,8 +88,8 @@ impl Paths {
     }
 }
 
-/// Returns the `Gres=` value that the node needs: the GPUs that it offers, and the site's other GRES. A value
-/// that is already correct is returned as the site wrote it.
+/// Returns the `Gres=` value that the node needs: the GPUs that it offers, and the site's other GRES. It is empty if
+/// there are neither. A value that is already correct is returned as the site wrote it.
 pub fn required_gres(inventory: &Inventory, existing: &ExistingConfig) -> String {
     if gres::compare(&existing.gres(), inventory) == Agreement::Exact {
         return existing.gres_text().to_owned();
@@ -100,7 +100,8 @@ pub fn required_gres(inventory: &Inventory, existing: &ExistingConfig) -> String
 }
 
 impl CompatibilitySettings {
-    /// Returns these settings as lines for gpufence's config.toml.
+    /// Returns these settings as lines for gpufence's config.toml: `withhold`, then the `[types]` table. Either is left
+    /// out if it is empty.
     pub fn toml_lines(&self) -> Vec<String> {
         let withhold = (!self.withhold.is_empty()).then(|| format!("withhold = {:?}", self.withhold));
         let types = (!self.renames.is_empty()).then(|| "[types]".to_owned());
@@ -161,16 +162,16 @@ impl SiteConfig {
     }
 }
 
-/// Adds `word` to a comma-separated list of plugins or flags, unless it is there already. Entries such as
-/// `task/none` are dropped.
+/// Adds `word` to the end of a comma-separated list of plugins or flags, unless [`list_contains`] finds it there. In
+/// either case, entries that end in `none`, such as `task/none`, are dropped.
 pub fn add_to_list(list: Option<&str>, word: &str) -> String {
     let words = list.into_iter().flat_map(|list| list.split(',')).filter(|own| !own.ends_with("none"));
     let added = (!list_contains(list, word)).then_some(word);
     words.chain(added).collect::<Vec<_>>().join(",")
 }
 
-/// Whether a comma-separated list of plugins or flags contains `word`, ignoring case. A plugin may be named
-/// without its kind, as `cgroup` for `task/cgroup`.
+/// Whether a comma-separated list of plugins or flags contains `word`. Case is ignored, and so is a plugin's kind on
+/// either side, so `cgroup` and `task/cgroup` match each other. A missing list contains nothing.
 pub fn list_contains(list: Option<&str>, word: &str) -> bool {
     let without_kind = |word: &str| word.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
     list.is_some_and(|list| list.split(',').any(|own| without_kind(own) == without_kind(word)))
@@ -224,8 +225,8 @@ impl fmt::Display for SiteConfig {
     }
 }
 
-/// Finds the folder with Slurm's own plugins on this machine. It looks under the prefix of Slurm's programs
-/// on `PATH`, and then where distributions put them.
+/// Finds the folder with Slurm's own plugins on this machine. It tries the usual library folders under the prefix of
+/// each slurmd or sinfo on `PATH`, then under /usr and /usr/local, and takes the first that has `gres_gpu.so`.
 pub fn find_stock_plugins() -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let with_slurm = std::env::split_paths(&path)

@@ -56,8 +56,9 @@ pub fn match_site_config(
     (current, CompatibilitySettings::default())
 }
 
-/// Works out which GPUs to withhold and which of the site's names to give each type, and marks those GPUs as
-/// withheld in `inventory`. If two sets of renames fit equally well, it proposes no renames.
+/// Works out which GPUs to withhold and which of the site's names to give each type. It marks those GPUs as withheld in
+/// `inventory`, but renames nothing there. The renames are empty unless [`best_pairing`] finds one best pairing;
+/// otherwise they cover every offered type, even one whose name stays the same.
 fn infer_settings(inventory: &mut Inventory, existing: &ExistingConfig) -> CompatibilitySettings {
     let configured = existing.gres();
     let wanted = gres::gpus_by_type(&configured);
@@ -106,10 +107,9 @@ pub fn lost_type_warnings(inventory: &Inventory, existing: &ExistingConfig) -> V
     lost.collect()
 }
 
-/// Marks the offered GPUs that gres.conf does not list as withheld, and returns their PCI addresses.
-///
-/// It does so only if gres.conf lists exactly the `wanted` number of units, which shows that the site left
-/// the others out on purpose.
+/// Marks the offered GPUs of which gres.conf lists no unit as withheld, and returns their PCI addresses. It does so
+/// only if the other offered GPUs have exactly `wanted` units, and at least one, which shows that the site left the
+/// rest out on purpose. Otherwise it changes nothing and returns an empty list.
 fn withhold_unlisted(inventory: &mut Inventory, existing: &ExistingConfig, wanted: u64) -> Vec<String> {
     let is_listed = |gpu: &Gpu| gpu.units.iter().any(|unit| existing.gres_line_for(unit).is_some());
     let listed = inventory.offered().into_iter().filter(|held| is_listed(held.gpu)).count() as u64;
@@ -156,11 +156,12 @@ impl Pairing {
     }
 }
 
-/// Pairs each of our types with one of the site's, which are given as names and counts. Returns the index of
-/// the site's type for each of ours.
+/// Pairs each of our types with one of the site's, which are given as names and counts. Returns the index of the site's
+/// type for each of ours.
 ///
-/// Several of our types may share one of the site's, but the counts must add up exactly. Among such pairings,
-/// the one with the most similar names wins. Returns `None` if there is no pairing, or a tie.
+/// Several of our types may share one of the site's, but the counts must add up exactly, and the most similar names
+/// win. Returns `None` if there is no pairing, if the best two tie, or if either side has more than [`MAX_TYPES`]
+/// types.
 fn best_pairing(our_types: &[OurType], site_types: &[(&str, u64)]) -> Option<Vec<usize>> {
     if our_types.len().max(site_types.len()) > MAX_TYPES {
         return None;

@@ -12,10 +12,11 @@ use model::inventory::{Inventory, UnitKind, UnitRef, Vendor};
 
 use super::existing::ExistingConfig;
 
-/// Returns the text of a gres.conf with one line for each unit that the node called `node` offers.
+/// Returns the text of a gres.conf with one line for each unit that the node called `node` offers. Lines for its typed
+/// `shard` and `mps` shares follow, but none do if any of those has no GPU to share.
 ///
-/// `tree` is this machine's filesystem, from which the CPU topology is read for `Cores=`. It is `None` if the
-/// node is another machine.
+/// `tree` is this machine's filesystem, or `None` if the node is another machine. `Cores=` is left out unless the CPU
+/// topology in `tree` gives a socket for every unit.
 pub fn gres_conf(
     inventory: &Inventory,
     node: &str,
@@ -51,7 +52,8 @@ pub fn gres_conf(
     text + &lines.collect::<String>()
 }
 
-/// Formats one GPU, or one share of a GPU, as the `Key=value` pairs of a line in gres.conf.
+/// Formats one GPU, or the shares of one GPU, as the `Key=value` pairs of a line in gres.conf. A GPU gets its cores,
+/// links and vendor's flag, whereas shares get only a count.
 fn format_record(record: &Record) -> String {
     let key = if record.files.len() > 1 { "MultipleFiles" } else { "File" };
     let start = format!("Name={} Type={} {key}={}", record.name, record.type_name, record.files.join(","));
@@ -68,10 +70,9 @@ fn format_record(record: &Record) -> String {
     format!("{start}{}{} Flags={flags}", cores.unwrap_or_default(), links.unwrap_or_default())
 }
 
-/// Maps the NUMA node of each unit to the range of cores in that node's CPU socket, for `Cores=`.
-///
-/// Returns `None` if the topology cannot be read, a NUMA node spans sockets, or Slurm may count sockets
-/// differently from the kernel. Slurm drains a node whose `Cores=` is not a whole socket.
+/// Maps the NUMA node of each unit to the range of cores in that node's CPU socket, for `Cores=`. Returns `None` if the
+/// topology cannot be read, any unit's NUMA node is unknown or spans sockets, or Slurm may count sockets differently
+/// from the kernel. Slurm drains a node whose `Cores=` is not a whole socket.
 fn sockets_by_numa_node(
     tree: &Tree,
     units: &[UnitRef],
