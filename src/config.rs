@@ -42,12 +42,13 @@ impl From<File> for Config {
 }
 
 impl Config {
-    /// Reads the file at `path`, and fails if it has a mistake. A missing file gives the defaults.
+    /// Reads the file at `path`, and fails if it cannot be read or has a mistake. A missing file gives the defaults.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         config_file::load(path)
     }
 
-    /// Reads the site's file. While that has a mistake, this returns the last good settings and notes the mistake.
+    /// Reads the site's file, and saves a copy of a good one if it may. While the file has a mistake or cannot be read,
+    /// this notes that in `node.mistake` and returns the copy's settings, or placeholders if there is no copy.
     pub fn of_site(engine: &Engine) -> Self {
         let (mut config, mistake): (Self, _) = engine.load_config_or_last_good(DEFAULT_PATH.as_ref());
         config.node.mistake = mistake;
@@ -65,7 +66,8 @@ pub struct SlurmConfig {
 }
 
 impl SlurmConfig {
-    /// Whether this node is in audit mode, in which stock Slurm stays in charge and gpufence only logs.
+    /// Whether the settings ask for audit mode on this node, in which stock Slurm stays in charge and gpufence only
+    /// logs. They do if `audit` is set and `enforce_on` lacks the short host name.
     pub fn is_audit(&self) -> bool {
         self.audit && !self.enforce_on.contains(&short_host_name())
     }

@@ -17,23 +17,25 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Uses the given configuration.
+    /// Returns this machine with the given configuration, and a new engine that has no deadline.
     pub fn new(config: Config, caller: Caller) -> Self {
         Self { config, engine: Engine::live(), caller }
     }
 
-    /// Uses the site's configuration, or the last good one while that has a mistake.
+    /// Returns this machine with the site's configuration, read as [`Config::of_site`] does, and a new engine that has
+    /// no deadline. A mistake in the file is noted in the configuration, and is no failure.
     pub fn with_site_config(caller: Caller) -> Self {
         let engine = Engine::live();
         Self { config: Config::of_site(&engine), engine, caller }
     }
 
-    /// Returns the machine as the library sees it from inside another program.
+    /// Returns this machine with the site's configuration, for the library inside another program. NVML is then asked
+    /// through the `gpufence` command that was installed with the library.
     pub(crate) fn for_library() -> Self {
         Self::with_site_config(Caller::Library(ffi::own_command))
     }
 
-    /// Returns this machine with one deadline, `timeout` from now, for all further waits.
+    /// Returns this machine with one deadline, `timeout` from now, for all further waits. An earlier deadline stays.
     pub fn within(self, timeout: Duration) -> Self {
         Self { engine: self.engine.within(timeout), ..self }
     }
@@ -45,12 +47,13 @@ impl Machine {
         machine
     }
 
-    /// Returns the machine's GPUs under the configuration.
+    /// Returns the handle through which the machine's GPUs are read under the configuration. Nothing is read yet.
     pub fn node(&self) -> Node<'_> {
         Node { engine: &self.engine, config: &self.config.node, caller: self.caller }
     }
 
-    /// Cleans up the ledger for a health check, whichever scheduler the node has. A failure is only logged.
+    /// Cleans up the ledger for a health check: deletes Slurm's damaged entries, and ends any scheduler's jobs whose
+    /// end was missed, which can kill what they left running. A failure is only logged.
     pub fn tidy_ledger(&self) {
         self.engine.ledger().discard_damaged(&slurm::SCHEDULER);
         self.engine.reconcile().unwrap_or_else(|error| log::warn!("{error}"));

@@ -39,8 +39,8 @@ impl log::Log for Collector {
     fn flush(&self) {}
 }
 
-/// Runs an entry point's body for a host that has no logger to call. Returns its result, or `None` if it panicked,
-/// and all that it logged.
+/// Runs an entry point's body for a host that has no logger to call. Returns its result, or `None` if it panicked, and
+/// what this thread logged meanwhile at level info or above. That is empty if another logger was installed first.
 pub fn collecting_log<T>(body: impl FnOnce() -> T) -> (Option<T>, Vec<Message>) {
     if log::set_logger(&Collector).is_ok() {
         log::set_max_level(log::LevelFilter::Info);
@@ -50,7 +50,8 @@ pub fn collecting_log<T>(body: impl FnOnce() -> T) -> (Option<T>, Vec<Message>) 
     (outcome, MESSAGES.take().unwrap_or_default())
 }
 
-/// Turns `text` into a C string that the caller owns, and must give back through `gpufence_free`.
+/// Turns `text` into a C string that the caller owns, and must give back through `gpufence_free`. Returns null if
+/// `text` contains a NUL.
 pub fn hand_over(text: String) -> *mut c_char {
     CString::new(text).map_or(std::ptr::null_mut(), CString::into_raw)
 }

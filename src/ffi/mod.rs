@@ -11,7 +11,8 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use engine::discover::nvml::CommandError;
 
-/// Runs an entry point's body. A panic goes to the host's log, and the host gets `on_panic`.
+/// Runs an entry point's `body` and returns its result, or `on_panic` if it panics. The first call installs the hook
+/// that sends each panic's message to the log.
 pub fn guarded<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
     // The hook belongs to this library's own copy of the standard library, not to the host.
     static HOOK: Once = Once::new();
@@ -24,7 +25,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Returns the file that the code or data at `address` was loaded from.
+/// Returns the file that the code or data at `address` was loaded from, or `None` if the loader knows of none.
 pub fn file_containing(address: *const c_void) -> Option<PathBuf> {
     // SAFETY: all zeros is a valid `Dl_info`, `dladdr` does not follow `address`, and on success it
     // gives a C string that lives as long as that file stays loaded.
@@ -35,8 +36,8 @@ pub fn file_containing(address: *const c_void) -> Option<PathBuf> {
     }
 }
 
-/// Returns the `gpufence` command that was installed or built with this library, if root may run it. `PATH` has no
-/// say in this.
+/// Returns the `gpufence` command in `../bin` from this library's folder, or else in that folder itself. It fails if
+/// there is none, or if the one found is not safe for root to run. `PATH` has no say in this.
 pub fn own_command() -> Result<PathBuf, CommandError> {
     let library = file_containing(own_command as *const c_void).and_then(|path| path.canonicalize().ok());
     let folder = library.as_deref().and_then(Path::parent).ok_or(CommandError::LibraryNotFound)?;

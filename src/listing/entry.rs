@@ -8,7 +8,8 @@ use crate::machine::Machine;
 
 assert_declared_type!(gpufence_inventory_json);
 
-/// Returns what `gpufence list --json` prints, or an object with an `error`. The caller frees the text.
+/// Returns the report of `gpufence list --json` on one line. After a panic, or if the configuration has a mistake and
+/// no good copy, it returns an object with an `error`. The caller frees the text with `gpufence_free`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufence_inventory_json() -> *mut c_char {
     let failure = |cause: &str| serde_json::json!({"schema": 1, "error": cause}).to_string();

@@ -24,7 +24,8 @@ pub struct Listing {
 }
 
 impl Listing {
-    /// Lists this machine, or inside a job that job's own units.
+    /// Lists this machine, or inside a job that job's own units, with the jobs in the ledger that hold units and may
+    /// still have a process. A damaged entry is listed as a problem.
     pub fn of_this_machine(machine: &Machine) -> Self {
         let (overview, mut entries) = (machine.node().overview(), machine.engine.ledger().entries());
         entries.readable.retain(|entry| entry.holds_units() && machine.engine.is_live(entry));
@@ -37,7 +38,8 @@ impl Listing {
         Self { overview: Overview::of(inventory), holders: Vec::new(), ledger_damage: Vec::new() }
     }
 
-    /// Names the job that holds `unit`, as in `pbs:12.server`. Jobs that Slurm lets share it are separated by commas.
+    /// Names the jobs that hold `unit` or a unit that overlaps it, as in `pbs:12.server`, or returns `None` if there is
+    /// none. Several jobs, as when Slurm lets them share it, are separated by commas.
     pub fn holder(&self, unit: UnitRef) -> Option<String> {
         let holders = self.holders.iter().filter(|entry| entry.overlap(unit).is_some());
         let names = Vec::from_iter(holders.map(|entry| entry.job.to_string()).collect::<BTreeSet<_>>());

@@ -20,8 +20,8 @@ struct Run {
     has_lost_its_first_process: bool,
 }
 
-/// Asks LSF about the job that holds `entry`, if it is LSF's and holds units, and acts on the answer. A failure is
-/// only logged, and leaves the job as it is.
+/// Asks LSF about the job of `entry`, if it is LSF's and holds units, and acts on the answer as [`audit_job`] does,
+/// which can kill what an ended job left running. A failure is only logged.
 pub fn audit(entry: &Entry, bjobs: &Bjobs, engine: &Engine) {
     let is_ours = entry.job.scheduler == SCHEDULER && entry.holds_units();
     if let Some(id) = entry.job.id.parse().ok().filter(|_| is_ours) {
@@ -30,8 +30,9 @@ pub fn audit(entry: &Entry, bjobs: &Bjobs, engine: &Engine) {
     }
 }
 
-/// Ends a job that LSF says is over, and follows changes to the reservation of one that is running. A job from
-/// before the installation is never killed, but loses its GPUs if it has no claim to them.
+/// Asks LSF about a job, ends it if it is over, or unknown and without a process, and notes what a running one holds
+/// beyond its reservation. A job from before the installation is never killed. If it is over or did not ask for GPUs,
+/// it is moved into the denial and leaves the ledger, which fails without sbatchd.
 fn audit_job(id: JobId, entry: &Entry, bjobs: &Bjobs, engine: &Engine) -> Result<(), Refusal> {
     let record = bjobs.job(id, engine)?;
     let run = Run {
@@ -64,7 +65,9 @@ fn audit_job(id: JobId, entry: &Entry, bjobs: &Bjobs, engine: &Engine) -> Result
     }
 }
 
-/// Judges a run by the state and location that LSF gives for its job, which are `None` if LSF does not know it.
+/// Judges a run by the state and location that LSF gives for its job, which are `None` if LSF does not know it. A job
+/// that is unknown, pending or elsewhere has ended only if the run has lost its first process and is older than any
+/// answer can be. Whatever is neither that, finished nor running here is unknown.
 fn state_by_lsf(answer: Option<(&str, Location)>, run: &Run) -> JobState {
     match answer {
         Some(("DONE" | "EXIT", _)) => JobState::Ended,
@@ -79,14 +82,16 @@ fn state_by_lsf(answer: Option<(&str, Location)>, run: &Run) -> JobState {
     }
 }
 
-/// Whether a job from before the installation asked for GPUs, through `-gpu` or a resource of the site's.
+/// Whether a job from before the installation may have asked for GPUs, going only by whether its requirement contains
+/// `gpu` or `gres_` in any case.
 fn may_use_gpus(record: &Record) -> bool {
     let requirement = record.effective_resreq.to_ascii_lowercase();
     ["gpu", "gres_"].iter().any(|word| requirement.contains(word))
 }
 
-/// Notes which of a job's units its reservation no longer covers, as after `bmod`. They stay the job's, since it may
-/// have them open, but they leave the elim's total.
+/// Notes, in place of the last note, which of a job's units its reservation no longer covers, as after `bmod`, and logs
+/// a change. They stay the job's, since it may have them open, but they leave the elim's total. A reservation that can
+/// never be granted covers none.
 fn follow_reservation(entry: &Entry, record: &Record, engine: &Engine) -> Result<(), Refusal> {
     let mut still_reserved = granting::reserved(record).unwrap_or_default();
     let is_unreserved = |held: &UnitRef| {

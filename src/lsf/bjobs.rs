@@ -87,7 +87,8 @@ pub enum Location {
 }
 
 impl Record {
-    /// Returns the host names in `exec_host`, which is a list such as `4*a.example:b`.
+    /// Returns the host names in `exec_host`, which is a list such as `4*a.example:b`, with any repeats. An empty list
+    /// gives one empty name.
     fn hosts(&self) -> impl Iterator<Item = &str> {
         self.exec_host.split([':', ' ']).filter_map(|entry| entry.rsplit('*').next())
     }
@@ -102,15 +103,16 @@ impl Record {
         self.hosts().next().map_or(Location::Unknown, Location::of)
     }
 
-    /// Whether any of the job's hosts is this host, or has a name that cannot be resolved.
+    /// Whether any of the job's hosts is this host, or has a name that is empty or cannot be resolved.
     pub fn may_include_this_host(&self) -> bool {
         self.hosts().any(|host| Location::of(host) != Location::Elsewhere)
     }
 }
 
 impl Location {
-    /// Decides whether `host` names this host. It does if it matches the kernel's host name, ignoring the
-    /// domain, or if it resolves to an address that a socket here can be bound to.
+    /// Decides whether `host` names this host. It does if it matches the kernel's host name, ignoring case and domain,
+    /// or if it resolves to an address that a socket here can be bound to. It is elsewhere only if binding says that
+    /// the address is not local, and otherwise unknown. Resolving has no timeout of ours.
     fn of(host: &str) -> Self {
         let short = |name: &str| name.split('.').next().unwrap_or_default().to_ascii_lowercase();
         if host.is_empty() {
@@ -144,7 +146,8 @@ pub struct Bjobs {
 }
 
 impl Bjobs {
-    /// Finds the `bjobs` of the installation that `sbatchd` runs from, for use by the service.
+    /// Finds the `bjobs` of the installation that `sbatchd` runs from, for use by the service, and runs `bjobs -V` to
+    /// recognise volclava. It fails if the user or the folder cannot be found, or if that command cannot be run.
     ///
     /// It will run as `lsf.user`, or else as the owner of lsf.conf, who is LSF's administrator. IBM's LSF
     /// refuses root, and the job's owner could tamper with a process that ran as them.
@@ -169,8 +172,8 @@ impl Bjobs {
             .detect_volclava()
     }
 
-    /// Finds `bjobs` through this process's environment, for use by a job's own hook. The job controls that
-    /// environment, but can only mislead itself by changing it.
+    /// Finds `bjobs` through this process's `LSF_BINDIR` for a job's own hook, and runs `bjobs -V`. It fails if the
+    /// variable is unset or that cannot be run. The job controls the environment, but can only mislead itself.
     pub fn from_environment() -> Result<Self, BjobsError> {
         let found = FOLDER_VARIABLES
             .into_iter()
@@ -186,7 +189,8 @@ impl Bjobs {
         Ok(Self { is_volclava: volclava::is_named_in(&(stdout + &stderr)), ..self })
     }
 
-    /// Asks LSF about the job `id`, within the deadline of `engine`. Returns `None` if LSF does not know the job.
+    /// Asks LSF about the job `id`, within the deadline of `engine`. Returns `None` if LSF does not know the job. It
+    /// fails if `bjobs` cannot be run, is late or gives no usable record, or if `id` names a whole array.
     pub fn job(&self, id: JobId, engine: &Engine) -> Result<Option<Record>, BjobsError> {
         let (id, timeout) = (id.to_string(), engine.time_for(COMMAND_TIMEOUT));
         if self.is_volclava {
@@ -196,8 +200,9 @@ impl Bjobs {
         self.record(&["-X"], "user stat exec_host effective_resreq", &id, timeout)
     }
 
-    /// Asks volclava about the job `id`. Its JSON output lacks the requirement and the later hosts, so those
-    /// come from `bjobs -UF`, which runs at the same time.
+    /// Asks volclava about the job `id`. Its JSON output lacks the requirement and the later hosts, so those come from
+    /// `bjobs -UF`, which runs at the same time. Returns `None` for an unknown job, and fails if the requirement is
+    /// missing or may be forged.
     fn job_from_volclava(&self, id: &str, timeout: Duration) -> Result<Option<Record>, BjobsError> {
         let (record, long_form) = std::thread::scope(|scope| {
             let long_form = scope.spawn(|| self.run(&["-UF", id], timeout));
@@ -211,8 +216,8 @@ impl Bjobs {
         Ok(Some(record))
     }
 
-    /// Runs `bjobs -json` for the given output `fields` of one job, and parses the answer. Returns `None` if
-    /// LSF does not know the job.
+    /// Runs `bjobs -json` for the given output `fields` of one job, and parses the answer. Returns `None` if LSF does
+    /// not know the job. It fails if the answer has several records, as for an array, or no usable one.
     fn record(
         &self,
         options: &[&str],
@@ -234,8 +239,9 @@ impl Bjobs {
         }
     }
 
-    /// Runs `bjobs` with a timeout, and returns its standard output and standard error. The environment has
-    /// only `FOLDER_VARIABLES`, since other variables can override most of LSF's settings.
+    /// Runs `bjobs` as the chosen user, and returns its standard output and standard error whatever its exit status. It
+    /// fails only if that cannot be run, is late or prints too much. The environment has only `FOLDER_VARIABLES`, since
+    /// other variables can override most of LSF's settings.
     fn run(&self, arguments: &[&str], timeout: Duration) -> Result<(String, String), BjobsError> {
         let mut command = Command::new(&self.program);
         command.args(arguments).env_clear().envs(&self.folders).current_dir("/");

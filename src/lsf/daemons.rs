@@ -36,13 +36,15 @@ pub fn sbatchd() -> Option<Process> {
     all().find(|daemon| runs_program(daemon, "sbatchd"))
 }
 
-/// Returns the daemons that are not inside a job. The `res` of an interactive job looks like a daemon once its
-/// sbatchd has restarted.
+/// Returns the daemons that are in neither a cgroup that gpufence has made for a job nor LSF's job tree on cgroup v2,
+/// including any whose cgroup cannot be read. The `res` of an interactive job looks like a daemon once its sbatchd has
+/// restarted.
 pub fn outside_jobs(hierarchy: &Hierarchy) -> impl Iterator<Item = Process> {
     all().filter(|daemon| !hierarchy.cgroup_of(daemon.pid).is_ok_and(|cgroup| is_fenced(hierarchy, &cgroup)))
 }
 
-/// Closes the GPUs to all that LSF starts outside a fence. That lasts whether or not the service runs.
+/// Closes the GPUs to all that LSF's running daemons start outside a fence, and to LSF's job tree on cgroup v2. That
+/// lasts whether or not the service runs. It does nothing on a node without GPUs, and stops at the first failure.
 pub fn deny_all(engine: &Engine, node: &Inventory) -> Result<(), Refusal> {
     if node.is_empty() {
         return Ok(());
@@ -54,7 +56,9 @@ pub fn deny_all(engine: &Engine, node: &Inventory) -> Result<(), Refusal> {
     outside_jobs(&hierarchy).try_for_each(|daemon| deny(engine, &hierarchy, &daemon, node))
 }
 
-/// Puts one daemon into the denial. The jobs that it has started before are recorded, and its other tasks denied.
+/// Puts one daemon into the denial, and proves that a job could be fenced. If it was not in there yet, the host's
+/// unfenced jobs are recorded first. Its earlier tasks are moved in too, but only once no unfenced job is live and no
+/// entry is damaged.
 fn deny(engine: &Engine, hierarchy: &Hierarchy, daemon: &Process, node: &Inventory) -> Result<(), Refusal> {
     let was_denied = denial::is_denied(&hierarchy.cgroup_of(daemon.pid)?);
     let recorded = if was_denied { Ok(()) } else { earlier::record(engine, hierarchy, node) };
@@ -63,7 +67,8 @@ fn deny(engine: &Engine, hierarchy: &Hierarchy, daemon: &Process, node: &Invento
     engine.deny_earlier_tasks(daemon)
 }
 
-/// Whether `cgroup` is one that gpufence has made for a job, or lies in LSF's own tree where that is denied.
+/// Whether `cgroup` is one that gpufence has made for a job, or lies in LSF's own tree on cgroup v2, which gpufence
+/// denies. Only the path is looked at.
 fn is_fenced(hierarchy: &Hierarchy, cgroup: &Cgroup) -> bool {
     Job::of_cgroup(cgroup).is_some()
         || (cgroup.version == Version::V2 && hierarchy.relative(cgroup).starts_with(JOB_TREE))
@@ -81,15 +86,17 @@ pub(super) fn job_cgroup(hierarchy: &Hierarchy, cgroup: &Cgroup) -> Option<(JobI
 pub(super) struct Lineage(Vec<Process>);
 
 impl Lineage {
-    /// Returns the lineage of `caller`, or `None` unless one of root's LSF daemons has started it.
+    /// Returns the nearest unbroken line of sbatchd and res processes among `caller`'s ancestors, or `None` unless
+    /// there is one and its topmost process is root's.
     pub fn of(caller: &Process) -> Option<Self> {
         let above = caller.ancestors().skip_while(|process| !is_lsf_process(process));
         let processes: Vec<_> = above.take_while(is_lsf_process).collect();
         processes.last().is_some_and(Process::runs_as_root).then_some(Self(processes))
     }
 
-    /// Returns the starter and sbatchd. The starter is the child of sbatchd that is still root's and has yet to become
-    /// the job. It is `None` for a job that is running already, which has no such ancestor.
+    /// Returns the nearest process, as the starter, and the daemon, if these are two processes and both are root's
+    /// sbatchd. The starter has yet to become the job, so this is `None` for a job that is running already and for a
+    /// task of res.
     pub fn starter_and_sbatchd(&self) -> Option<(&Process, &Process)> {
         let [starter, .., daemon] = &self.0[..] else { return None };
         let is_roots_sbatchd = |process: &Process| runs_program(process, "sbatchd") && process.runs_as_root();

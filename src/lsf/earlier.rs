@@ -15,7 +15,8 @@ use super::protocol::JobId;
 
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Records each job that runs without a fence as one that may use every GPU, until the audit has asked LSF about it.
+/// Records each job that runs without a fence, and is not in the ledger yet, as one that may use every GPU, until the
+/// audit has asked LSF about it. A search that fails or times out is only logged, and records nothing.
 ///
 /// A process's own variables name its job here. A false name gains nothing, since no process is granted
 /// anything by it and the audit believes only LSF.
@@ -31,14 +32,16 @@ pub fn record(engine: &Engine, hierarchy: &Hierarchy, node: &Inventory) -> Resul
     Ok(())
 }
 
-/// Takes back the record that `job` has no fence. It was found because its hook was running, and is about to get one.
+/// Removes the entries that record any run of `job` as unfenced, and kills nothing. Such a job was found because its
+/// hook was running, and is about to get a fence.
 pub fn forget(engine: &Engine, job: &Job) -> Result<(), Refusal> {
     // A damaged entry stays, and stops the job's admission with its cause.
     let mut unfenced = engine.ledger().runs_of(job).readable.into_iter().filter(|entry| entry.is_unfenced);
     unfenced.try_for_each(|entry| engine.release(&entry.job, Ending::Unconditional).map(drop))
 }
 
-/// Returns the topmost processes of each job that is neither denied nor fenced, by the job's id.
+/// Returns the topmost processes of each job that is neither denied nor fenced, by the job's id in their variables.
+/// Processes that are root's, are ending or cannot be read are skipped.
 fn unfenced_jobs(hierarchy: &Hierarchy) -> BTreeMap<String, Vec<Process>> {
     let is_unfenced = |process: &Process| {
         let cgroup = hierarchy.cgroup_of(process.pid);

@@ -24,7 +24,8 @@ pub enum Wanted {
 }
 
 impl Wanted {
-    /// Picks our names from the value of `LSF_RESOURCES`. Returns `None` if it is set and has none of them.
+    /// Picks our names from the value of `LSF_RESOURCES`, sorted and without repeats. All resources are wanted if it is
+    /// unset. Returns `None` if it is set and has none of our names.
     pub fn new(lsf_resources: Option<&str>) -> Option<Self> {
         let Some(names) = lsf_resources else { return Some(Self::All) };
         let mut ours: Vec<_> =
@@ -34,7 +35,8 @@ impl Wanted {
         (!ours.is_empty()).then_some(Self::Named(ours))
     }
 
-    /// Returns one record with the present values of the wanted resources.
+    /// Returns one line with the values of the wanted resources, from a recent snapshot or else from a new discovery. A
+    /// unit is not counted while the ledger bars it, and none is while an entry is damaged.
     pub fn record(&self, machine: &Machine) -> String {
         let (offers, node) =
             (machine.engine.offers(SCHEDULER), machine.node().discover_unless_recent(MAX_SNAPSHOT_AGE));
@@ -59,8 +61,9 @@ impl Wanted {
     }
 }
 
-/// Returns the value of each of the node's resources. A type's value is the total of its units that `may_hand_out`
-/// accepts, since LSF subtracts its jobs' reservations itself.
+/// Returns the value of each of the node's resources: a total for each type, the highest temperature, and the count of
+/// unhealthy units. A type's total is of its offered units that `may_hand_out` accepts, busy or not, since LSF
+/// subtracts its jobs' reservations itself.
 fn values(node: &Inventory, may_hand_out: impl Fn(UnitRef) -> bool) -> BTreeMap<String, i64> {
     let mut values = BTreeMap::new();
     for offered in node.offered() {

@@ -8,7 +8,9 @@ use crate::machine::Machine;
 
 api::assert_declared_type!(gpufence_elim_record);
 
-/// Returns one record of the elim for our names in `lsf_resources`, or null if it has none. The caller frees the text.
+/// Returns one record of the elim for our names in `lsf_resources`, or for all of the host's resources if that is null.
+/// It returns null if the text has none of our names, and a blank record after a panic. The caller frees the text with
+/// `gpufence_free`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gpufence_elim_record(lsf_resources: *const c_char) -> *mut c_char {
     // SAFETY: the header demands null or a C string.

@@ -69,7 +69,8 @@ pub struct Claim<'a> {
 }
 
 impl<'a> Claim<'a> {
-    /// Makes the claim of `caller` to the job `id`. It fails if LSF has put the starter into another job's cgroup.
+    /// Makes the claim of `caller` to the job `id`, without asking LSF. It fails if the starter's cgroup cannot be
+    /// read, or if LSF has put the starter into another job's cgroup.
     pub fn new(
         id: JobId,
         starter: &'a Pinned,
@@ -85,7 +86,9 @@ impl<'a> Claim<'a> {
         Ok(Self { id, job: ledger_job(id, &starter.process), caller, machine, starter, current, lsf_cgroup })
     }
 
-    /// Admits the starter to the job's units, which are chosen at the first call. An error sends the job back to pending.
+    /// Admits the starter to the job's units, which the first call asks LSF about and chooses. That call fails if the
+    /// starter or the caller is in a job's fence already. An error sends the job back to pending, but a reservation
+    /// that can never be granted is no error: see [`Self::grant_anew`].
     pub fn grant(&self, hierarchy: &Hierarchy, bjobs: &Bjobs) -> Result<(), Refusal> {
         // PRE_EXEC calls after eexec has. LSF may have moved the job meanwhile, or the first proof may have failed.
         if let Some(entry) = self.engine().admitted(&self.job) {
@@ -100,7 +103,8 @@ impl<'a> Claim<'a> {
         self.grant_anew(bjobs)
     }
 
-    /// Asks LSF what the job has reserved, and admits it to as many free units.
+    /// Asks LSF what the job has reserved, and admits it to as many free units, with a second try after clearing up. It
+    /// fails unless LSF has the job running here and the caller may speak for it.
     ///
     /// A job whose reservation can never be granted is admitted to no unit, with a refusal that its job starter shows.
     /// Otherwise LSF would try it for ever.
@@ -140,7 +144,8 @@ impl<'a> Claim<'a> {
         Ok(())
     }
 
-    /// Chooses free units for `wanted` and admits the starter to them. `read_earlier` may have the ledger's live
+    /// Under the lock on grants, chooses free units for `wanted`, admits the starter and returns the grant. If any unit
+    /// is wanted, it first ends the job's earlier runs, and fails if one still runs. `read_earlier` may have the live
     /// entries with the number of grants at that time, which saves a reading if there has been no grant since.
     fn choose_and_admit<'n>(
         &self,
@@ -160,8 +165,9 @@ impl<'a> Claim<'a> {
         self.admit(node, &grant).map(|()| grant)
     }
 
-    /// Clears up what may have caused `refusal`, so that a second try can succeed. If a GPU has failed or changed,
-    /// there is no second try, and this returns the refusal.
+    /// Clears up what may have caused `refusal`, so that a second try can succeed: it rebuilds lost entries and audits
+    /// every job, ignoring failures. If a GPU is damaged or has changed, it instead discovers the node anew, records
+    /// any damage and returns the refusal.
     fn clear_up_after(&self, refusal: Refusal, node: &Inventory, bjobs: &Bjobs) -> Result<(), Refusal> {
         let engine = self.engine();
         if matches!(refusal.blame, Blame::Gpu(GpuProblem::Damaged | GpuProblem::Changed)) {
@@ -175,8 +181,9 @@ impl<'a> Claim<'a> {
         Ok(())
     }
 
-    /// Ends the job's earlier runs among `holders`. It fails if one of them is still running, since a job is granted
-    /// only once. That holds even for one that got no units, because `bmod` may have raised its reservation since.
+    /// Ends the job's other runs among `holders`, killing what they left running. It fails if one may still have its
+    /// first process, since a job is granted only once. That holds even for one that got no units, because `bmod` may
+    /// have raised its reservation since.
     fn end_earlier_runs(&self, holders: &[Entry]) -> Result<(), Refusal> {
         for earlier in
             holders.iter().filter(|holder| holder.job.has_id_of(&self.job) && holder.job != self.job)
@@ -206,8 +213,8 @@ impl<'a> Claim<'a> {
     }
 }
 
-/// Fails unless LSF has the job running on this host, and `caller` may speak for it. Root and the job's owner may,
-/// and so may any process that LSF has put into the job's own cgroup.
+/// Fails unless LSF has the job in state `RUN` with this as its first host, and `caller` may speak for it. Root and the
+/// job's owner may, and so may anybody if `is_in_its_cgroup` says that LSF has put the starter into the job's cgroup.
 fn require_own_job(record: &Record, caller: &Caller, is_in_its_cgroup: bool) -> Result<(), Refusal> {
     if record.stat != "RUN" || record.location() != Location::Here {
         return Err(ClaimError::NotRunningHere {
@@ -222,7 +229,8 @@ fn require_own_job(record: &Record, caller: &Caller, is_in_its_cgroup: bool) -> 
     Err(ClaimError::NotTheOwner.into())
 }
 
-/// Returns how many units of each resource a job has reserved. It fails for a reservation that can never be granted.
+/// Returns how many units of each resource a job has reserved, which may be none. It fails for a reservation that can
+/// never be granted: one whose form is refused, or one of any unit by a job that spans hosts.
 pub fn reserved(record: &Record) -> Result<Reservation, Refusal> {
     let reservation = requirement::reservation(&record.effective_resreq).map_err(Refusal::blaming_job)?;
     if !reservation.is_empty() && record.spans_hosts() {

@@ -20,16 +20,17 @@ fn job_id() -> Option<JobId> {
     JobId::from_variables(|name| std::env::var(name).ok())
 }
 
-/// Asks the service to fence the job that is starting. LSF runs this as `eexec` for every job and every `lsrun`, and
-/// ignores how it ends.
+/// Asks the service to fence the job if `LS_EXEC_T` says that it is starting, waits for the answer, and ignores it. LSF
+/// runs this as `eexec` for every job and every `lsrun`, and ignores how it ends.
 pub fn eexec() {
     if std::env::var("LS_EXEC_T").is_ok_and(|moment| moment == "START") {
         let _ = protocol::ask(job_id());
     }
 }
 
-/// Fails unless the job has its fence, which sends it back to pending. LSF runs this as a queue's `PRE_EXEC`. While
-/// the service is down, it lets through only a job that needs no GPU.
+/// Asks the service to fence the job, and fails unless it has, which sends the job back to pending. LSF runs this as a
+/// queue's `PRE_EXEC`. If the service is down, a job passes only on a host without GPUs or if it needs none. As root it
+/// runs no LSF command, so it neither checks that need nor posts a refusal's cause with `bpost`.
 pub fn pre_exec(machine: &Machine) -> Result<(), Refusal> {
     let id = job_id()
         .ok_or(Refusal::blaming_job("LSB_JOBID is not set; this command is for a queue's PRE_EXEC"))?;
@@ -53,7 +54,8 @@ pub fn pre_exec(machine: &Machine) -> Result<(), Refusal> {
     Err(refusal)
 }
 
-/// Whether it is certain that the job has reserved nothing, and that this process can open no GPU.
+/// Whether it is certain that the job has reserved no unit, which `bjobs` is asked, and that this process can open no
+/// GPU. False after any error.
 fn needs_no_service(id: JobId, machine: &Machine) -> bool {
     let record = Bjobs::from_environment().and_then(|bjobs| bjobs.job(id, &machine.engine));
     let reserves_nothing =
@@ -62,8 +64,9 @@ fn needs_no_service(id: JobId, machine: &Machine) -> bool {
         && require_fence(&Grant::of_nothing(&machine.node().for_running_job())).is_ok()
 }
 
-/// Returns the GPU variables of the job that this process is in, for the job starter. It fails, which keeps the job's
-/// command from running, if the job was refused or if its fence does not hold.
+/// Returns the GPU variables of the job that this process is in, for the job starter: none on a host without GPUs, and
+/// those for no unit outside a job's fence. It fails, which keeps the job's command from running, if the job was
+/// refused, or if the files that open here are not those of its grant.
 pub fn variables(machine: &Machine) -> Result<Vec<Variable>, Refusal> {
     let (engine, node) = (&machine.engine, machine.node().for_running_job());
     if node.is_empty() {

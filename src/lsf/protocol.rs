@@ -22,7 +22,8 @@ pub struct JobId {
 }
 
 impl JobId {
-    /// Reads the id from the variables that LSF gives a job, which `variable` looks up.
+    /// Reads the id from `LSB_JOBID` and `LSB_JOBINDEX`, which `variable` looks up. A missing index counts as 0.
+    /// Returns `None` if the job's number is missing or 0, or if either is malformed.
     pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
         format!("{}[{}]", variable("LSB_JOBID")?, variable("LSB_JOBINDEX").as_deref().unwrap_or("0"))
             .parse()
@@ -62,8 +63,9 @@ pub enum AskError {
     NoAnswer(io::Error),
 }
 
-/// Asks the service to fence `job`, and waits until it says that the job may start. `None` stands for a task
-/// that belongs to no job, such as one of `lsrun`.
+/// Asks the service to fence `job`, and waits up to a minute for its reply. It fails if the service refuses or does not
+/// answer. `None` stands for a task of no job, such as one of `lsrun`, which is refused on a host with GPUs but still
+/// has its daemon put into the denial.
 pub fn ask(job: Option<JobId>) -> Result<(), AskError> {
     let request = job.map(|id| id.to_string()).unwrap_or_default();
     let reply = send_request(&request).map_err(AskError::NoAnswer)?;
@@ -79,14 +81,16 @@ fn send_request(request: &str) -> io::Result<String> {
     read_line(&stream)
 }
 
-/// Sends the service's reply: the go-ahead, or the error as a single line of at most 1000 characters.
+/// Sends the service's reply: the go-ahead, or the error as a single line of at most 1000 characters. A failure to send
+/// is ignored.
 pub fn answer(mut stream: &UnixStream, outcome: Result<(), impl fmt::Display>) {
     let line = outcome.map_or_else(|error| error.to_string(), |()| GO_AHEAD.to_owned());
     let line = line.replace(char::is_control, " ");
     let _ = stream.write_all(format!("{line:.1000}\n").as_bytes());
 }
 
-/// Reads one line of limited length, and returns it without the line break. Fails if the line is incomplete.
+/// Reads one line, and returns it without the line break. Anything after it may be lost. It fails if the line is
+/// incomplete, is longer than `MAX_LINE_BYTES` or is not UTF-8.
 pub fn read_line(stream: &UnixStream) -> io::Result<String> {
     let mut line = String::new();
     BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line)?;

@@ -31,8 +31,9 @@ pub enum RequirementError {
     Unclosed(String),
 }
 
-/// Returns how many units of each GPU resource the `rusage[]` sections of `requirement` reserve. A requirement
-/// that does not mention our resources reserves nothing, and is never refused.
+/// Returns how many units of each GPU resource the `rusage[]` sections of `requirement` reserve, without counts of 0. A
+/// requirement that does not contain `gres_` reserves nothing, and is never refused. Any other fails for each form that
+/// [`RequirementError`] lists.
 pub fn reservation(requirement: &str) -> Result<Reservation, RequirementError> {
     let mut reservation = Reservation::new();
     if !requirement.contains(TYPE_PREFIX) {
@@ -54,7 +55,8 @@ pub fn reservation(requirement: &str) -> Result<Reservation, RequirementError> {
 }
 
 /// Adds to `reservation` the GPU resources in one comma-separated group of an `rusage[]` section, such as
-/// `mem=4:gres_t4=2`. A `duration` or `decay` applies to its whole group, so it is refused beside a GPU resource.
+/// `mem=4:gres_t4=2`. A `duration` or `decay` applies to its whole group, so it is refused beside a GPU resource. It
+/// also fails for a bad amount, or a resource that is in `reservation` already.
 fn add_group(group: &str, reservation: &mut Reservation) -> Result<(), RequirementError> {
     let pairs = group.split(':').map(|item| item.split_once('=').unwrap_or((item, "")));
     let settings: Vec<_> = pairs.map(|(name, amount)| (name.trim(), amount.trim())).collect();
@@ -70,8 +72,9 @@ fn add_group(group: &str, reservation: &mut Reservation) -> Result<(), Requireme
     Ok(())
 }
 
-/// Parses the `amount` reserved of the resource `name` as a whole number of units. LSF prints it as `2.00`, and
-/// IBM's LSF may add the reservation method, as in `2.00/host`.
+/// Parses the `amount` reserved of the resource `name` as a whole number of units. LSF prints it as `2.00`, and IBM's
+/// LSF may add the reservation method, as in `2.00/host`. It fails for a fraction, a number above 65535, or a method
+/// other than `host` or `job`.
 fn parse_count(name: &str, amount: &str) -> Result<usize, RequirementError> {
     let (number, method) = amount.split_once('/').unwrap_or((amount, "host"));
     if !["host", "job"].contains(&method) {
@@ -85,8 +88,9 @@ fn parse_count(name: &str, amount: &str) -> Result<usize, RequirementError> {
     }
 }
 
-/// Splits a requirement such as `select[...] rusage[...]` into the name and content of each section. Brackets
-/// inside quotes count as ordinary text.
+/// Splits a requirement such as `select[...] rusage[...]` into the name and content of each section. Brackets inside
+/// quotes count as ordinary text. It fails if a section is not closed, or if anything else stands between them, as in a
+/// compound requirement.
 fn sections(requirement: &str) -> Result<Vec<(&str, &str)>, RequirementError> {
     let mut sections = Vec::new();
     let mut rest = requirement.trim();

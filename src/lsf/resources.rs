@@ -21,7 +21,8 @@ pub fn of_type(type_name: &str) -> String {
     format!("{}_{checksum:04x}", &name[..MAX_LENGTH - 5])
 }
 
-/// Whether `name` is one of the resources that gpufence reports.
+/// Whether `name` is a resource that gpufence answers for: any that starts with `gres_`, whether or not this host has
+/// such a type, or that for the temperature or the unhealthy units.
 pub fn is_ours(name: &str) -> bool {
     name.starts_with(TYPE_PREFIX) || [TEMPERATURE, UNHEALTHY].contains(&name)
 }

@@ -48,7 +48,8 @@ pub struct Service {
 }
 
 impl Service {
-    /// Puts LSF's daemons into the denial and opens the socket. It fails if another service is running.
+    /// Discovers the node, puts LSF's running daemons into the denial and opens the socket, but answers no call yet. It
+    /// fails if another service is running, or if the denial or the socket cannot be made.
     pub fn start() -> Result<Self, Refusal> {
         denial::step_outside()?;
         let machine = Machine::with_site_config(Daemon);
@@ -64,7 +65,8 @@ impl Service {
         Ok(Self { listener, _lock: lock, bjobs: Mutex::default(), calls: AtomicUsize::new(0) })
     }
 
-    /// Answers each call in a thread of its own and makes rounds in another, until the process is killed.
+    /// Answers each call in a thread of its own and makes rounds in another, until the process is killed. A caller is
+    /// refused at once if LSF has not started it, or if `MAX_CALLS` are being served.
     pub fn serve(&self) {
         log::info!("listening on {SOCKET}");
         std::thread::scope(|scope| {
@@ -99,7 +101,8 @@ impl Service {
     }
 
     /// Reads the id of a starting job from `stream`, and grants that job its units. It first denies the daemon that
-    /// started the caller, if that is new.
+    /// started the caller, if that is new, and then fails unless the caller is a hook of a job that is about to start.
+    /// On a host that has never had a GPU it succeeds at once.
     fn handle_call(&self, stream: &UnixStream, caller: &Caller, lineage: &Lineage) -> Result<(), Refusal> {
         let machine = Machine::with_site_config(Daemon).within(CALL_TIMEOUT);
         if !machine.engine.snapshot_path().exists() && machine.node().for_new_job()?.is_empty() {
@@ -123,7 +126,8 @@ impl Service {
         granted.inspect_err(|error| log::warn!("job {id} cannot start: {error}"))
     }
 
-    /// Returns the `bjobs` of the installation that `sbatchd` runs from. It is looked for once for each sbatchd.
+    /// Returns the `bjobs` of the installation that `sbatchd` runs from. It is kept until another sbatchd is given, so
+    /// a change of `lsf.user` does not apply before then.
     fn bjobs(&self, sbatchd: &Process, machine: &Machine) -> Result<Bjobs, Refusal> {
         let mut known = ffi::lock(&self.bjobs);
         if let Some((_, bjobs)) = known.as_ref().filter(|(found_through, _)| found_through == sbatchd) {
@@ -134,7 +138,7 @@ impl Service {
         Ok(bjobs)
     }
 
-    /// Makes one round after another for ever, and logs each problem when it first shows.
+    /// Makes one round after another for ever, and logs each problem or failure that the round before did not have.
     fn make_rounds(&self) {
         let mut logged = Vec::new();
         for turn in 0.. {
@@ -146,8 +150,9 @@ impl Service {
         }
     }
 
-    /// Discovers the node, denies new daemons, and ends the jobs that are over. Returns the node's problems. `turn`
-    /// counts the rounds before this one.
+    /// Discovers the node, denies new daemons, ends the jobs that are over and, if sbatchd runs, audits some of the
+    /// others. Returns the node's problems and the damage to the ledger. A failure skips the later steps. `turn` counts
+    /// the earlier rounds, and round 0 uses the snapshot if that is still true.
     fn round(&self, turn: usize) -> Result<Vec<String>, Refusal> {
         let machine = Machine::with_site_config(Daemon);
         // The first round follows the discovery at the start.
@@ -190,7 +195,8 @@ fn catching_panics<T>(body: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Re
     ffi::guarded(Err(Refusal::blaming_node("internal error")), body)
 }
 
-/// Returns who has connected to `stream`, or `None` unless that is a process which one of LSF's daemons has started.
+/// Returns who has connected to `stream`, and its LSF ancestors. It is `None` unless that process still exists with the
+/// user that connected, and descends from one of root's LSF daemons.
 fn identify(stream: &UnixStream) -> Option<(Caller, Lineage)> {
     let peer = socket_peercred(stream).ok()?;
     let process = Process::of(peer.pid.as_raw_nonzero().get().try_into().ok()?)?;

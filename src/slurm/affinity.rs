@@ -50,7 +50,7 @@ pub fn sockets(
     cpus_by_node.iter().map(|(&node, cpus)| Some((node, socket_of(cpus)?))).collect()
 }
 
-/// Returns the first and the last number of a list such as `0-3,8`.
+/// Returns the first and the last number of a list such as `0-3,8`, or `None` if either is not a number.
 fn first_and_last(list: &str) -> Option<(u32, u32)> {
     let numbers = || list.split([',', '-']).map(|number| number.parse().ok());
     Some((numbers().next()??, numbers().next_back()??))

@@ -34,8 +34,9 @@ pub enum Delay {
     CannotRun { slurmd: PathBuf, cause: io::Error },
 }
 
-/// Runs `slurmd -G` once a second until the node is ready, and calls `report` for each new cause of delay. After
-/// `timeout` it fails with the last cause.
+/// Runs `slurmd -G` with `options`, with pauses of a second, until the node is ready, and calls `report` whenever the
+/// cause of delay changes. It fails with the last cause after `timeout`, or at once if slurmd cannot be run. A slurmd
+/// that succeeds without loading the plugin counts as ready.
 pub fn wait(
     slurmd: &Path,
     options: &[OsString],
@@ -63,7 +64,9 @@ pub fn wait(
     }
 }
 
-/// Runs `slurmd -G` once, and returns why the node is not ready, if it is not.
+/// Runs `slurmd -G` once, and returns the plugin's reason why the node is not ready, or else slurmd's last line if it
+/// failed. Otherwise it returns `None`, even if the plugin was not loaded. It is an error if slurmd cannot be run or
+/// outlasts `timeout`.
 fn ask_slurmd(slurmd: &Path, options: &[OsString], timeout: Duration) -> io::Result<Option<Delay>> {
     // The file is in memory and has no name of its own, so nothing is left behind and no user can plant one.
     let file = memfd_create("verdict", MemfdFlags::CLOEXEC)?;
@@ -79,7 +82,7 @@ fn ask_slurmd(slurmd: &Path, options: &[OsString], timeout: Duration) -> io::Res
 }
 
 /// Tells a [`wait`] that has started this `slurmd -G` why the node is not ready, or with `None` that it is. It does
-/// nothing if there is no such caller.
+/// nothing if there is no such caller. A failure to write is only logged.
 pub(super) fn report_verdict(not_ready: Option<String>) {
     if let Some(path) = std::env::var_os(VERDICT_VARIABLE) {
         let written = VERDICT_FORMAT

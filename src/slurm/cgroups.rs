@@ -28,17 +28,17 @@ pub fn of_step(hierarchy: &Hierarchy, job: &str, step: &str) -> Option<Cgroup> {
     users.map(|user| user.child(&format!("job_{job}/step_{step}"))).find(|cgroup| cgroup.inode().is_some())
 }
 
-/// Keeps Slurm from removing a step's cgroup while the result is kept, by the lock that Slurm itself takes.
+/// Keeps Slurm from removing any step's cgroup while the result is kept, by the lock that Slurm itself takes on the
+/// hierarchy. It fails if that cannot be had within a second.
 ///
 /// Slurm tries the removal only once, so a probe of ours inside the cgroup would make it fail for good.
 pub fn block_removal(hierarchy: &Hierarchy) -> io::Result<FileLock> {
     FileLock::on_existing(&hierarchy.top().path, LOCK_TIMEOUT)
 }
 
-/// Moves the processes that have been taken out of their step's device cgroup back into it.
-///
-/// systemd does that to a slurmd whose unit is not delegated. It leaves the freezer hierarchy alone, in which
-/// `proctrack/cgroup` has each process under the same path.
+/// On cgroup v1, moves users' processes that have been taken out of their step's device cgroup back into it. The first
+/// failure is logged and ends the work. systemd takes them out if slurmd's unit is not delegated, but leaves the
+/// freezer hierarchy alone, in which `proctrack/cgroup` has each process under the same path.
 pub fn restore_lifted(hierarchy: &Hierarchy) {
     if hierarchy.top().version == Version::V2 {
         return;
@@ -60,7 +60,8 @@ pub fn restore_lifted(hierarchy: &Hierarchy) {
     }
 }
 
-/// Returns the device cgroup of the step that `process` belongs to, if it is a user's and is outside that.
+/// Returns the device cgroup of the step that `process` belongs to by its freezer cgroup, if that exists and the
+/// process is outside it. Returns `None` for a process that is root's, is ending or cannot be read.
 fn lifted_from(hierarchy: &Hierarchy, process: &Process) -> Option<Cgroup> {
     let step = hierarchy.top().child(step_path(&fence::membership(process.pid, "freezer")?)?.to_str()?);
     let is_outside = !step.contains(&hierarchy.cgroup_of(process.pid).ok()?);
@@ -68,7 +69,8 @@ fn lifted_from(hierarchy: &Hierarchy, process: &Process) -> Option<Cgroup> {
     (is_outside && step.inode().is_some() && !process.is_ending && !process.runs_as_root()).then_some(step)
 }
 
-/// Cuts a path that is a step's cgroup, or lies below one, down to that cgroup, without the leading slash.
+/// Cuts an absolute path that is a step's cgroup, or lies below one, down to that cgroup, without the leading slash.
+/// Returns `None` for any other path.
 fn step_path(path: &Path) -> Option<&Path> {
     let path = path.strip_prefix("/").ok()?;
     let starts = |name: &std::ffi::OsStr, prefix| name.to_string_lossy().starts_with(prefix);

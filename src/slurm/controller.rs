@@ -75,7 +75,9 @@ impl<'a> Controller<'a> {
         Self { engine: &machine.engine, config: &machine.config.node.health }
     }
 
-    /// Drains this node for `cause`. Running jobs go on, and an administrator's reason is never replaced.
+    /// Drains this node for `cause`, and starts the wait for its return anew. Running jobs go on. If the node is out
+    /// for a reason that may not be replaced, such as an administrator's, this succeeds without changing it. A fault
+    /// that waits for a person is then remembered, and `undrain_if_due` drains for it later.
     pub fn drain(&self, cause: &str, outage: Outage) -> Result<(), ControllerError> {
         let is_lasting = outage == Outage::UntilResumed;
         self.engine.note_fault();
@@ -108,8 +110,9 @@ impl<'a> Controller<'a> {
         Ok(())
     }
 
-    /// Undrains the node if the drain is ours to end and its fault has stayed away for long enough. Call this only
-    /// when the health check has found no fault.
+    /// Undrains the node if the drain is ours to end, its fault has stayed away for long enough and no reboot was
+    /// requested since. If the engine leaves it to a person, the reason is changed instead. A lasting fault that no
+    /// drain has shown yet drains the node. Call this only when the health check has found no fault.
     pub(super) fn undrain_if_due(&self) -> Result<(), ControllerError> {
         let notes = self.update_notes(|notes| notes.clone());
         // Slurm ends some outages by itself, such as that of a reboot, which also clears the count of memory errors.
@@ -143,7 +146,8 @@ impl<'a> Controller<'a> {
         }
     }
 
-    /// Sends a job back to the queue. Unlike Slurm's own requeue after a failed launch, this does not hold it.
+    /// Sends a job back to the queue. Unlike Slurm's own requeue after a failed launch, this does not hold it. A
+    /// heterogeneous job goes back as a whole. It fails if squeue does not list the job, or if a command fails.
     pub fn requeue(&self, job: u32) -> Result<(), ControllerError> {
         let id = job.to_string();
         let listed = self.run("squeue", &["--noheader", "--states=all", "--format=%A %i", "--jobs", &id])?;
@@ -151,7 +155,8 @@ impl<'a> Controller<'a> {
         self.run("scontrol", &["requeue", name]).map(drop)
     }
 
-    /// Lets `change` read or change the stored notes on this node's drain.
+    /// Lets `change` read or change the stored notes on this node's drain, and returns its result. Missing or damaged
+    /// notes count as the default, and a failure to save is only logged.
     fn update_notes<T>(&self, change: impl FnOnce(&mut DrainNotes) -> T) -> T {
         NOTES_FORMAT.update(&self.engine.folders().lasting.join("slurm-drain.json"), change)
     }
@@ -167,8 +172,9 @@ impl<'a> Controller<'a> {
             .map(drop)
     }
 
-    /// Runs one of Slurm's commands and returns its output. It takes the command and the slurm.conf of the daemon
-    /// that has started this process, since Slurm gives this process no `PATH`.
+    /// Runs one of Slurm's commands and returns its standard output. It fails on a timeout or an exit status other than
+    /// 0. The command and slurm.conf are those of the daemon that has started this process, since Slurm gives this
+    /// process no `PATH`. If the command is not found there, its bare name is tried.
     fn run(&self, program: &'static str, arguments: &[&str]) -> Result<String, ControllerError> {
         let mut ancestors = Process::of(std::process::id()).into_iter().flat_map(|own| own.ancestors());
         let is_daemon = |path: PathBuf| path.ends_with("slurmd") || path.ends_with("slurmstepd");
@@ -189,17 +195,18 @@ impl<'a> Controller<'a> {
     }
 }
 
-/// Returns this node's name in Slurm.
+/// Returns this node's name in Slurm, from `SLURMD_NODENAME`. It fails if that is not set.
 fn node_name() -> Result<String, ControllerError> {
     std::env::var(NODE_VARIABLE).map_err(|_| ControllerError::NoNodeName)
 }
 
-/// Returns the rest of the line that starts with `key` in what `scontrol show node` has printed.
+/// Returns the rest of the first line that starts with `key`, indentation aside, in what `scontrol show node` printed.
 fn field<'a>(shown: &'a str, key: &str) -> Option<&'a str> {
     shown.lines().find_map(|line| line.trim().strip_prefix(key))
 }
 
-/// Returns the node's state with its flags, such as `MIXED+DRAIN`, from what `scontrol show node` has printed.
+/// Returns the node's state with its flags, such as `MIXED+DRAIN`, from what `scontrol show node` has printed. It is
+/// empty if no state is shown.
 fn state(shown: &str) -> &str {
     field(shown, "State=").and_then(|rest| rest.split_whitespace().next()).unwrap_or_default()
 }
@@ -209,7 +216,7 @@ fn awaits_reboot(shown: &str) -> bool {
     state(shown).contains("REBOOT")
 }
 
-/// Returns the node's reason, if it is drained or down.
+/// Returns the node's reason without its author and time, or `None` unless the node is drained or down and has one.
 fn outage_reason(shown: &str) -> Option<&str> {
     let is_out = ["DRAIN", "DOWN"].iter().any(|flag| state(shown).contains(flag));
     let reason = field(shown, "Reason=").filter(|_| is_out)?;
@@ -217,8 +224,9 @@ fn outage_reason(shown: &str) -> Option<&str> {
     Some(reason.rsplit_once(" [").map_or(reason, |(reason, _)| reason))
 }
 
-/// Whether a drain for the reason `current` may be given the reason `new`. Only our own reasons and Slurm's vague
-/// ones may be replaced.
+/// Whether a drain for the reason `current` is to be given the reason `new`, which is false if they are equal. Only
+/// Slurm's vague reasons and our own may be replaced, and one of ours that waits for a person never by one that ends by
+/// itself.
 fn may_replace(current: &str, new: &str) -> bool {
     let is_passing = |reason| outage::passing_cause(reason).is_some();
     // A drain that waits for a person must never become one that ends by itself.
@@ -226,7 +234,8 @@ fn may_replace(current: &str, new: &str) -> bool {
     current != new && (is_ours_to_change || VAGUE_REASONS.iter().any(|start| current.starts_with(start)))
 }
 
-/// Returns the name by which the job `id` is requeued, from squeue's lines of an id and a name.
+/// Returns the name by which the job `id` is requeued, from squeue's lines of an id and a name, or `None` if it is not
+/// listed. For a part of a heterogeneous job, such as `12+1`, that is `12`.
 ///
 /// The id itself will not do. That of an array's last task also names the whole array, and a heterogeneous job can
 /// go back only as a whole.

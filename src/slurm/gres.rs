@@ -35,7 +35,8 @@ pub enum Agreement {
 
 impl Gres {
     /// Parses a list such as `gpu:a100:no_consume:2,shard:1K`. Details that `scontrol` adds, as in
-    /// `gpu:(null):4(IDX:0,2-4)`, are accepted and dropped.
+    /// `gpu:(null):4(IDX:0,2-4)`, are accepted and dropped. An entry without a name is skipped, and nothing is an
+    /// error.
     pub fn parse_list(text: &str) -> Vec<Self> {
         Self::with_details(text).map(|(gres, _)| gres).collect()
     }
@@ -55,7 +56,8 @@ impl Gres {
         })
     }
 
-    /// Parses one entry of the form `name[:type][:count]`. The count is 1 if it is left out.
+    /// Parses one entry of the form `name[:type][:count]`, ignoring `no_consume` and `(null)`. If the last word is no
+    /// count, the count is 1. Returns `None` only if there is no name.
     fn parse(text: &str) -> Option<Self> {
         let mut words = text.trim().split(':').filter(|word| !["", "no_consume", "(null)"].contains(word));
         let name = words.next()?.to_owned();
@@ -76,7 +78,8 @@ impl Gres {
     }
 }
 
-/// Parses a count, which may end in `K`, `M`, `G`, `T` or `P` for a power of 1024.
+/// Parses a count, which may end in `K`, `M`, `G`, `T` or `P` for a power of 1024. Returns `None` if it is malformed or
+/// overflows.
 fn parse_count(text: &str) -> Option<u64> {
     let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let power = ["", "k", "m", "g", "t", "p"]
@@ -94,7 +97,8 @@ impl fmt::Display for Gres {
     }
 }
 
-/// Returns the value of `Gres=` that describes the node's units, such as `gpu:a100_1g.10gb:7,gpu:h100:2`.
+/// Returns the value of `Gres=` that describes the node's offered units, such as `gpu:a100_1g.10gb:7,gpu:h100:2`. It is
+/// empty if none is offered.
 pub fn value(inventory: &Inventory) -> String {
     format_gpu_counts(inventory.counts().into_iter().map(|(name, count)| (Some(name), count)))
 }

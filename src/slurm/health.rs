@@ -15,7 +15,8 @@ pub const TIMEOUT: Duration = Duration::from_secs(58);
 /// How much of that the look at the node may take. The rest is kept for telling the controller.
 pub const LOOK_TIMEOUT: Duration = Duration::from_secs(50);
 
-/// Keeps systemd from lifting the fences of slurmd's jobs, and puts back those that it has lifted already.
+/// On cgroup v1, keeps systemd from lifting the fences of slurmd's jobs, by a drop-in for slurmd's unit, and puts back
+/// those that it has lifted already. It does nothing in audit mode or on a node without GPUs, and never fails.
 pub fn protect_fences(machine: &Machine) {
     if !machine.config.slurm.is_audit() && may_have_gpus() {
         // slurmd has started this process, so both are in the same systemd unit.
@@ -24,8 +25,9 @@ pub fn protect_fences(machine: &Machine) {
     }
 }
 
-/// Drains the node for any fault, since Slurm cannot drain one GPU, and undrains it after one that has passed. In
-/// audit mode it never drains.
+/// Drains the node for any fault, since Slurm cannot drain one GPU. A fine node is undrained if that is due, or drained
+/// for a lasting fault that no drain has shown yet. A suspect node, or a faulty one in audit mode, is left as it is,
+/// but the wait for its return starts anew.
 pub fn act_on(health: NodeHealth, machine: &Machine) -> Result<(), ControllerError> {
     let controller = Controller::of(machine);
     match health {

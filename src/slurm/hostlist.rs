@@ -77,7 +77,8 @@ impl Range {
         has_same_padding && digits.parse().is_ok_and(|number| (self.first..=self.last).contains(&number))
     }
 
-    /// Parses `7` or `01-16`. Returns `None` if the range runs backwards or is wider than ten digits.
+    /// Parses `7` or `01-16`. Returns `None` if an end is no 32-bit number, the range runs backwards, or its first
+    /// number has more than ten digits.
     fn parse(text: &str) -> Option<Self> {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         let range = Self { first: first.parse().ok()?, last: last.parse().ok()?, width: first.len() };
@@ -118,7 +119,8 @@ fn entry_matches(parts: &[Part], name: &str) -> bool {
     }
 }
 
-/// Splits one entry of a list, such as `r[1-2]n[1-9]`, into its parts. Returns `None` if it is malformed.
+/// Splits one entry of a list, such as `r[1-2]n[1-9]`, into its parts. Returns `None` if it is malformed or has more
+/// than four pairs of brackets.
 fn parse_entry(mut text: &str) -> Option<Vec<Part>> {
     let mut parts = Vec::new();
     while let Some((before, rest)) = text.split_once('[') {
@@ -134,6 +136,8 @@ fn parse_entry(mut text: &str) -> Option<Vec<Part>> {
 impl FromStr for HostList {
     type Err = HostListError;
 
+    /// Parses a list whose entries are separated by commas or white space. An empty text gives an empty list. It fails
+    /// if an entry is malformed, or if there are more than `MAX_NAMES` names.
     fn from_str(text: &str) -> Result<Self, HostListError> {
         let mut is_in_brackets = false;
         let entries = text.split(|c: char| {
@@ -157,10 +161,8 @@ impl TryFrom<String> for HostList {
     }
 }
 
-/// Writes `names` as one list, in which consecutive names become a range: `n1`, `n2` and `n5` give
-/// `n[1-2],n5`.
-///
-/// This is the reverse of [`HostList::names`]. Only a number at the end of a name is put into a range.
+/// Writes `names` as one list, in which neighbours with consecutive numbers at their end become a range: `n1`, `n2` and
+/// `n5` give `n[1-2],n5`. The names are not sorted first. This is the reverse of [`HostList::names`].
 pub fn fold(names: &[String]) -> String {
     let runs = names.chunk_by(|name, next| is_followed_by(name, next)).map(|run| match run {
         [first, .., last] => {

@@ -32,7 +32,7 @@ pub struct Pin {
 pub struct BrokenPin(Box<Pin>);
 
 impl Numbering {
-    /// Numbers `units` in their order.
+    /// Numbers `units` in their order, from 0. A unit without a file of its own is left out, but uses up its number.
     pub fn of(units: &[UnitRef]) -> Self {
         Self(
             units
@@ -54,7 +54,9 @@ impl Numbering {
     }
 }
 
-/// Returns the units that the running Slurm steps among `entries` hold, each with its index.
+/// Returns a pin for each unit of each Slurm step among `entries` that may still have a process, even if `inventory`
+/// lacks the unit. Its index is the recorded one, or else its place among the offered units. A unit with neither is
+/// left out, and one that several steps hold is pinned once for each.
 pub fn pins(engine: &Engine, entries: &[Entry], inventory: &Inventory) -> Vec<Pin> {
     let running = entries.iter().filter(|entry| entry.job.scheduler == SCHEDULER && engine.is_live(entry));
     let offered = inventory.offered();
@@ -71,7 +73,8 @@ pub fn pins(engine: &Engine, entries: &[Entry], inventory: &Inventory) -> Vec<Pi
 }
 
 /// Orders `units` so that each pinned one keeps its index. The others follow `preferred`, such as the order of the
-/// site's gres.conf.
+/// site's gres.conf, and those that it lacks come last. It fails if a pinned unit is not among `units`, its index is
+/// out of range, or two pins contradict each other.
 pub fn arrange<'a>(
     mut units: Vec<UnitRef<'a>>,
     pins: &[Pin],

@@ -47,7 +47,8 @@ pub enum Files {
     All,
 }
 
-/// Returns one `gpu` record for each of `units`, in the same order, which becomes Slurm's numbering.
+/// Returns one `gpu` record for each of `units`, in the same order, which becomes Slurm's numbering. Links are given
+/// only if they differ between pairs of units. `configured` only supplies `Flags=explicit`.
 pub fn records(
     units: &[UnitRef],
     sockets: Option<&BTreeMap<u32, Socket>>,
@@ -92,8 +93,8 @@ pub fn records(
     units.iter().map(record).collect()
 }
 
-/// Creates a stand-in with the same device number for each missing device file, such as a lost GPU's, and
-/// puts its path into `records`.
+/// Creates a stand-in under `/run` with the same device number for each missing file that `units` need for computing,
+/// such as a lost GPU's, and puts its path into `records`. It stops at the first that cannot be made.
 ///
 /// Slurm would skip a missing file, and give all later units the wrong numbers. It only inspects a stand-in,
 /// and no user can open one.
@@ -147,8 +148,9 @@ pub fn is_typed_share_without_files(gres: &Gres) -> bool {
 #[error("slurm.conf has {0}, but no GPU of that type is left to share")]
 pub struct NoGpuToShare(Gres);
 
-/// Turns each configured share that names a type but no files into one record per GPU. The count is spread
-/// evenly over the GPUs of that type, except those that gres.conf gives a share of their own.
+/// Turns each configured share that names a type but no files into one record per GPU. The count is spread evenly over
+/// the GPUs of that type, except those that gres.conf gives a share of their own. A GPU whose part is 0 gets no record.
+/// It fails if a share has no GPU left.
 pub fn typed_shares(configured: &[Gres], gpus: &[Record]) -> Result<Vec<Record>, NoGpuToShare> {
     let mut shares = Vec::new();
     for share in configured.iter().filter(|gres| is_typed_share_without_files(gres)) {
@@ -174,8 +176,9 @@ pub fn typed_shares(configured: &[Gres], gpus: &[Record]) -> Result<Vec<Record>,
     Ok(shares)
 }
 
-/// Returns the number of direct links between two units, or -1 from a unit to itself, as `Links=` requires.
-/// Slurm weighs these numbers when it gives a job several units.
+/// Returns the number of direct links between two units, or -1 from a unit to itself, as `Links=` requires. Slurm
+/// weighs these numbers when it gives a job several units. Two partitions of one GPU count as 1, and a MIG instance has
+/// no links.
 fn link_count(from: &UnitRef, to: &UnitRef) -> i64 {
     if from == to {
         -1

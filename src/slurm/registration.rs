@@ -44,13 +44,14 @@ pub struct Reported {
 }
 
 impl Reported {
-    /// Returns the reported units, in the order of Slurm's numbers.
+    /// Returns the reported units, in the order of Slurm's numbers. A name that the inventory lacks is skipped.
     pub fn units(&self) -> Vec<UnitRef<'_>> {
         let find = |name: &String| self.inventory.units().find(|found| found.unit.name == *name);
         self.order.iter().filter_map(find).collect()
     }
 
-    /// Whether `now` would offer the same units under the same types, if its GPUs were healthy.
+    /// Whether `now` would offer exactly the reported units under the same types, in any order, if its GPUs were
+    /// healthy.
     fn is_offered_by(&self, now: &Inventory) -> bool {
         let mut now = now.clone();
         now.gpus.iter_mut().for_each(Gpu::treat_as_healthy);
@@ -59,7 +60,8 @@ impl Reported {
         as_set(self.units()) == as_set(now.offered())
     }
 
-    /// Returns the name of a reported unit that its GPU no longer has, although that GPU answers.
+    /// Returns the name of the first reported unit that its GPU no longer has in `now`, if any. A GPU that is absent or
+    /// has a fault is not looked at.
     fn vanished_unit(&self, now: &Inventory) -> Option<String> {
         let is_gone = |reported: &UnitRef| {
             let answering = now.gpus.iter().find(|gpu| gpu.pci == reported.gpu.pci && gpu.fault.is_none());
@@ -81,7 +83,9 @@ impl Registration {
         FORMAT.load(&path(engine)).ok()?
     }
 
-    /// Says why the running slurmd is out of step with the node as it has just been discovered, if it is.
+    /// Says why slurmd's stored registration is out of step with the node as it is `now`: slurmd starts no GPU job,
+    /// reports earlier units that still differ, saw another layout, or reported a unit that is gone. The layout is
+    /// ignored while a GPU is damaged. Returns `None` if all agrees, and also if no registration can be read.
     pub fn mismatch(engine: &Engine, now: &Inventory) -> Option<String> {
         let Self { withdrawn, layout, reported, held_over, .. } = Self::load(engine)?;
         let reported = reported.as_ref();

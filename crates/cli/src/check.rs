@@ -58,8 +58,8 @@ struct Report {
     findings: Vec<Finding>,
 }
 
-/// Runs `gpufence check --health`, which prints the result of the health check on one line. Only an error
-/// makes it fail.
+/// Runs `gpufence check --health`, which does what [`health`] does and prints the result on one line. The exit status
+/// is 1 only for a finding whose severity is error.
 pub fn main_of_health(machine: Machine) -> Result<ExitCode> {
     let (findings, _) = health(machine)?;
     let problems_with = |severity| problems(&findings, severity);
@@ -72,8 +72,8 @@ pub fn main_of_health(machine: Machine) -> Result<ExitCode> {
     Ok(output::status(problems_with(Severity::Error).is_none()))
 }
 
-/// Runs `gpufence check` with gpufence's configuration file at `config`. It fails for any finding other than
-/// advice.
+/// Runs `gpufence check` with gpufence's configuration file at `config`, and prints the findings. The exit status is 1
+/// for any finding other than advice. A mistake in that file is such a finding, and nothing else is then checked.
 pub fn main(arguments: &Arguments, config: &Path) -> Result<ExitCode> {
     let mut report = Report { schema: 1, ok: true, checked: Vec::new(), findings: Vec::new() };
     // The other checks depend on gpufence's configuration, so a mistake in it is the only finding.
@@ -91,7 +91,8 @@ pub fn main(arguments: &Arguments, config: &Path) -> Result<ExitCode> {
     Ok(output::status(report.ok))
 }
 
-/// Runs the health check, and returns its findings and the inventory that it discovered.
+/// Runs the checks of the node alone, and returns their findings and the inventory that it discovered. It fails inside
+/// a job's fence.
 ///
 /// As root it also cleans up after ended jobs and renews the snapshot, from which job launches learn that a
 /// GPU is unhealthy.
@@ -137,8 +138,8 @@ fn discover_host(machine: Machine, discover: fn(&Machine) -> Inventory) -> Resul
     Ok(Host { inventory: discover(&machine), machine, prefix: crate::config::prefix()? })
 }
 
-/// Checks the node, and then the scheduler named in `arguments` or else each one that is configured here.
-/// Adds the findings to `report`.
+/// Checks the node, and then the scheduler named in `arguments` or else each one that is configured here, which Slurm
+/// counts as if one of its options is given. Adds the findings and the names of the checks to `report`.
 fn check_all(arguments: &Arguments, host: &Host, report: &mut Report) {
     let options = check::slurm::Options {
         node: arguments.node.clone(),

@@ -84,8 +84,8 @@ pub fn avail(arguments: &AvailArguments, config: &Config) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs `gpufence why`, which explains why a job waits. It exits with 0 if the job fits now or is not
-/// waiting.
+/// Runs `gpufence why`, which explains why a job or a `--gres` request waits. It exits with 0 if that fits now or is
+/// not waiting, and otherwise with 1.
 pub fn why(arguments: &WhyArguments, config: &Config) -> Result<ExitCode> {
     let wanted = arguments.job.as_deref().map(Wanted::Job).or(arguments.gres.as_deref().map(Wanted::Gres));
     let (cluster, job) = arguments.source.read(wanted.unwrap_or(Wanted::None), config)?;
@@ -98,8 +98,9 @@ pub fn why(arguments: &WhyArguments, config: &Config) -> Result<ExitCode> {
     Ok(output::status(matches!(explanation.verdict, Verdict::FitsNow | Verdict::NotWaiting)))
 }
 
-/// Formats the report of `avail` as a table and the notes below it. With `by_node` the table has a row for
-/// each node and type, and otherwise one for each type.
+/// Formats the report of `avail` as a table and the notes below it. With `by_node` the table has a row for each node
+/// and type, and otherwise one for each type. Only the latter is followed by the main causes of unusable GPUs. If there
+/// is no GPU, a sentence replaces the table.
 fn format_availability(report: &Availability, by_node: bool) -> Result<String> {
     const COLUMNS: &str = "TYPE\tPRESENT\tFREE\tUSABLE\tBUSY\tSTRANDED\tBARRED";
     let mut table = TabWriter::new(Vec::new());
@@ -148,7 +149,8 @@ fn format_unusable(summary: &TypeSummary) -> Vec<String> {
     lines
 }
 
-/// Formats the answer of `why` as text: the headline, a paragraph of details, and a paragraph of fixes.
+/// Formats the answer of `why` as text: the headline, a paragraph of details, and a paragraph of fixes. A job that is
+/// not waiting gets only the headline.
 fn format_explanation(explanation: &Explanation) -> String {
     let Explanation { headline, asks, nearest, other_nodes, notes, largest_now, fixes, .. } = explanation;
     let mut text = printable(headline) + "\n";

@@ -49,8 +49,8 @@ pub fn main(scheduler: &Scheduler, machine: &Machine) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs `gpufence config lsf`, which prints LSF's stanzas for the GPU types of the machine that `source`
-/// names.
+/// Runs `gpufence config lsf`, which prints LSF's stanzas for the GPU types of the machine that `source` names.
+/// Problems go to standard error, and a fault gives exit status 1.
 fn print_lsf_stanzas(source: &Source, machine: &Machine) -> Result<ExitCode> {
     let inventory = source.whole_machine(&machine.node())?;
     output::print(&lsf::stanzas(&inventory, &prefix()?))?;

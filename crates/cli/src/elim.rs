@@ -24,8 +24,9 @@ const FIRST_NVML_SECONDS: u64 = 1;
 /// How long we wait for the values of the first record.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Prints a record of the resources that LIM wants at regular intervals, until LIM closes the pipe or sends
-/// SIGTERM. Exits at once with the abort value if LIM wants none of our resources.
+/// Prints a record of the resources that LIM wants at regular intervals, until LIM closes the pipe or sends SIGTERM.
+/// Exits at once with the abort value if LIM wants none of our resources. If the values are late, a blank record is
+/// printed in their place.
 pub fn main() -> ExitCode {
     let variable = |name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
     let Some(wanted) = Wanted::new(variable("LSF_RESOURCES").as_deref()) else {
@@ -61,7 +62,8 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Examines the node's GPUs and returns one record for LIM. The first record gives NVML a shorter timeout.
+/// Reads the site's configuration anew, and returns one record for LIM from a recent snapshot or a new discovery. The
+/// first record gives NVML a shorter timeout.
 fn measure(wanted: &Wanted, is_first: bool) -> String {
     let mut machine = Machine::with_site_config(Caller::Daemon);
     if is_first {

@@ -23,7 +23,8 @@ pub struct Arguments {
     json: bool,
 }
 
-/// Runs `gpufence list`, which prints a table or JSON. It fails if the node or one of its GPUs has a fault.
+/// Runs `gpufence list`, which prints JSON, or a table with any problems on standard error. The exit status is 1 if the
+/// node or a GPU that is meant for jobs has a fault.
 pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     let listing = match arguments.source.another_machine(&machine.node())? {
         Some(inventory) => Listing::of_another_machine(inventory),

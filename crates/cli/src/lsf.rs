@@ -32,7 +32,8 @@ pub enum Part {
     Variables,
 }
 
-/// Runs one part of the LSF adapter. `machine` is called only by those that need the configuration.
+/// Runs one part of the LSF adapter. The service and `deny` fail unless run as root, and the service never returns once
+/// it has started. `machine` is not called for `eexec`, or for the service, which reads the site's file itself.
 pub fn main(part: &Part, machine: impl FnOnce() -> Result<Machine>) -> Result<ExitCode> {
     let needs_root = matches!(part, Part::Service | Part::Deny);
     ensure!(!needs_root || kernel::users::is_root(), "only root can make a fence");

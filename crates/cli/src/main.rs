@@ -146,14 +146,16 @@ impl Arguments {
         }
     }
 
-    /// Returns the path of the configuration file. It fails if `--config` names a file that does not exist.
+    /// Returns the path that `--config` names, and fails if that does not exist. Without the option it returns the
+    /// default path, which need not exist.
     fn config_path(&self) -> Result<&Path> {
         let Some(path) = &self.config else { return Ok(DEFAULT_PATH.as_ref()) };
         ensure!(path.exists(), "{} does not exist", path.display());
         Ok(path)
     }
 
-    /// Reads the configuration file, and fails if it has a mistake.
+    /// Reads the configuration file, and fails if it has a mistake. A missing file gives the defaults, unless
+    /// `--config` names it.
     fn exact_config(&self) -> Result<Config> {
         Ok(Config::load(self.config_path()?)?)
     }

@@ -78,8 +78,9 @@ enum Finding {
     Failure(String),
 }
 
-/// Queries NVML, prints the report and ends the process. With `--detach`, starts a new process to do that and
-/// returns at once.
+/// Queries NVML, prints the report and ends the process with status 0, even if the report has only errors. With
+/// `--unless-stuck` it asks nothing while an earlier query is stuck, and marks itself as stuck if it times out. With
+/// `--detach`, it starts a new process to do all that and returns at once.
 pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     if arguments.detach {
         let passed_on = std::env::args_os().skip(2).filter(|argument| argument != "--detach");
@@ -104,8 +105,9 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
     signal_hook::low_level::exit(0)
 }
 
-/// Whether another process keeps `file` locked for 200 ms, which shows that it is stuck in the driver. A
-/// query that merely timed out holds the lock only for the moment that it takes to exit.
+/// Whether another process keeps `file` locked for 200 ms, which shows that it is stuck in the driver. It waits for up
+/// to that long, and any failure to lock counts as locked. A query that merely timed out holds the lock only for the
+/// moment that it takes to exit.
 fn stays_locked(file: &File) -> bool {
     (0..20).all(|_| {
         let is_held = flock(file, FlockOperation::NonBlockingLockExclusive)
@@ -118,8 +120,8 @@ fn stays_locked(file: &File) -> bool {
     })
 }
 
-/// Collects what NVML says about the GPUs until the timeout. Returns the report, and whether every call into
-/// NVML has returned.
+/// Collects what NVML says about the GPUs until all have answered or the timeout is nearly over. Returns the report,
+/// which lists any failures, and whether every call into NVML has returned. Threads that have not are left running.
 fn gather(arguments: &Arguments) -> (Report, bool) {
     let deadline = Instant::now() + Duration::from_secs(arguments.timeout).saturating_sub(TIME_TO_REPORT);
     let (sender, findings) = mpsc::channel();
@@ -148,8 +150,9 @@ fn gather(arguments: &Arguments) -> (Report, bool) {
     (report, outstanding == 0)
 }
 
-/// Loads NVML and starts a query of each GPU in `only`, or of all GPUs if it is empty. The results go to
-/// `sender`. Each GPU has its own thread, so that one which blocks a call does not hide the others.
+/// Loads NVML and starts a query of each GPU in `only`, or of all GPUs if it is empty, without waiting for them.
+/// `sender` gets their number, and then each one's result. Each has its own thread, so that one which blocks hides no
+/// other. It fails if the library is not trusted, does not load or start, or cannot count the GPUs.
 fn start_queries(
     library: PathBuf,
     only: Vec<PciAddress>,

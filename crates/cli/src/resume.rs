@@ -17,8 +17,9 @@ pub struct Arguments {
     gpus: Vec<GpuSelector>,
 }
 
-/// Takes the named GPUs off the record of damage, discovers the node again, and prints whether each is offered now.
-/// It fails if one is not.
+/// Takes the named GPUs off the record of damage, discovers the node again, and prints whether each is offered now. The
+/// exit status is 1 if one is not. It fails, with nothing changed, unless root runs it outside a job and the node has
+/// each of the GPUs.
 pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     ensure!(kernel::users::is_root(), "only root can resume a GPU");
     denial::step_outside()?;

@@ -32,7 +32,9 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-/// Has the engine admit the command to the named units, runs it, and releases them. Returns the command's exit status.
+/// Has the engine admit the command to the named units, runs it, and releases them unless it has left processes behind.
+/// Returns the command's exit status, or 128 plus the signal that killed it. It fails unless run as root. On a node
+/// without GPUs the command replaces this process, and has no fence.
 pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     ensure!(kernel::users::is_root(), "only root can make a fence");
     denial::step_outside()?;
@@ -78,7 +80,8 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
 }
 
-/// Waits for `child` to end, and meanwhile sends it the signals that this process gets.
+/// Waits for `child` to end, and meanwhile sends it the `signals` that this process gets, except SIGCHLD, SIGINT and
+/// SIGQUIT. `signals` must include SIGCHLD, which is what ends the wait.
 fn wait_passing_on_signals(mut child: Child, mut signals: Signals) -> Result<ExitStatus> {
     loop {
         if let Some(status) = child.try_wait()? {

@@ -47,7 +47,9 @@ enum Drain {
     UntilResumed,
 }
 
-/// Runs `gpufence slurm-health`: checks the node, and has Slurm drain or undrain it accordingly.
+/// Runs `gpufence slurm-health`: restores lifted fences, checks the node, and has Slurm drain or undrain it
+/// accordingly. The exit status is 0 even for a faulty node. It fails only if the check cannot run or the controller
+/// cannot be told.
 pub fn check_health(machine: Machine) -> Result<ExitCode> {
     let machine = machine.within(health::TIMEOUT);
     health::protect_fences(&machine);
@@ -56,7 +58,8 @@ pub fn check_health(machine: Machine) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs `gpufence slurm-wait`, which prints each new cause of delay. It fails if the node is not ready in time.
+/// Runs `gpufence slurm-wait`, which waits until the node is ready and prints each new cause of delay. The exit status
+/// is 1 if the node is not ready in time, or if slurmd cannot be run.
 pub fn wait(WaitArguments { timeout, slurmd, options }: &WaitArguments) -> ExitCode {
     let report = |delay: &Delay| output::complain(&format!("waiting for the configured units: {delay}"));
     let outcome = boot::wait(slurmd, options, Duration::from_secs((*timeout).into()), report);
@@ -65,8 +68,8 @@ pub fn wait(WaitArguments { timeout, slurmd, options }: &WaitArguments) -> ExitC
     )
 }
 
-/// Runs `gpufence slurm-drain`, which drains the node and requeues a job for a slurmstepd. Only a failed requeue
-/// makes it fail, since slurmstepd reads that from the exit status.
+/// Runs `gpufence slurm-drain`, which drains the node, requeues a job, or both, for a slurmstepd. A failed drain is
+/// only printed. Only a failed requeue makes it fail, since slurmstepd reads that from the exit status.
 pub fn drain(arguments: &DrainArguments) -> Result<ExitCode> {
     let machine = Machine::with_site_config(Caller::Daemon);
     let controller = Controller::of(&machine);

@@ -17,8 +17,9 @@ pub struct Source {
 }
 
 impl Source {
-    /// Returns a capture of the chosen machine. It is taken from this machine, loaded from the file that
-    /// `--root` names, or taken from the folder that `--root` names.
+    /// Returns a capture of the chosen machine. It is taken from this machine, loaded from the file that `--root`
+    /// names, or taken from the folder that `--root` names. It fails for this machine inside a job, and for a folder
+    /// that has neither `sys` nor `proc`.
     pub fn capture(&self, node: &Node) -> Result<Capture> {
         let Some(root) = &self.root else {
             require_outside_fence()?;

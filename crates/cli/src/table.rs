@@ -98,7 +98,8 @@ fn folded_file_names(units: &[UnitRef]) -> String {
     fold_names(paths.filter_map(|path| Some(path.rsplit_once('/')?.1.to_owned())))
 }
 
-/// Shortens names that differ only in their last number: `gpu0p0`, `gpu0p1` and `gpu0p3` become `gpu0p0-1,3`.
+/// Shortens names that differ only in their last number: `gpu0p0`, `gpu0p1` and `gpu0p3` become `gpu0p0-1,3`. The names
+/// are not sorted, one that is not the first's stem and a number is dropped, and no names give `-`.
 fn fold_names(names: impl Iterator<Item = String>) -> String {
     let names: Vec<_> = names.collect();
     let Some(first) = names.first() else { return UNKNOWN.to_owned() };

@@ -42,8 +42,9 @@ struct Report {
     findings: Vec<String>,
 }
 
-/// Runs `gpufence verify`. It tries to open every GPU device file, and fails if the files that open, or the
-/// environment variables, do not match the job's grant.
+/// Runs `gpufence verify`. It tries to open every GPU device file, prints a report, and exits with 1 if the files that
+/// open or the variables do not match the grant that the environment names. On a node with GPUs, an environment that
+/// names no grant is a finding too. One that names an unknown unit is an error.
 pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     let inventory = machine.node().for_running_job();
     let names = variable(UNITS_VARIABLE);

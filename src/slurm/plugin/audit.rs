@@ -11,8 +11,9 @@ use super::request::SlurmTask;
 use super::spank::Context;
 use super::step;
 
-/// Logs how the files that open for the step's first task differ from those that the guard would open. It fails if
-/// the guard would refuse the step.
+/// Records the step as unfenced, logs how the files that open for its first task differ from those that the guard would
+/// open, and marks that task as checked. It fails if the guard would refuse the step or the probe fails, but not for a
+/// difference. Later tasks are skipped, and the extern step is not probed.
 pub fn compare_files(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     if !context.is_extern_step() && context.task_index()? > 0 {
         return Ok(());
@@ -31,7 +32,8 @@ pub fn compare_files(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     step::note_task_checked(context, &task.held)
 }
 
-/// In the task: logs the vendors' variables that the guard would set or unset.
+/// In the task: logs the vendors' variables that the guard would change. It never fails, and logs nothing for a task
+/// that [`compare_files`] has not marked as checked.
 pub fn compare_variables(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     let differs =
         |(name, value): &Variable| !name.starts_with("GPUFENCE_") && context.variable(name) != *value;

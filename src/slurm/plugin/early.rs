@@ -21,7 +21,8 @@ use crate::slurm::cgroups;
 
 const NO_GUARD: &str = "plugstack.conf does not load the guard, so no job's fence is checked";
 
-/// Fences slurmstepd itself. If the guard is missing, it also drains the node and arranges to fence the step.
+/// Fences slurmstepd itself, and only logs a failure. If the guard is missing, it also drains the node until a person
+/// resumes it, and arranges to fence the step at the next `fork`. It does nothing unless gpufence enforces.
 ///
 /// Call this when Slurm has made the step's cgroup and is about to restrict it. It has loaded its SPANK plugins by
 /// then.
@@ -36,13 +37,16 @@ pub fn fence_before_files_are_opened() {
     }
 }
 
-/// Fences the step with the devices that Slurm has marked as its own, ahead of the guard or in place of it.
+/// Fences the step with the devices that Slurm has marked as its own, ahead of the guard or in place of it. The GPUs
+/// are not checked, the fence is not proved, and nothing is put into the ledger.
 pub fn fence_step(plan: &Plan) -> Result<(), Refusal> {
     let (grant, engine) = (step::grant(plan, &step::allocated(plan, &Devices::current())?), step::engine());
     engine.restrict_step(&step::cgroup(&engine)?, &step::FENCE, &grant)
 }
 
-/// Closes other jobs' GPU files to slurmstepd, since that is the process which opens files for the job.
+/// Closes to slurmstepd, which opens files for the job, the GPU files outside [`step::announced_grant`]. On cgroup v2
+/// that restricts its own cgroup, and on v1 the step's. It does nothing for the extern step, and fails if the step or
+/// its cgroup cannot be identified or fenced.
 fn fence_slurmstepd(plan: &Plan) -> Result<(), Refusal> {
     let title = Process::of(std::process::id()).and_then(|own| own.title()).unwrap_or_default();
     let (job, step) = cgroups::job_and_step_in(&title).ok_or_else(|| {
@@ -66,7 +70,8 @@ fn fence_slurmstepd(plan: &Plan) -> Result<(), Refusal> {
     engine.restrict_step(&cgroup, &step::FENCE, &grant)
 }
 
-/// Runs before each `fork` of a slurmstepd that lacks the guard, and fences the step at the first.
+/// Runs before each `fork` of a slurmstepd that lacks the guard, and fences the step at the first. A failure is only
+/// logged and is not tried again, so the step runs all the same.
 ///
 /// That is the only moment at which gres/gpu can act between Slurm's restricting the step and its first task.
 extern "C" fn fence_step_without_guard() {
@@ -78,7 +83,8 @@ extern "C" fn fence_step_without_guard() {
     });
 }
 
-/// Runs `body` as root on this thread. slurmstepd forks its tasks with the job's owner as its effective user.
+/// Runs `body` with root as this thread's effective user, and then restores the earlier one. It also fails if either
+/// change fails or `body` panics. slurmstepd forks its tasks with the job's owner as its effective user.
 fn as_root(body: impl FnOnce() -> Result<(), Refusal>) -> Result<(), Refusal> {
     let set_effective_user = |user: Uid| {
         set_thread_res_uid(None, user, None)

@@ -44,8 +44,9 @@ fn with_stock<T: Copy>(on_failure: T, body: impl FnOnce(&Stock) -> T) -> T {
     guarded(on_failure, || host::stock().map_or(on_failure, body))
 }
 
-/// Replaces the GPU records that slurmd has read from its configuration with one record for each unit, and
-/// keeps the plan for the node's steps. It always reports success, because slurmd would not start otherwise.
+/// Replaces the GPU records that slurmd has read with one for each unit, and keeps the plan for the node's steps.
+/// Outside slurmd, in audit mode or on an unknown series, the records are left to the stock plugin. If that is missing
+/// or the work panics, they are removed. It always reports success, or slurmd would not start.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_node_config_load(records: SlurmList, context: LoadContext) -> c_int {
     guarded((), || {
@@ -87,7 +88,8 @@ unsafe extern "C" fn gres_p_node_config_load(records: SlurmList, context: LoadCo
     abi::SUCCESS
 }
 
-/// Adds the plan, or the reason why there is none, to the data that slurmd sends to a new slurmstepd.
+/// Adds the stock plugin's data, and then the plan or the reason why there is none, to what slurmd sends to a new
+/// slurmstepd. Nothing of ours is added if Slurm's internal functions cannot be used.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_send_stepd(buffer: Buffer) {
     // SAFETY: slurmd is filling this buffer.
@@ -100,7 +102,8 @@ unsafe extern "C" fn gres_p_send_stepd(buffer: Buffer) {
     });
 }
 
-/// Reads what [`gres_p_send_stepd`] has sent, and keeps it as this slurmstepd's plan.
+/// Lets the stock plugin read its data, and keeps what [`gres_p_send_stepd`] has added as this slurmstepd's plan. If no
+/// plan can be read, the reason is kept in its place.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_recv_stepd(buffer: Buffer) {
     // SAFETY: slurmstepd is reading this buffer.
@@ -110,8 +113,9 @@ unsafe extern "C" fn gres_p_recv_stepd(buffer: Buffer) {
     });
 }
 
-/// Takes slurmd's plan from the buffer, and updates the device majors that it guards, in case a driver has
-/// been reloaded since slurmd made the plan.
+/// Takes slurmd's plan from the buffer, and updates the device majors that it guards, in case a driver has been
+/// reloaded since slurmd made the plan. It fails if the series is unknown, slurmd has sent nothing or has no plan, or
+/// the plan cannot be decoded.
 ///
 /// # Safety
 /// `buffer` must be a buffer that is being read.
@@ -124,9 +128,9 @@ unsafe fn receive_plan(buffer: Buffer) -> Result<Plan, ReceiveError> {
     Ok(plan)
 }
 
-/// Returns the stock plugin's list of device files. Slurm asks for it, to mark the allocated entries, just
-/// before it restricts a job, step or task. So this is also where we fence slurmstepd, before it opens any
-/// file for the job.
+/// Returns the stock plugin's list of device files, or null without that plugin. Slurm asks for it just before it
+/// restricts a job, step or task. So the first call also notes that there is a device cgroup, and fences slurmstepd
+/// before it opens any file for the job.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_get_devices() -> SlurmList {
     with_stock(null_mut(), |stock| {
@@ -169,7 +173,8 @@ unsafe extern "C" fn gres_p_step_set_env(
     });
 }
 
-/// Records, for the guard, Slurm's indices of the allocated GPUs and how many Slurm says there are.
+/// Passes the indices of the bits that are set in `allocated`, and `count`, to [`step::note_allocation`], which adds
+/// the indices to the earlier ones and replaces the count. Without Slurm's internal functions no index is passed.
 ///
 /// # Safety
 /// `allocated` must be null or one of Slurm's bit strings.
@@ -198,8 +203,9 @@ unsafe extern "C" fn gres_p_task_set_env(
     });
 }
 
-/// Returns, for each of the step's `allocated` units, whether it is among the task's `usable` ones. The
-/// result is empty if the task is bound to all of them, because Slurm then numbers the two sets differently.
+/// Returns, for each of the step's `allocated` units, whether it is among the task's `usable` ones. The result is empty
+/// if `usable` is at least as long as `allocated`: the task is then bound to all of them, and Slurm numbers the two
+/// sets differently.
 fn task_binding(allocated: &[i64], usable: &[i64]) -> Vec<bool> {
     if usable.len() < allocated.len() {
         allocated.iter().map(|bit| usable.contains(bit)).collect()
@@ -208,10 +214,9 @@ fn task_binding(allocated: &[i64], usable: &[i64]) -> Vec<bool> {
     }
 }
 
-/// Lets the stock plugin set the clocks for `--gpu-freq`, and makes sure that they are those of the step's GPUs.
-///
-/// Slurm sets the clocks of the first GPUs that the vendor's library can open, and afterwards resets those
-/// whose bits are set in `usable`. So we fence the step first, and renumber the bits to count from 0.
+/// Lets the stock plugin set the clocks for `--gpu-freq`. When gpufence enforces, it first fences the step, restarts
+/// ROCm SMI and renumbers `usable` from 0, and sets no clocks if the step has no GPU or cannot be fenced. Slurm sets
+/// the clocks of the first GPUs that open, and afterwards resets those whose bits are set in `usable`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_step_hardware_init(mut usable: Bits, frequency: *mut c_char) {
     with_stock((), |stock| {
@@ -245,8 +250,9 @@ unsafe extern "C" fn gres_p_prep_build_env(job: JobState) -> PrologState {
     with_stock(null_mut(), |stock| unsafe { (stock.build_prolog_state)(job) })
 }
 
-/// Lets the stock plugin set the GPU variables of a Prolog or Epilog, and then corrects them, except in an
-/// audit. The stock plugin gives every vendor the same list, which is wrong on a node with two vendors.
+/// Lets the stock plugin set the GPU variables of a Prolog or Epilog, and then corrects them, except in an audit. The
+/// stock plugin gives every vendor the same list, which is wrong on a node with two vendors. Its values stay if there
+/// is no plan, or if `SLURM_JOB_GPUS` is unset or names an unknown unit.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn gres_p_prep_set_env(environment: Environment, state: PrologState, node_index: c_int) {
     with_stock(None, |stock| {

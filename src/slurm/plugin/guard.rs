@@ -13,9 +13,9 @@ use super::request::{self, SlurmTask};
 use super::spank::Context;
 use super::step;
 
-/// Has the engine admit a task that Slurm has forked but not yet released, and tells the task if it did.
-///
-/// A task that has been killed meanwhile is no failure, unless its GPU has a fault.
+/// Has the engine admit a task that Slurm has forked but not yet released, and tells the task if it did. The extern
+/// step is admitted too, but has no task to tell. If the engine refuses a task that has ended meanwhile, this succeeds
+/// without telling it, unless a GPU is to blame.
 pub fn admit_task(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     let task = SlurmTask::current(context, plan)?;
     if let Err(refusal) = task.admit(&step::engine()) {
@@ -32,13 +32,15 @@ pub fn admit_task(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     step::note_task_checked(context, &task.held)
 }
 
-/// Closes every GPU to the step. This is for one that was refused, since Slurm may keep its cgroup.
+/// Closes every GPU to the step. This is for one that was refused, since Slurm may keep its cgroup. It fails if there
+/// is no plan, or if the cgroup cannot be found or fenced.
 pub fn close_all_gpus() -> Result<(), Refusal> {
     let (plan, engine) = (Plan::current().map_err(Refusal::blaming_node)?, step::engine());
     engine.restrict_step(&step::cgroup(&engine)?, &step::FENCE, &Grant::of_nothing(&plan.inventory))
 }
 
-/// In the task: sets its GPU variables, or refuses it unless slurmstepd has admitted it.
+/// In the task: sets its GPU variables. It fails if slurmstepd has not admitted the task, if one of its standard
+/// streams is a device that it does not hold, or if a variable cannot be set.
 ///
 /// This is the last line of defence. Under `contain_spank`, Slurm takes a crash in [`admit_task`] for success.
 pub fn release_task(context: &Context, plan: &Plan) -> Result<(), Refusal> {
@@ -62,7 +64,8 @@ fn require_no_foreign_stream() -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Takes the step out of the ledger as slurmstepd exits. Slurm removes the step's processes and cgroup itself.
+/// Takes the step out of the ledger as slurmstepd exits. Slurm removes the step's processes and cgroup itself. It does
+/// nothing unless the step has a device cgroup, and ignores a failure.
 pub fn end_step(context: &Context) {
     // srun calls the same hook, but has no step.
     if step::facts().has_device_cgroup {

@@ -48,8 +48,9 @@ pub enum HostError {
     StockFailedToStart,
 }
 
-/// Sends our log to Slurm's, and sets `plugin_version` to Slurm's version, so that one file works with
-/// every release. It does nothing in a program that is not part of Slurm.
+/// Sends our log to Slurm's, and sets `plugin_version` to Slurm's version, so that one file works with every release.
+/// It does nothing in a program that is not part of Slurm. If the version cannot be found, that is logged and it stays
+/// 0.
 extern "C" fn adopt_log_and_version() {
     static LOGGER: OnceLock<Logger> = OnceLock::new();
     // SAFETY: these are Slurm's logging functions, and any other program lacks them.
@@ -96,8 +97,9 @@ fn plugin_folders() -> Vec<PathBuf> {
     vec![prefix.join("lib/slurm"), prefix.join("lib64/slurm")]
 }
 
-/// Loads one of Slurm's own plugins by its file name, and returns a handle that is never closed. It fails
-/// if that file has been replaced by this library, because wrapping ourselves would recurse without end.
+/// Loads one of Slurm's own plugins by its file name, and returns a handle that is never closed. It fails if that file
+/// is missing or cannot be loaded, and if it has been replaced by this library, because wrapping ourselves would
+/// recurse without end.
 fn open_plugin(name: &'static str) -> Result<*mut c_void, HostError> {
     let folders = plugin_folders();
     let path = folders.iter().map(|folder| folder.join(name)).find(|path| path.exists());
@@ -122,7 +124,8 @@ pub struct Stock {
     pub set_prolog_variables: Found<abi::gres_p_prep_set_env>,
 }
 
-/// Returns the stock plugin, which the first call loads. If that fails, the reason is logged once.
+/// Returns the stock plugin, which the first call loads and starts. If that fails, the reason is logged once, and this
+/// and all later calls return `None`.
 pub fn stock() -> Option<&'static Stock> {
     static STOCK: OnceLock<Option<Stock>> = OnceLock::new();
     STOCK.get_or_init(|| load_stock().inspect_err(|error| log::error!("{error}")).ok()).as_ref()
@@ -147,8 +150,8 @@ fn load_stock() -> Result<Stock, HostError> {
     }
 }
 
-/// Returns Slurm's internal functions. It fails on a series that we do not know, so that we never touch a
-/// structure whose layout may have changed.
+/// Returns Slurm's internal functions. It fails if one is missing, and on a series that we do not know, so that we
+/// never touch a structure whose layout may have changed. The first call's outcome is kept.
 pub fn internals() -> Result<&'static Internals, &'static HostError> {
     static INTERNALS: OnceLock<Result<Internals, HostError>> = OnceLock::new();
     let find = || {
@@ -159,7 +162,8 @@ pub fn internals() -> Result<&'static Internals, &'static HostError> {
     INTERNALS.get_or_init(find).as_ref()
 }
 
-/// Restarts AMD's ROCm SMI library, if Slurm has loaded it, so that it lists only the step's GPUs.
+/// Restarts AMD's ROCm SMI library, if Slurm has loaded it, so that it lists only the step's GPUs. A failure is
+/// ignored.
 ///
 /// The library lists the GPUs that it can open when it starts. Up to 25.05 that is before slurmstepd has
 /// entered its cgroup, and Slurm would set the clocks of the node's first GPUs instead of the step's.
@@ -173,8 +177,9 @@ pub fn restart_rocm_smi() {
     }
 }
 
-/// Registers `handler` to run before each `fork` of this process. The handler may write to the log: such
-/// handlers run in the reverse order of their registration, so Slurm's own have not locked it yet.
+/// Registers `handler` to run before each `fork` of this process, and keeps this library loaded for good. If that
+/// fails, nothing is registered or reported. The handler may write to the log: such handlers run in the reverse order
+/// of their registration, so Slurm's own have not locked it yet.
 pub fn before_each_fork(handler: extern "C" fn()) {
     let Some(own_file) = ffi::file_containing(handler as *const c_void) else { return };
     // SAFETY: the handle is never closed, so the handler stays loaded. It takes no arguments and does not unwind.

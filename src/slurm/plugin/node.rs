@@ -63,7 +63,9 @@ struct Slurmd<'a, F> {
     stock_load: F,
 }
 
-/// Finds the units, puts their records into `list`, and returns the plan for this slurmd's steps.
+/// Discovers the node, ends the jobs whose end was missed, puts the units' records into `list` unless audit mode leaves
+/// that to stock Slurm, and returns the plan for this slurmd's steps. Problems are logged, never returned. It saves the
+/// registration on a node with GPUs, but under `slurmd -G` only reports whether the node is ready.
 pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl Fn()) -> Plan {
     let mut machine = Machine::for_library();
     let config = machine.config.clone();
@@ -113,8 +115,8 @@ pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl Fn())
     plan
 }
 
-/// Discovers the node, and returns it as if each GPU whose units are known were healthy, with the faults that this
-/// hides.
+/// Discovers the node, twice if a GPU gives no answer, and renews the snapshot. Returns the node as if each GPU that
+/// can be fenced were healthy, and all faults that were found. Faults and warnings are logged.
 fn discover_as_if_healthy(node: &Node) -> (Inventory, Vec<String>) {
     let mut inventory = node.renew_snapshot();
     if inventory.gpus.iter().any(|gpu| gpu.units.is_empty() && gpu.outlook == Outlook::MayPass) {
@@ -128,15 +130,17 @@ fn discover_as_if_healthy(node: &Node) -> (Inventory, Vec<String>) {
     (inventory, faults)
 }
 
-/// Names a device file that an offered unit needs and that `/dev` lacks, if there is one.
+/// Returns a message about the first device file that an offered unit needs and that is missing or has the wrong device
+/// number, if there is one.
 fn missing_file(inventory: &Inventory) -> Option<String> {
     let offered = inventory.offered();
     let file = offered.iter().flat_map(|found| found.unit.files.iter()).find(|&file| !device_exists(file))?;
     Some(format!("{} is missing or has the wrong device number", file.path()))
 }
 
-/// Notes that this slurmd's structures must not be touched, as in a series that we do not know. Its records stay as
-/// they are, and the guard refuses its steps.
+/// Logs why this slurmd's structures must not be touched, as in a series that we do not know, and saves that as its
+/// registration, except under `slurmd -G`. Its records stay as they are, and the guard refuses its steps. It does
+/// nothing on a node without GPUs.
 pub fn stand_back(reason: &HostError) {
     if may_have_gpus() {
         log::error!("{reason}");
@@ -153,7 +157,7 @@ fn only_prints_gres() -> bool {
     arguments.any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains('G'))
 }
 
-/// Whether stock Slurm can take charge without giving a running step's unit another number. If not, it logs why.
+/// Whether stock Slurm gives each pinned unit its pinned number, and so can take charge. If not, it logs why.
 fn can_hand_back(stock_numbering: &Numbering, pins: &[Pin]) -> bool {
     let Some(Pin { unit, index, job }) = stock_numbering.broken_pin(pins) else { return true };
     log::error!(
@@ -163,7 +167,8 @@ fn can_hand_back(stock_numbering: &Numbering, pins: &[Pin]) -> bool {
     false
 }
 
-/// Logs what gpufence would offer if it were in charge, and the units that stock Slurm does not know.
+/// Logs what gpufence would offer if it were in charge, or why it would offer nothing, and the units that stock Slurm
+/// does not know. An empty `order` is not logged.
 fn log_audit(order: &Result<Vec<UnitRef>, ReportError>, inventory: &Inventory, stock_numbering: &Numbering) {
     match order {
         Ok(units) if units.is_empty() => {}
@@ -194,7 +199,9 @@ impl<F: Fn()> Slurmd<'_, F> {
         matches!(gres::compare(&self.configured, &earlier.inventory), Agreement::Exact | Agreement::Untyped)
     }
 
-    /// Returns the units to report, in the order of Slurm's numbers, or why they are not what Slurm expects.
+    /// Returns the offered units in the order of Slurm's numbers, in which `pins` come before `preferred`. If
+    /// slurm.conf has no GPUs, the list is empty and any that were found get a warning, as does a count without types.
+    /// It fails if the counts or types differ from slurm.conf's, two types have one checksum, or a pin is broken.
     fn order<'a>(
         &self,
         inventory: &'a Inventory,
@@ -234,8 +241,9 @@ impl<F: Fn()> Slurmd<'_, F> {
         Ok(())
     }
 
-    /// Reports the units in `order` to Slurm, and returns what came of it. If there is no such order, it reports the
-    /// `earlier` units, or else leaves the records of gres.conf, or else reports no GPU.
+    /// Reports the units in `order` to Slurm, and returns the outcome unsaved. If `order` is an error, it reports the
+    /// `earlier` units, or else leaves gres.conf's records, or else reports no GPU, as it does if reporting fails. The
+    /// result is `withdrawn` in the last two cases, and if Slurm has GPUs but no device cgroups.
     fn take_over(
         &self,
         inventory: &Inventory,
@@ -282,7 +290,9 @@ impl<F: Fn()> Slurmd<'_, F> {
         }
     }
 
-    /// Replaces Slurm's GPU records with one for each of `units`, and checks that Slurm numbers them in that order.
+    /// Replaces Slurm's GPU records with one for each of `units`, and its typed shares with one for each GPU, making
+    /// stand-ins for missing device files. It fails if a stand-in or a share cannot be made, or if the stock plugin
+    /// then numbers the units in another order, which leaves made-up records in the list.
     fn report(&self, units: &[UnitRef]) -> Result<(), ReportError> {
         let processors = SlurmdProcessors::find(self.slurm);
         let sockets = processors.and_then(|processors| affinity::sockets(&Tree::live(), &processors, units));
@@ -313,7 +323,8 @@ impl<F: Fn()> Slurmd<'_, F> {
         records.iter().for_each(|record| self.list.append(record));
     }
 
-    /// Has slurmd report no GPU at all, and logs `reason`.
+    /// Logs `reason`, removes all records of GPUs and their shares, and has the stock plugin load what is left. Returns
+    /// an unsaved registration that is withdrawn for that reason.
     fn report_nothing(&self, reason: &ReportError) -> Registration {
         log::error!("this node offers no GPUs: {reason}");
         withdraw(self.list);

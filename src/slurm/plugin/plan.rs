@@ -50,7 +50,8 @@ pub const NOT_LOADED: &str = "slurmd has not loaded gpufence as gres/gpu; restar
 static CURRENT: Mutex<Option<Result<Arc<Plan>, NoPlan>>> = Mutex::new(None);
 
 impl Plan {
-    /// Makes the plan of a slurmd. `found` is the node as it was discovered, which need not be what was reported.
+    /// Makes the plan of a slurmd. Its inventory is the one that was reported to Slurm, or `found` if none was. `found`
+    /// is the node as it was discovered, and decides with `config` which GPUs are barred.
     pub fn new(
         found: &Inventory,
         registration: &Registration,
@@ -69,8 +70,8 @@ impl Plan {
         }
     }
 
-    /// Says why the configuration keeps a GPU that Slurm counts from new jobs, if it does. The configuration is read
-    /// anew, so that a bar ends with its cause and needs no restart of slurmd.
+    /// Says why the configuration keeps a GPU that Slurm counts from new jobs, if it did when slurmd started and still
+    /// does. It is read anew for such a GPU, so a bar ends with its cause, but a new bar needs a restart of slurmd.
     pub fn bar_on(&self, gpu: PciAddress, engine: &Engine) -> Option<String> {
         if !self.barred_gpus.contains(&gpu) {
             return None;
@@ -90,8 +91,8 @@ impl Plan {
         *ffi::lock(&CURRENT) = Some(plan.map(Arc::new));
     }
 
-    /// Returns the variables that point a Prolog or Epilog, which can open every unit, at the job's units. `indices`
-    /// are Slurm's numbers for those, such as `0,3`. It is `None` if one of them names no unit.
+    /// Returns the vendors' variables that point a Prolog or Epilog, which can open every unit, at the job's units.
+    /// `indices` are Slurm's numbers for those, such as `0,3`. It is `None` if one is malformed or names no unit.
     pub fn node_wide_variables(&self, indices: &str, numbering: &Numbering) -> Option<Vec<Variable>> {
         let with_index =
             |index| self.inventory.units().find(|found| numbering.index_of(found.unit) == Some(index));
@@ -103,7 +104,8 @@ impl Plan {
     }
 }
 
-/// Says why `config`, which has been applied to `node`, keeps the GPU at `pci` from new jobs, if it does.
+/// Says why `config`, which has been applied to `node`, keeps the GPU at `pci` from new jobs, if it does. It does if
+/// the GPU is withheld, or if the configuration has a mistake and no good copy.
 fn why_barred(pci: PciAddress, node: &Inventory, config: &NodeConfig) -> Option<String> {
     let is_withheld = node.gpus.iter().any(|gpu| gpu.pci == pci && gpu.withheld);
     let mistake = config.mistake.as_ref().filter(|_| config.is_unknown());

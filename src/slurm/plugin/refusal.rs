@@ -25,7 +25,8 @@ pub enum StoppedBy {
     ItsTasks,
 }
 
-/// Logs why the step is refused, which also reaches the job's standard error, and returns that text.
+/// Logs why the step is refused, which also reaches the job's standard error, and returns the cause as it was logged.
+/// If a GPU has changed, the cause includes the advice to restart slurmd.
 pub fn log(context: &Context, refusal: &Refusal) -> String {
     let cause = match refusal.blame {
         Blame::Gpu(GpuProblem::Changed) => {
@@ -37,7 +38,9 @@ pub fn log(context: &Context, refusal: &Refusal) -> String {
     cause
 }
 
-/// Logs a refusal, closes the step's GPUs, drains the node if it has a fault, and requeues a job that has not begun.
+/// Logs a refusal, tries to close the step's GPUs unless its other tasks may be running, and returns who is to stop the
+/// step. The step's first refusal also drains the node if it or a GPU has a fault, and requeues a job that has not
+/// begun if [`should_requeue`] allows that.
 pub fn carry_out(context: &Context, refusal: &Refusal) -> StoppedBy {
     let cause = log(context, refusal);
     // Other tasks of an admitted step may be running. The extern step has none, and Slurm may keep it.
@@ -54,13 +57,15 @@ pub fn carry_out(context: &Context, refusal: &Refusal) -> StoppedBy {
     who_stops(outage.is_some() || is_left_open, is_requeued, host::release())
 }
 
-/// Whether a refused job, which has been requeued `restarts` times before, goes back to the queue.
+/// Whether a refused job, which has been requeued `restarts` times before, goes back to the queue. Only a new job does,
+/// and at most [`MAX_RESTARTS`] times if the blame is its own or not yet known.
 fn should_requeue(blame: Blame, progress: Progress, restarts: u32) -> bool {
     let may_be_its_own_doing = matches!(blame, Blame::Job | Blame::NotYetKnown);
     progress == Progress::New && !(may_be_its_own_doing && restarts >= MAX_RESTARTS)
 }
 
-/// Decides who stops a refused step. Slurm may do so only if the node `may_drain`, since it drains the node then.
+/// Decides who stops a refused step. Slurm does only if the node `may_drain`, since it drains the node then, and before
+/// 23.11 only if the job `is_requeued` as well. Otherwise the step's tasks stop themselves.
 fn who_stops(may_drain: bool, is_requeued: bool, release: Release) -> StoppedBy {
     // Before 23.11, a job that Slurm stops here and that is not requeued counts as completed.
     if may_drain && (is_requeued || release.reports_a_refusal_as_failure()) {
@@ -71,7 +76,7 @@ fn who_stops(may_drain: bool, is_requeued: bool, release: Release) -> StoppedBy 
 }
 
 /// Drains the node for `cause` if there is an `outage`, and requeues `job` if one is given. Returns whether the job
-/// went back into the queue.
+/// went back into the queue, so false if none was given. Failures are only logged.
 ///
 /// It waits for both, so that the node is given no other job when this step ends.
 pub fn tell_controller(cause: &str, outage: Option<Outage>, job: Option<u32>) -> bool {
@@ -90,7 +95,8 @@ pub fn tell_controller(cause: &str, outage: Option<Outage>, job: Option<u32>) ->
     job.is_some() && output.status.success()
 }
 
-/// Runs `gpufence slurm-drain` and waits for it. That command gives each of its calls to Slurm a timeout.
+/// Runs `gpufence slurm-drain`, waits for it without a timeout, and returns its output even if it has failed. That
+/// command gives each of its calls to Slurm a timeout.
 fn run_drain_command(cause: &str, outage: Option<Outage>, job: Option<u32>) -> io::Result<Output> {
     // These are slurmstepd's own variables, not the job's.
     let kept = [NODE_VARIABLE, CONF_VARIABLE].map(|name| Some((name, std::env::var_os(name)?)));

@@ -25,7 +25,8 @@ pub struct SlurmTask<'a> {
 }
 
 impl<'a> SlurmTask<'a> {
-    /// Reads what Slurm has given to the task that the hook is called for.
+    /// Reads what Slurm has given to the task that the hook is called for. It fails if the step has no device cgroup
+    /// or, except for the extern step, if it was not prepared or Slurm gives no process id.
     pub fn current(context: &'a Context, plan: &'a Plan) -> Result<Self, Refusal> {
         let devices = Devices::current();
         let held = step::allocated(plan, &devices)?;
@@ -43,20 +44,23 @@ impl<'a> SlurmTask<'a> {
         self.task_grant.units() != self.step_grant.units()
     }
 
-    /// Has the engine fence the step, if that is still to do, and prove the fence where this task is.
+    /// Has the engine check, fence and record the step, if that is still to do, and prove the fence where this task is,
+    /// narrowed to its share if it is bound. It also fails if the step has fewer units than it was promised.
     pub fn admit(&self, engine: &Engine) -> Result<(), Refusal> {
         self.require_promised_gpus()?;
         self.ask(engine, self.placed(engine)?, Engine::admit)
     }
 
-    /// Says whether [`Self::admit`] would refuse the task, and changes no cgroup. The step is recorded either way.
+    /// Fails if [`Self::admit`] would refuse the task for its GPUs or its cgroup, but makes and proves no fence. A step
+    /// with units is recorded as unfenced either way, provided that its cgroup is found.
     pub fn audit(&self, engine: &Engine) -> Result<(), Refusal> {
         let verdict = self.ask(engine, Task::None, Engine::audit);
         self.require_promised_gpus()?;
         self.placed(engine).and(verdict)
     }
 
-    /// Makes the step's request for `task`, and hands it to `decide`.
+    /// Makes the step's request for `task`, and returns what `decide` says to it. It fails before that if slurmstepd is
+    /// not in a step's cgroup.
     fn ask(
         &self,
         engine: &Engine,
@@ -79,7 +83,8 @@ impl<'a> SlurmTask<'a> {
         decide(engine, &Request { node: &self.plan.inventory, job, grant, progress, place, task })
     }
 
-    /// Says where Slurm has put the task, and to which share of the step's units it is bound.
+    /// Says where Slurm has put the task, and to which share of the step's units it is bound. It fails if the task's
+    /// cgroup cannot be read, or if a bound task is not in a `task_` cgroup of its own.
     fn placed(&self, engine: &Engine) -> Result<Task<'_>, Refusal> {
         let cgroup = engine.kernel().cgroup_of(self.pid)?;
         if !self.is_bound() {
@@ -92,7 +97,8 @@ impl<'a> SlurmTask<'a> {
         Ok(Task::Placed { cgroup, share: Some(Share { grant: &self.task_grant, known_to_scheduler }) })
     }
 
-    /// Fails if Slurm's devices give the step fewer units than the controller has promised it.
+    /// Fails if Slurm's devices give the step fewer units than the controller has promised it. The extern step always
+    /// passes.
     fn require_promised_gpus(&self) -> Result<(), Refusal> {
         let promised = if self.context.is_extern_step() { 0 } else { step::facts().promised_gpus };
         if self.step_grant.units().len() as u64 >= promised {
@@ -102,8 +108,8 @@ impl<'a> SlurmTask<'a> {
         Err(Refusal::blaming_node(format!("it was given {promised} GPUs that cannot be granted: {reason}")))
     }
 
-    /// Lists what speaks against the step's GPUs now: what the last health check found, what the configuration
-    /// bars, and a fault that slurmd met at its start. The plan itself shows all GPUs as healthy.
+    /// Lists what speaks against the step's GPUs now: problems in the latest snapshot, if one can be read, what the
+    /// configuration bars, and a fault that slurmd met at its start. The plan itself shows all GPUs as healthy.
     fn objections(&self, engine: &Engine) -> Vec<Refusal> {
         let latest = engine.snapshot().ok().flatten().unwrap_or_default();
         let mut objections = Vec::new();
@@ -121,7 +127,8 @@ impl<'a> SlurmTask<'a> {
     }
 }
 
-/// Returns how far the step's job has got. Only its batch and extern steps can be requeued.
+/// Returns how far the step's job has got. It is new in the batch or extern step, and underway in an ordinary step
+/// above 0. In step 0 or the interactive step it may be new, but cannot be requeued.
 pub fn progress(context: &Context) -> Progress {
     if context.is_first_step() {
         Progress::New
@@ -132,7 +139,7 @@ pub fn progress(context: &Context) -> Progress {
     }
 }
 
-/// Returns the name under which the step is in the ledger.
+/// Returns the name under which the step is in the ledger. The step's id serves as the run number.
 pub fn ledger_job(context: &Context) -> Job {
     let (job, step) = context.job_and_step();
     Job::new(SCHEDULER, job, RunNumber(step.into()))

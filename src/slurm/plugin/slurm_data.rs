@@ -82,7 +82,8 @@ impl Internals {
         }
     }
 
-    /// Allocates a bit string of `size` bits, and sets those named in `ranges`, such as `0-3,8`.
+    /// Allocates a bit string of `size` bits, and sets those named in `ranges`, such as `0-3,8`. Ranges that Slurm
+    /// rejects are not reported.
     pub fn allocate_bits(&self, size: u32, ranges: &str) -> abi::Bits {
         // SAFETY: Slurm checks the ranges against the size.
         unsafe {
@@ -244,7 +245,7 @@ impl PrologEnvironment {
         unsafe { copy_of((self.slurm.slurm_getenvp)(*self.environment, name.as_ptr())) }
     }
 
-    /// Sets a variable, or unsets it if it has no value.
+    /// Sets a variable, or unsets it if it has no value. A failure is ignored.
     pub fn apply(&self, (name, value): &Variable) {
         let (slurm, name) = (self.slurm, c_string(name));
         // SAFETY: the environment is valid, and Slurm copies both strings.

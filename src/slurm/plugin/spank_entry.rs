@@ -19,8 +19,9 @@ abi::assert_declared_types! {
 /// What a hook does for a step or task on a node with GPUs.
 type Action = fn(&Context, &Plan) -> Result<(), Refusal>;
 
-/// Runs `enforce`, or `audit` in audit mode, and returns the hook's status. If `enforce` refuses, `on_refusal`
-/// gives that status. An audit never stops a step.
+/// Runs `enforce`, or `audit` in audit mode, or neither if there is no duty, and returns the hook's status. If
+/// `enforce` or [`step::duty`] refuses, `on_refusal` gives that status. A refusal or panic in `audit` is only logged.
+/// Any other panic, or a lack of SPANK's functions, gives failure.
 fn run_hook(
     handle: Spank,
     enforce: Action,
@@ -51,13 +52,14 @@ extern "C" fn slurm_spank_init(_: Spank, _: c_int, _: *mut *mut c_char) -> c_int
 }
 
 /// Notes what the whole step holds. Slurm calls it when it has restricted the step and has forked no task yet. A
-/// failure here is met again, and refused, in the next hook.
+/// refusal here still returns success, since it is met again and carried out in the next hook.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn slurm_spank_user_init(handle: Spank, _: c_int, _: *mut *mut c_char) -> c_int {
     run_hook(handle, step::prepare, step::prepare, |_, _| abi::SUCCESS)
 }
 
-/// Admits or refuses one task. Slurm calls it as root, when the task is in its cgroup and waits to be released.
+/// Admits or refuses one task. Slurm calls it as root, when the task is in its cgroup and waits to be released. A
+/// refusal can drain the node and requeue the job, and returns success if the task is left to stop itself.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn slurm_spank_task_post_fork(handle: Spank, _: c_int, _: *mut *mut c_char) -> c_int {
     run_hook(handle, guard::admit_task, audit::compare_files, |context, refusal| {

@@ -57,7 +57,7 @@ pub fn facts() -> MutexGuard<'static, Facts> {
     ffi::lock(&FACTS)
 }
 
-/// Returns the engine for one of Slurm's calls, with its deadline. All calls share one listing of `/dev`.
+/// Returns the engine for one of Slurm's calls, with a deadline that starts now. All calls share one listing of `/dev`.
 pub fn engine() -> Engine {
     static ENGINE: LazyLock<Engine> = LazyLock::new(Engine::live);
     ENGINE.within(HOOK_TIMEOUT)
@@ -73,7 +73,8 @@ pub enum Duty {
     Enforce(Arc<Plan>),
 }
 
-/// Decides what gpufence has to do for this step. It fails on a node with GPUs whose slurmd has sent no plan.
+/// Decides from slurmd's plan what gpufence has to do for this step. Without a plan it fails if the node may have GPUs
+/// and is not configured for audit mode, and otherwise there is no duty.
 pub fn duty() -> Result<Duty, Refusal> {
     // slurmstepd reads plugstack.conf anew, so it has the guard before slurmd has been restarted.
     let is_audit = || Config::of_site(&engine()).slurm.is_audit();
@@ -86,7 +87,8 @@ pub fn duty() -> Result<Duty, Refusal> {
     }
 }
 
-/// Notes Slurm's numbers of the GPUs that the job or step has been given, and how many Slurm says there are.
+/// Adds `indices`, Slurm's numbers of the job's or step's GPUs, to those noted before, and replaces the promised count
+/// with `count`, or 0 for a `no_consume` GRES. The early fence uses the numbers, and admission the count.
 pub fn note_allocation(indices: &[i64], count: u64) {
     /// What Slurm gives in place of a count for a `no_consume` GRES.
     const NOT_CONSUMED: u64 = u64::MAX - 2;
@@ -95,7 +97,8 @@ pub fn note_allocation(indices: &[i64], count: u64) {
     facts.announced.extend(indices.iter().map(|&index| index as usize));
 }
 
-/// Returns the most that the step can hold, as far as is known before Slurm has marked its devices.
+/// Returns the most that the step can hold, as far as is known before Slurm has marked its devices: the offered units
+/// whose numbers were noted. If none was noted and the node may have shards or MPS, it is all offered units.
 pub fn announced_grant(plan: &Plan) -> Grant<'_> {
     let (indices, numbering) = (facts().announced.clone(), Devices::current().numbering);
     let may_hold_shares = indices.is_empty() && !plan.has_no_shares;
@@ -106,7 +109,8 @@ pub fn announced_grant(plan: &Plan) -> Grant<'_> {
 }
 
 /// Notes what the whole step holds, and sets up the memory that it shares with its tasks. Call this before the first
-/// task is forked, since Slurm's device list shows a task's share from then on.
+/// task is forked, since Slurm's device list shows a task's share from then on. It fails if the step has no device
+/// cgroup or task count, or if the memory cannot be mapped.
 pub fn prepare(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     let held = allocated(plan, &Devices::current())?;
     let verdicts = Verdicts::new(context.task_count()?, held.len())
@@ -115,8 +119,8 @@ pub fn prepare(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Returns the units to which Slurm has restricted last: those of the step, or of one of its tasks. They are
-/// matched by device number, never by position.
+/// Returns, for each offered unit, whether Slurm has marked it in `devices` for the step or task that it restricted
+/// last. Units are matched by device number, never by position. It fails if the step has no device cgroup.
 pub fn allocated(plan: &Plan, devices: &Devices) -> Result<Held, Refusal> {
     if !facts().has_device_cgroup {
         return Err(Refusal::blaming_node(NEEDS_DEVICE_CGROUP));
@@ -131,7 +135,7 @@ pub fn grant<'a>(plan: &'a Plan, held: &[bool]) -> Grant<'a> {
     Grant::new(&plan.inventory, offered.filter(|(_, held)| **held).map(|(unit, _)| unit))
 }
 
-/// Returns the grant of the whole step, as [`prepare`] has noted it.
+/// Returns the grant of the whole step, as [`prepare`] has noted it. It fails if that has not succeeded.
 pub fn prepared_grant(plan: &Plan) -> Result<Grant<'_>, Refusal> {
     let held = facts().prepared.as_ref().map(|(held, _)| grant(plan, held));
     held.ok_or_else(|| Refusal::blaming_job("the step could not be prepared"))
@@ -148,7 +152,8 @@ pub fn cgroup(engine: &Engine) -> Result<Cgroup, Refusal> {
     found.ok_or_else(|| Refusal::blaming_node(format!("{} is not a step's cgroup", own.path.display())))
 }
 
-/// Tells the task that it has been checked, and which units it holds.
+/// Tells the task, through shared memory, that it has been checked and which units it holds. It does nothing if the
+/// step was not prepared, and fails only if Slurm does not give the task's index.
 pub fn note_task_checked(context: &Context, held: &[bool]) -> Result<(), Refusal> {
     let task = context.task_index()?;
     if let Some((_, verdicts)) = &facts().prepared {
@@ -157,7 +162,8 @@ pub fn note_task_checked(context: &Context, held: &[bool]) -> Result<(), Refusal
     Ok(())
 }
 
-/// In the task: returns its GPU variables, or `None` unless slurmstepd has checked it.
+/// In the task: returns its GPU variables, or `None` unless slurmstepd has checked it. If `--gpu-bind` chose some of
+/// the units that it can open, the variables point at those.
 pub fn task_variables(context: &Context, plan: &Plan) -> Option<Vec<Variable>> {
     let facts = facts();
     let (_, verdicts) = facts.prepared.as_ref()?;

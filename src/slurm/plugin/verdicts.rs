@@ -18,12 +18,12 @@ impl Verdicts {
         Ok(Self { bytes: SharedBytes::zeroed(task_count * (1 + unit_count))?, unit_count })
     }
 
-    /// Returns a task's first byte and its bytes for the units.
+    /// Returns a task's first byte and its bytes for the units, or `None` if there is no such task.
     fn row(&self, task: usize) -> Option<(&AtomicU8, &[AtomicU8])> {
         self.bytes.chunks(1 + self.unit_count).nth(task)?.split_first()
     }
 
-    /// Marks a task as admitted to the units that `held` marks.
+    /// Marks a task as admitted to the units that `held` marks. It does nothing if there is no such task.
     pub fn record_fenced(&self, task: usize, held: &[bool]) {
         if let Some((fenced, units)) = self.row(task) {
             units.iter().zip(held).for_each(|(unit, &held)| unit.store(held.into(), SeqCst));

@@ -41,8 +41,9 @@ pub struct Arguments {
     json: bool,
 }
 
-/// Runs `gpufence config slurm`. It prints the lines for the node, keeping the site's GPU types where it can,
-/// and warns about faults, lost types and running jobs on standard error.
+/// Runs `gpufence config slurm`. It prints the lines for the node, keeping the site's GPU types where it can, and warns
+/// about faults, lost types and running jobs on standard error. Unhealthy GPUs are counted too. The exit status is 1 if
+/// the node has a fault, although the lines are printed.
 pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     let name = arguments.node.clone().unwrap_or_else(short_host_name);
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.,[]".contains(c);
@@ -75,7 +76,7 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     Ok(status)
 }
 
-/// Warns that a change of `Gres=` would kill this node's running Slurm GPU jobs, if it has any.
+/// Warns that a change of `Gres=` would kill this node's running Slurm GPU jobs, if the ledger has any.
 fn warn_about_running_jobs(engine: &Engine) {
     if let Some(jobs) = running_jobs::names(engine, |entry| entry.job.scheduler == SCHEDULER) {
         output::complain(&format!(

@@ -15,8 +15,9 @@ const MIG_ENABLED: u32 = 1;
 /// The NVML field in which the driver says what the GPU needs in order to recover, such as a reset.
 const RECOVERY_ACTION: FieldId = FieldId(230);
 
-/// Returns everything that discovery needs to know about `device`: its identity, links, MIG instances and
-/// health.
+/// Returns everything that discovery needs to know about `device`: its identity, links, MIG instances and health. What
+/// the driver does not support is left unknown. It fails if the identity or the MIG instances cannot be read, or if the
+/// GPU is lost or needs a reset.
 pub fn describe(device: &Device) -> Result<DeviceReport, NvmlError> {
     let pci = device.pci_info()?;
     let has_mig = if_supported(device.mig_mode())?.is_some_and(|mode| mode.current == MIG_ENABLED);
@@ -54,7 +55,8 @@ fn sensor_reading<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, NvmlErro
     }
 }
 
-/// Reads the GPU's memory errors and repairs, the driver's advice on recovery, and the temperature limit.
+/// Reads the GPU's memory errors and repairs, the driver's advice on recovery, and the temperature limit. A failed
+/// reading counts as unknown or as no problem. It fails only if the GPU is lost or needs a reset.
 fn health(device: &Device) -> Result<HealthReport, NvmlError> {
     let [_, _, is_remap_pending, has_remap_failed] =
         sensor_reading(remapped_rows(device))?.unwrap_or_default();
@@ -87,8 +89,8 @@ fn remapped_rows(device: &Device) -> Result<[c_uint; 4], NvmlError> {
     Ok(numbers)
 }
 
-/// Returns the total memory of a GPU or MIG instance. nvml-wrapper uses only version 2 of the call, which
-/// came with driver 510, so version 1 is tried next.
+/// Returns the total memory of a GPU or MIG instance, or `None` if NVML does not say. nvml-wrapper uses only version 2
+/// of the call, which came with driver 510, so version 1 is tried next.
 fn memory_bytes(device: &Device) -> Option<u64> {
     device.memory_info().ok().map(|memory| memory.total).or_else(|| {
         let call = device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?;
@@ -101,14 +103,15 @@ fn memory_bytes(device: &Device) -> Option<u64> {
     })
 }
 
-/// Returns the PCI address at the other end of the NVLink numbered `link`, if that link is active.
+/// Returns the PCI address at the other end of the NVLink numbered `link`, or `None` if that link is inactive or cannot
+/// be read.
 fn nvlink_peer(device: &Device, link: u32) -> Option<PciAddress> {
     let link = device.link_wrapper_for(link);
     link.is_active().ok().filter(|&active| active)?;
     link.remote_pci_info().ok()?.bus_id.parse().ok()
 }
 
-/// Describes each MIG instance that exists on the GPU `parent`.
+/// Describes each MIG instance that exists on the GPU `parent`. It fails if any of them cannot be identified.
 fn mig_instances(parent: &Device) -> Result<Vec<MigReport>, NvmlError> {
     let library = parent.nvml().lib();
     let mut instances = Vec::new();
