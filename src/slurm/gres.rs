@@ -17,6 +17,8 @@ pub struct Gres {
     pub count: u64,
     /// The value of `File=` in gres.conf.
     pub files: Option<String>,
+    /// The value of `Links=` in gres.conf.
+    pub links: Option<String>,
     /// Whether gres.conf has `Flags=explicit`, so that a job must ask for it even with `--exclusive`.
     pub is_explicit: bool,
 }

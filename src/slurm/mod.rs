@@ -7,6 +7,7 @@ pub mod controller;
 pub mod gres;
 pub mod health;
 pub mod hostlist;
+mod links;
 mod numbering;
 mod plugin;
 pub mod records;

@@ -11,6 +11,8 @@ use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use super::affinity::Socket;
 use super::gres::Gres;
 use super::hostlist::HostList;
+use super::links::Links;
+use super::numbering::Numbering;
 
 /// The folder for the stand-ins of missing device files.
 const STAND_IN_FOLDER: &str = "/run/gpufence/missing";
@@ -26,7 +28,7 @@ pub struct Record {
     pub files: Vec<String>,
     /// The CPU socket that the GPU is attached to, if known.
     pub socket: Option<Socket>,
-    /// The value of `Links=`: the number of links to each GPU record in turn, with -1 for this one.
+    /// The value of `Links=`: how well it is linked to each GPU record in turn, with -1 for this one.
     pub links: Option<String>,
     pub mig_uuid: Option<String>,
     /// Whether the record has `Flags=explicit`.
@@ -47,23 +49,15 @@ pub enum Files {
     All,
 }
 
-/// Returns one `gpu` record for each of `units`, in the same order, which becomes Slurm's numbering. Links are given
-/// only if they differ between pairs of units. `configured` only supplies `Flags=explicit`.
+/// Returns one `gpu` record for each of `units`, in the same order, which becomes Slurm's numbering. The discovered
+/// links are given only if they differ between pairs of units. `configured` only supplies `Flags=explicit`.
 pub fn records(
     units: &[UnitRef],
     sockets: Option<&BTreeMap<u32, Socket>>,
     files: Files,
     configured: &[Gres],
 ) -> Vec<Record> {
-    // Links are left out if they are all equal: they would tell Slurm nothing, and it copies the whole table
-    // to every step.
-    let mut counts = units
-        .iter()
-        .flat_map(|from| units.iter().map(move |to| link_count(from, to)))
-        .filter(|&count| count >= 0);
-    let first = counts.next();
-    let do_links_differ = counts.any(|count| Some(count) != first);
-    let record = |unit_ref: &UnitRef| {
+    let record = |(unit_ref, links): (&UnitRef, Option<String>)| {
         let UnitRef { gpu, unit } = *unit_ref;
         let files: Vec<_> = match files {
             Files::Own => unit.own_file().into_iter().collect(),
@@ -73,8 +67,6 @@ pub fn records(
                 .filter(|&file| !unit.display_files.contains(&file) || device_exists(file))
                 .collect(),
         };
-        let links =
-            || units.iter().map(|to| link_count(unit_ref, to).to_string()).collect::<Vec<_>>().join(",");
         let matches_unit = |gres: &&Gres| {
             gres.is_gpu() && gres.type_name.as_ref().is_none_or(|name| *name == unit.type_name)
         };
@@ -85,12 +77,29 @@ pub fn records(
             type_name: unit.type_name.clone(),
             files: files.into_iter().map(DeviceFile::path).collect(),
             socket: sockets.and_then(|sockets| sockets.get(&gpu.numa_node?).cloned()),
-            links: do_links_differ.then(links),
+            links,
             mig_uuid: unit.uuid.clone().filter(|_| unit.kind == UnitKind::Mig),
             is_explicit: configured.iter().filter(matches_unit).any(|gres| gres.is_explicit),
         }
     };
-    units.iter().map(record).collect()
+    units.iter().zip(Links::discovered(units).values()).map(record).collect()
+}
+
+/// Replaces the links in `records`, which are those of `units`, by the ones that the controller is to choose by. These
+/// are the site's own if `configured` has any, and otherwise ones that keep a job's partitions together.
+/// `stock_numbering` says which units the site's links refer to.
+pub(super) fn steer(
+    records: &mut [Record],
+    units: &[UnitRef],
+    configured: &[Gres],
+    stock_numbering: &Numbering,
+) {
+    let sockets: Vec<_> = records.iter().map(|record| record.socket.as_ref()).collect();
+    let links = Links::configured(units, configured, stock_numbering)
+        .unwrap_or_else(|| Links::steering(units, &sockets));
+    for (record, value) in records.iter_mut().zip(links.values()) {
+        record.links = value;
+    }
 }
 
 /// Creates a stand-in under `/run` with the same device number for each missing file that `units` need for computing,
@@ -174,25 +183,6 @@ pub fn typed_shares(configured: &[Gres], gpus: &[Record]) -> Result<Vec<Record>,
     }
     shares.retain(|share| share.count > 0);
     Ok(shares)
-}
-
-/// Returns the number of direct links between two units, or -1 from a unit to itself, as `Links=` requires. Slurm
-/// weighs these numbers when it gives a job several units. Two partitions of one GPU count as 1, and a MIG instance has
-/// no links.
-fn link_count(from: &UnitRef, to: &UnitRef) -> i64 {
-    if from == to {
-        -1
-    } else if from.unit.kind == UnitKind::Mig || to.unit.kind == UnitKind::Mig {
-        // MIG instances cannot use NVLink.
-        0
-    } else if from.gpu.pci == to.gpu.pci {
-        // Partitions of one GPU count no more than GPUs in one XGMI hive. From 24.05 on, Slurm picks the
-        // least linked first, and would scatter a job over the GPUs. Among equals it goes in order, which
-        // keeps a GPU's partitions together.
-        1
-    } else {
-        from.gpu.links.iter().filter(|&&peer| peer == to.gpu.pci).count() as i64
-    }
 }
 
 #[cfg(test)]

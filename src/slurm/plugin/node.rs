@@ -59,6 +59,8 @@ struct Slurmd<'a, F> {
     list: &'a RecordList,
     /// What slurm.conf and gres.conf say of this node.
     configured: Vec<Gres>,
+    /// The numbers that stock Slurm gives the GPUs by that configuration.
+    stock_numbering: &'a Numbering,
     /// Has the stock plugin merge the records with what it detects, and list their devices.
     stock_load: F,
 }
@@ -80,9 +82,10 @@ pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl Fn())
     entries.damaged.iter().for_each(|error| log::error!("{error}"));
     let pins = numbering::pins(engine, &entries.readable, &inventory);
 
-    let slurmd = Slurmd { slurm, list, configured: list.configured(), stock_load };
-    (slurmd.stock_load)();
+    let configured = list.configured();
+    stock_load();
     let stock_numbering = Devices::current().numbering;
+    let slurmd = Slurmd { slurm, list, configured, stock_numbering: &stock_numbering, stock_load };
     let earlier =
         Registration::load(engine).and_then(|saved| saved.reported).filter(|earlier| slurmd.expects(earlier));
     // Slurm's numbers must stay as they were if a driver has lost a GPU and numbered the others anew, or if a damaged
@@ -97,7 +100,7 @@ pub fn load(slurm: &'static Internals, list: &RecordList, stock_load: impl Fn())
         log_audit(&order, &inventory, &stock_numbering);
         Registration { is_audit: true, ..Registration::default() }
     } else {
-        slurmd.take_over(&inventory, order, earlier, !stock_numbering.0.is_empty())
+        slurmd.take_over(&inventory, order, earlier)
     };
     let is_idle_and_current = pins.is_empty() && registration.held_over.is_none() && !registration.is_audit;
     let missing = is_idle_and_current.then(|| missing_file(&inventory)).flatten();
@@ -249,7 +252,6 @@ impl<F: Fn()> Slurmd<'_, F> {
         inventory: &Inventory,
         order: Result<Vec<UnitRef>, ReportError>,
         earlier: Option<Reported>,
-        has_stock_records: bool,
     ) -> Registration {
         let (reported, held_over) = match (order, earlier) {
             (Ok(units), _) => {
@@ -263,7 +265,7 @@ impl<F: Fn()> Slurmd<'_, F> {
                 (earlier, Some(reason.to_string()))
             }
             // Jobs from before the installation may hold the GPUs that gres.conf describes.
-            (Err(reason), None) if has_stock_records => {
+            (Err(reason), None) if !self.stock_numbering.0.is_empty() => {
                 log::error!("{NOT_READY}: {reason}");
                 return Registration { withdrawn: Some(reason.to_string()), ..Registration::default() };
             }
@@ -301,6 +303,7 @@ impl<F: Fn()> Slurmd<'_, F> {
             host::release().keeps_several_files_together() && !self.configured.iter().any(Gres::is_shared);
         let files = if takes_all_files { Files::All } else { Files::Own };
         let mut gpus = records::records(units, sockets.as_ref(), files, &self.configured);
+        records::steer(&mut gpus, units, &self.configured, self.stock_numbering);
         records::stand_in_for_missing_files(&mut gpus, units).map_err(ReportError::NoStandIn)?;
         let shares =
             if gpus.is_empty() { Vec::new() } else { records::typed_shares(&self.configured, &gpus)? };

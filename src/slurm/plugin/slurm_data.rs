@@ -155,6 +155,7 @@ unsafe fn read_record(record: &GresRecord) -> Gres {
             type_name: copy_of(record.type_name),
             count: record.count,
             files: copy_of(record.files),
+            links: copy_of(record.links),
             is_explicit: record.flags & abi::RECORD_IS_EXPLICIT != 0,
         }
     }

@@ -9,6 +9,8 @@ use crate::suite::{Named, Site, assert_contains, named};
 pub const TESTS: &[Named<fn(&Site)>] = named![
     types_come_from_the_hardware_and_jobs_can_ask_for_them,
     records_have_whole_sockets_and_links,
+    a_job_gets_the_partitions_of_one_gpu,
+    the_sites_links_hold_and_new_ones_harm_no_job,
     cores_follow_slurms_own_idea_of_a_socket,
     a_node_line_that_misdescribes_the_sockets_drains_nothing,
     gpus_that_are_not_consumed_drain_nothing,
@@ -42,6 +44,62 @@ fn records_have_whole_sockets_and_links(site: &Site) {
     assert_eq!(cluster.node("State"), "IDLE");
     assert_contains(&record(&cluster, "/dev/nvidia3"), "Cores=0-15 CoreCnt=64 Links=-1,0,0,0,4,0");
     assert_contains(&record(&cluster, "/dev/nvidia2"), "Cores=16-31 CoreCnt=64 Links=0,0,0,0,0,-1");
+}
+
+/// Starts a job that keeps its allocation, and returns Slurm's numbers of its units, such as `0-3`.
+fn allocate(cluster: &Cluster, options: &str) -> String {
+    cluster.user(&format!("salloc --no-shell {options}"));
+    let jobs =
+        cluster.ok("scontrol --details show job $(squeue --noheader --format=%A | sort -n | tail -n 1)");
+    jobs.split_once("(IDX:").unwrap().1.split_once(')').unwrap().0.to_owned()
+}
+
+/// Each GPU has four numbers. Slurm gives these jobs their cores, and so their units, on the two sockets in turn.
+fn a_job_gets_the_partitions_of_one_gpu(site: &Site) {
+    let cluster = Cluster::start(site.machine(&nodes::partitioned()));
+    for (options, units) in [
+        ("--gpus=1", "0"),
+        ("--gpus=1", "16"),
+        // Without our links this job gets 1-4.
+        ("--gpus=4", "12-15"),
+        // The other requests go on in order, although Slurm takes the least linked units for them from 24.05 on.
+        ("--gres=gpu:3", "17-19"),
+        ("-n1 --gpus-per-task=3", "1-3"),
+        ("--gpus=8", "24-31"),
+    ] {
+        assert_eq!(allocate(&cluster, options), units, "{options}");
+    }
+}
+
+/// The site's links pair the partitions of the first GPU from the outside in. Ours replace them under a running job.
+fn the_sites_links_hold_and_new_ones_harm_no_job(site: &Site) {
+    let cluster = Cluster::start_with(site.machine(&nodes::mi355x("CPX", "NPS1", 8)), |files| {
+        for from in 0..64 {
+            let entry = |to| {
+                if to == from {
+                    "-1"
+                } else if to + from == 7 {
+                    "2"
+                } else {
+                    "0"
+                }
+            };
+            let links = (0..64).map(entry).collect::<Vec<_>>().join(",");
+            files.gres_conf +=
+                &format!("Name=gpu Type=mi355x_cpx File=/dev/dri/renderD{} Links={links}\n", 128 + from);
+        }
+    });
+    assert_eq!(allocate(&cluster, "--gpus=2"), "0,7");
+
+    cluster.ok("rm /etc/slurm/gres.conf");
+    cluster.restart_slurmd();
+    // The controller takes new links only from a node's first registration.
+    cluster.ok("daemon.sh stop slurmctld");
+    cluster.start_controller();
+    cluster.restart_slurmd();
+    assert_eq!(allocate(&cluster, "--gpus=8"), "56-63");
+    assert_eq!(cluster.node("State"), "MIXED");
+    Probe::one(&cluster.user("srun --jobid=1 open-probe")).assert("renderD128 renderD135", "ROCR=0,1");
 }
 
 fn cores_follow_slurms_own_idea_of_a_socket(site: &Site) {

@@ -154,7 +154,8 @@ impl Cluster {
         cluster
     }
 
-    fn start_controller(&self) {
+    /// Starts slurmctld with a new log, and waits until it is in charge.
+    pub fn start_controller(&self) {
         self.ok("rm -f /var/log/slurmctld.*; daemon.sh start slurmctld -D");
         self.wait_until(
             "daemon.sh check slurmctld || exit; grep -qs 'Running as primary' /var/log/slurmctld.log",
