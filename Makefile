@@ -61,6 +61,7 @@ install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
 	install -m 644 c_headers/gpufence.h "$(TOP)/include"
 	umask 022 && sed 's|@PREFIX@|$(PREFIX)|; s|@VERSION@|$(VERSION)|' packaging/gpufence.pc.in >"$(LIB)/pkgconfig/gpufence.pc"
 	$(call place,644,packaging/pbs_hook.py,$(TOP)/share/gpufence)
+	$(call place,644,packaging/pbs_server_hook.py,$(TOP)/share/gpufence)
 	$(call place,755,packaging/slurm/slurm-health,$(LIB)/gpufence)
 	ln -sf ../../../bin/gpufence "$(LIB)/gpufence/lsf/elim.gpufence"
 	$(call place,755,packaging/lsf/eexec,$(LIB)/gpufence/lsf)
@@ -75,7 +76,7 @@ install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
 # The plugin folder stays, because Slurm refuses a PluginDir that names a missing one.
 uninstall:
 	rm -f "$(LIB)/gpufence/slurm/guard.conf" "$(LIB)/gpufence/slurm/gres_gpu.so" "$(TOP)/bin/gpufence" "$(LIB)/libgpufence.so"
-	rm -f "$(TOP)/include/gpufence.h" "$(LIB)/pkgconfig/gpufence.pc" "$(TOP)/share/gpufence/pbs_hook.py"
+	rm -f "$(TOP)/include/gpufence.h" "$(LIB)/pkgconfig/gpufence.pc" "$(TOP)/share/gpufence/"pbs_*hook.py
 	rm -rf "$(LIB)/gpufence/slurm-health" "$(LIB)/gpufence/lsf" "$(LIB)/systemd/system/gpufence-lsf.service"
 	cd "$(TOP)/share" && rm -rf doc/gpufence man/man1/gpufence.1 man/man1/gpufence-*.1
 	cd "$(TOP)/share" && rm -f bash-completion/completions/gpufence zsh/site-functions/_gpufence fish/vendor_completions.d/gpufence.fish

@@ -35,7 +35,7 @@ char *gpufence_elim_record(const char *lsf_resources);
 
 /*
  * Gives the PBS server's view of a vnode as lines of NAME, a tab and VALUE, for comment, queue,
- * partition, each resources_available.NAME, and state, which is "offline" or "online". Without state,
+ * partition, sharing, each resources_available.NAME, and state, which is "offline" or "online". Without state,
  * no vnode is put back online. Null means that there is no such vnode, or no answer.
  * The text stays the callback's, and must last until its next call.
  */
@@ -44,7 +44,7 @@ typedef const char *gpufence_pbs_describe(void *context, const char *vnode);
 typedef struct {
 	const char *input_file;          /* what MoM gave to `pbs_python --hook -i` */
 	const char *mom_home;            /* the folder that holds mom_priv */
-	const char *vnodes;              /* MoM's vnodes, one on each line; may be null */
+	const char *vnodes;              /* MoM's vnodes, one on each line; null means those in input_file */
 	pid_t parent;                    /* the caller or its ancestor: the task to be in a launch, and otherwise MoM */
 	gpufence_pbs_describe *describe; /* called in exechost_periodic; may be null */
 	void *context;
@@ -78,6 +78,17 @@ typedef struct {
  *   fail      REASON                    the host is at fault
  */
 char *gpufence_pbs_handle(const gpufence_pbs_event *event);
+
+/*
+ * Handles an event as gpufence_pbs_handle() does, but writes the orders to `output_file`, which MoM
+ * gave to `pbs_python --hook -o`, and returns only the log and the verdict. The caller appends
+ * pbs.event().accept=True or pbs.event().reject=True to that file, and exits with status 0 before
+ * pbs_python can write it anew.
+ *
+ * gpufence's own hook calls this one. Only this way does a task keep its exact arguments, environment
+ * and limits, and do the units' vnodes get the host's sharing.
+ */
+char *gpufence_pbs_reply(const gpufence_pbs_event *event, const char *output_file);
 
 #ifdef __cplusplus
 }

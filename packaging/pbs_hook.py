@@ -1,9 +1,13 @@
-"""gpufence's MoM hook. It passes each event to libgpufence.so, and carries out the orders that come back.
+"""gpufence's MoM hook. It passes each event to libgpufence.so, which writes the results for MoM, and adds the verdict.
+
+It does not use `pbs.event()`, and exits before pbs_python can write results of its own. That would change a job's
+arguments, fail on text that is not UTF-8, and log a job's environment where all users can read it.
 
 It must run under Python 2.7 and 3. Avoid imports, which delay every job, and assert statements, which PBS strips.
 """
 
 import os
+import resource
 import select
 
 import pbs
@@ -24,10 +28,12 @@ SERVER_TIMEOUT = 10
 PREFIX = "gpufence: "
 RETURNS_BY_ITSELF = " (returns by itself)"
 
+LAUNCH = "execjob_launch"
+ROUND = "exechost_periodic"
 # The events at which a process is about to run in a job, and must be fenced.
-ADMISSIONS = (pbs.EXECJOB_LAUNCH, pbs.EXECJOB_ATTACH)
-HOST_EVENTS = (pbs.EXECHOST_STARTUP, pbs.EXECHOST_PERIODIC)
-EVENTS = ADMISSIONS + HOST_EVENTS + (pbs.EXECJOB_RESIZE, pbs.EXECJOB_END)
+ADMISSIONS = (LAUNCH, "execjob_attach")
+HOST_EVENTS = ("exechost_startup", ROUND)
+SHARING = ("default_shared", "default_excl", "default_exclhost", "ignore_excl", "force_excl", "force_exclhost")
 
 
 def encoded(value):
@@ -43,11 +49,12 @@ def decoded(data):
     return str(data if isinstance(data, str) else data.decode("utf-8", "replace"))
 
 
-def local_vnodes(event):
-    # type: (Any) -> list[str]
-    """Returns the names of this host's vnodes in the event. A job's event also lists those of its other hosts."""
-    host = pbs.get_local_nodename()
-    return [name for name in event.vnode_list if event.type in HOST_EVENTS or name.split("[")[0] == host]
+def local_vnodes(event_type, lines):
+    # type: (str, list[str]) -> list[str]
+    """Returns the names of this host's vnodes in an event's `lines`. A job's event also lists its other hosts'."""
+    host, start = pbs.get_local_nodename(), 'pbs.event().vnode_list["'
+    names = set(line[len(start) :].split('"')[0] for line in lines if line.startswith(start))
+    return sorted(name for name in names | {host} if event_type in HOST_EVENTS or name.split("[")[0] == host)
 
 
 def is_offline(found):
@@ -56,66 +63,99 @@ def is_offline(found):
     return bool(int(found.state) & pbs.ND_OFFLINE)
 
 
-def describe(name):
-    # type: (str) -> bytes | None
-    """Asks the server about a vnode, and returns a line of name, tab and value for each attribute.
+def describe(server, name):
+    # type: (Any, str) -> bytes | None
+    """Asks `server` about a vnode, and returns a line of name, tab and value for each attribute.
 
     Returns None if there is no such vnode or no server.
     """
-    server = pbs.server()
     found = server.vnode(name) if server is not None else None
     if found is None:
         return None
     attributes = [(key, getattr(found, key, None)) for key in ("comment", "queue", "partition")]
     attributes.append(("state", "offline" if is_offline(found) else "online"))
+    attributes += [("sharing", name) for name in SHARING if found.sharing == getattr(pbs, "ND_" + name.upper(), None)]
     resources = found.resources_available
     attributes += [("resources_available." + key, resources[key]) for key in resources.keys()]  # noqa: SIM118
     known = [(key, encoded(value)) for key, value in attributes if value is not None]
     return b"".join(encoded(key) + b"\t" + value.replace(b"\n", b" ") + b"\n" for key, value in known)
 
 
-def call_library(event, parent):
-    # type: (Any, int) -> bytes
-    """Passes the event to libgpufence.so and returns its orders, one on each line.
+def call_library(input_file, output_file, parent):
+    # type: (bytes, bytes, int) -> bytes
+    """Has libgpufence.so handle the event in `input_file` and write `output_file`. Returns its log and verdict.
 
     `parent` is the id of the process that started this hook.
     """
-    import ctypes
-    from ctypes import c_char_p, c_void_p
+    # The ctypes package only wraps this module, and takes several times as long to import.
+    import _ctypes
 
+    c = _ctypes  # type: Any
+    types = [type("Simple", (c._SimpleCData,), {"_type_": code}) for code in "ziP"]  # type: list[Any]
+    text, number, pointer = types
     answers = []
+    servers = []  # type: list[Any]
 
     def answer(_context, vnode):
-        # type: (int, bytes) -> int | None
+        # type: (int, bytes) -> Any
         """Describes a vnode for the library. The text is kept in `answers`, so that the pointer stays valid."""
         try:
-            answers.append(c_char_p(describe(decoded(vnode))))
+            # Each call of pbs.server() takes a connection, and one of the host's few privileged ports.
+            servers[:] = [servers[0] if servers and servers[0] is not None else pbs.server()]
+            answers.append(text(describe(servers[0], decoded(vnode))))
         except Exception as error:
             pbs.logmsg(pbs.EVENT_ERROR, "gpufence: cannot ask the server: %s" % error)
             return None
-        return ctypes.cast(answers[-1], c_void_p).value
+        return pointer.from_buffer(answers[-1]).value
 
-    callback = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_char_p)
-
-    class Event(ctypes.Structure):
-        _fields_ = (
-            ("input_file", c_char_p),
-            ("mom_home", c_char_p),
-            ("vnodes", c_char_p),
-            ("parent", ctypes.c_int),
-            ("describe", callback),
-            ("context", c_void_p),
+    def function(result, *arguments):
+        # type: (Any, Any) -> Any
+        """Returns the type of a C function."""
+        return type(
+            "Function", (c.CFuncPtr,), {"_restype_": result, "_argtypes_": arguments, "_flags_": c.FUNCFLAG_CDECL}
         )
 
-    with open("/proc/self/cmdline", "rb") as command_line:
-        arguments = command_line.read().split(b"\0")
-    input_file = arguments[arguments.index(b"-i") + 1]
+    callback = function(pointer, pointer, text)
+    # This is gpufence_pbs_event of gpufence.h.
+    fields = [
+        ("input_file", text),
+        ("mom_home", text),
+        ("vnodes", text),
+        ("parent", number),
+        ("describe", callback),
+        ("context", pointer),
+    ]
     home = pbs.pbs_conf.get("PBS_MOM_HOME") or pbs.pbs_conf["PBS_HOME"]
-    vnodes = "\n".join(local_vnodes(event))
-    handle = ctypes.CDLL(LIBRARY).gpufence_pbs_handle
+    event = type("Event", (c.Structure,), {"_fields_": fields})(
+        input_file, encoded(home), None, parent, callback(answer)
+    )
+    reply = function(text, pointer, text)(c.dlsym(c.dlopen(LIBRARY, c.RTLD_LOCAL), "gpufence_pbs_reply"))
     # This process ends next, so the returned text need not be freed.
-    handle.restype = c_char_p
-    return bytes(handle(ctypes.byref(Event(input_file, encoded(home), encoded(vnodes), parent, callback(answer)))))
+    return bytes(reply(c.addressof(event), output_file))
+
+
+def speed_up_next_move():
+    # type: () -> None
+    """Starts a process that moves this one to the cgroup that it is in already, for some 30 ms. Failures are ignored.
+
+    The kernel makes the move of another process wait about 10 ms, unless one came just before. This way that wait
+    passes while the library is loaded and makes the fence, and not afterwards when it moves the task.
+    """
+    hook = os.getpid()
+    if os.fork():
+        return
+    try:
+        with open("/proc/self/cgroup") as cgroups:
+            paths = dict(line.rstrip("\n").split(":", 2)[1:] for line in cgroups)
+        is_v1 = "devices" in paths and os.path.isdir("/sys/fs/cgroup/devices")
+        folder = "/sys/fs/cgroup/devices" + paths["devices"] if is_v1 else "/sys/fs/cgroup" + paths[""]
+        members = os.open(folder + "/cgroup.procs", os.O_WRONLY)
+        for _ in range(5):
+            if os.getppid() == hook:
+                os.write(members, encoded(hook))
+            select.select([], [], [], 0.004)
+    finally:
+        os._exit(0)
 
 
 def run_in_child(work, seconds):
@@ -143,11 +183,12 @@ def run_in_child(work, seconds):
     return b"".join(parts), child
 
 
-def get_orders(event):
-    # type: (Any) -> list[list[str]]
-    """Returns the library's orders, each as a list of fields. The last is the verdict: accept, refuse or fail.
+def get_verdict(event_type, input_file, output_file):
+    # type: (str, bytes, bytes) -> list[str]
+    """Has the library handle the event, and logs its messages. Returns accept, or refuse or fail with a reason.
 
-    The library runs in a child process, because PBS lets a job start if its launch hook crashes.
+    The library runs in a child process, because PBS lets a job start if its launch hook crashes. If it gives no
+    verdict, whatever it has written to `output_file` is removed.
     """
     parent = os.getppid()
 
@@ -155,52 +196,22 @@ def get_orders(event):
         # type: () -> bytes
         """Calls the library, and turns any exception into a fail verdict."""
         try:
-            return call_library(event, parent)
+            return call_library(input_file, output_file, parent)
         except BaseException as error:
             return encoded("fail\tcannot call the library: " + " ".join(str(error).split()) + "\n")
 
-    seconds = HOST_TIMEOUT if event.type == pbs.EXECHOST_PERIODIC else JOB_TIMEOUT
+    seconds = HOST_TIMEOUT if event_type == ROUND else JOB_TIMEOUT
     text, child = run_in_child(call, seconds)
+    lines = [line.split("\t") for line in decoded(text or b"").split("\n")[:-1]]
+    if lines and lines[-1][0] in ("accept", "refuse", "fail"):
+        for _, level, message in lines[:-1]:
+            pbs.logmsg(pbs.EVENT_ERROR if level == "error" else pbs.EVENT_SYSTEM, PREFIX + message)
+        return lines[-1]
+    open(output_file, "wb").close()
     if text is None:
         # A periodic event may be waiting for a slow server, which is no reason to take this host offline.
-        verdict = "refuse" if event.type == pbs.EXECHOST_PERIODIC else "fail"
-        return [[verdict, "%s did not answer within %d s" % (LIBRARY, seconds)]]
-    orders = [line.split("\t") for line in decoded(text).split("\n")[:-1]]
-    if orders and orders[-1][0] in ("accept", "refuse", "fail"):
-        return orders
-    return [["fail", "%s crashed (wait status %d)" % (LIBRARY, os.waitpid(child, 0)[1])]]
-
-
-def event_vnode(event, name):
-    # type: (Any, str) -> Any
-    """Returns the object through which the hook changes a vnode, and adds it to the event if it is missing."""
-    if name not in event.vnode_list:
-        event.vnode_list[name] = pbs.vnode(name)
-    return event.vnode_list[name]
-
-
-def carry_out(event, verb, fields):
-    # type: (Any, str, list[str]) -> None
-    """Carries out one of the library's orders. `verb` names the action, and `fields` are its arguments."""
-    if verb == "log":
-        pbs.logmsg(pbs.EVENT_ERROR if fields[0] == "error" else pbs.EVENT_SYSTEM, PREFIX + fields[1])
-    elif verb == "setenv":
-        event.env[fields[0]] = fields[1]
-    elif verb == "unsetenv":
-        if fields[0] in event.env:
-            event.env[fields[0]] = None
-    elif verb == "used":
-        event.job.resources_used[fields[0]] = fields[1]
-    elif verb == "resource":
-        name, resource, kind, value = fields
-        convert = {"long": int, "float": float, "size": pbs.size, "boolean": pbs.pbs_bool}.get(kind, str)
-        event_vnode(event, name).resources_available[resource] = convert(value) if value else None
-    elif verb == "online":
-        event_vnode(event, fields[0]).state = pbs.ND_FREE
-    elif verb == "comment":
-        event_vnode(event, fields[0]).comment = fields[1] or None
-    else:
-        raise ValueError("this hook is older than the library, and has no order " + verb)
+        return ["refuse" if event_type == ROUND else "fail", "%s did not answer within %d s" % (LIBRARY, seconds)]
+    return ["fail", "%s crashed (wait status %d)" % (LIBRARY, os.waitpid(child, 0)[1])]
 
 
 def list_vnodes_to_mark(names):
@@ -217,54 +228,93 @@ def list_vnodes_to_mark(names):
     return encoded("".join(name + "\n" for name in ours) + "\n")
 
 
-def take_offline(event, reason):
-    # type: (Any, str) -> None
-    """Takes the host's vnodes offline, with a comment that lets the library put them back later.
+def results_that_take_offline(names, reason):
+    # type: (list[str], str) -> list[str]
+    """Returns the results that take the vnodes `names` offline, with a comment that lets the library put them back.
 
     Vnodes that an administrator took offline are left alone. If the server cannot say which those are, all vnodes
     go offline, and none is marked to be put back.
     """
     import time
 
-    host = pbs.get_local_nodename()
-    names = sorted(set(local_vnodes(event) + [host]))
     answer = run_in_child(lambda: list_vnodes_to_mark(names), SERVER_TIMEOUT)[0]
     lines = decoded(answer or b"").split("\n")[:-1]
     if lines[-1:] == [""]:
         # The time makes the comment differ at each failure, so the library can see that the fault has come back.
         names, reason = lines[:-1], "%s; last seen %s%s" % (reason, time.strftime("%F %T"), RETURNS_BY_ITSELF)
-    for name in names:
-        event_vnode(event, name).state = pbs.ND_OFFLINE
-        if name == host or reason.endswith(RETURNS_BY_ITSELF):
-            event_vnode(event, name).comment = reason
+    commented = [name for name in names if name == pbs.get_local_nodename() or reason.endswith(RETURNS_BY_ITSELF)]
+    results = ['vnode_list["%s"].state=offline' % name for name in names]
+    return results + ['vnode_list["%s"].comment=%s' % (name, reason) for name in commented]
+
+
+def lift_limits(task=None):
+    # type: (int | None) -> None
+    """Lifts the job's limits on file size and memory, from this process or else from the refused `task`.
+
+    MoM applies them before it runs a launch hook. A task that logs its refusal beyond its limit would spin for ever.
+    """
+    unlimited = (resource.RLIM_INFINITY, resource.RLIM_INFINITY)
+    for limit in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS):
+        try:  # noqa: SIM105
+            resource.prlimit(task, limit, unlimited) if task else resource.setrlimit(limit, unlimited)
+        except Exception:
+            # Python 2.7 has no prlimit, and the limits are normally wide enough as they are.
+            pass
+
+
+def handle(input_file, output_file):
+    # type: (bytes, bytes) -> list[str]
+    """Handles one event, and returns the results that are to follow the library's own in `output_file`.
+
+    Unless the library accepts the event, they reject the job's process or take a failed host offline.
+    """
+    with open(input_file, "rb") as event:
+        lines = decoded(event.read()).split("\n")
+    # MoM writes the type after all of the users' text.
+    event_type = [line for line in lines if line.startswith("pbs.event().type=")][-1].split("=")[1]
+    try:
+        if event_type == LAUNCH:
+            speed_up_next_move()
+        verdict = get_verdict(event_type, input_file, output_file)
+    except Exception as error:
+        verdict = ["fail", "the hook failed: %r" % error]
+    # The file has the job's environment. MoM's last line says so if the hook's debug attribute is set.
+    if not lines[-2].startswith("pbs.event().debug="):
+        os.remove(input_file)
+    accepted = ["accept=True", "reject=False"]
+    if verdict[0] == "accept":
+        return accepted
+
+    reason = PREFIX + verdict[1]
+    pbs.logmsg(pbs.EVENT_ERROR, reason)
+    if event_type not in ADMISSIONS:
+        return accepted + (
+            results_that_take_offline(local_vnodes(event_type, lines), reason) if verdict[0] == "fail" else []
+        )
+    # The host stays in service, since a job's own limits can cause this. It is checked when the job ends.
+    rejected = ["accept=False", "reject=True", "reject_msg=" + reason]
+    if event_type == LAUNCH:
+        lift_limits(os.getppid())
+        rejected.append("job._rerun=True")
+    return rejected
 
 
 def main():
     # type: () -> None
-    """Handles one event. Unless the library accepts it, rejects the job's process or takes a failed host offline."""
-    event = pbs.event()
-    # Ignore other events: the server itself runs any enabled hook whose freq attribute is changed.
-    if event.type not in EVENTS:
+    """Handles the event that pbs_python was started for, writes its results and exits."""
+    with open("/proc/self/cmdline", "rb") as command_line:
+        arguments = command_line.read().split(b"\0")
+    # The server itself runs any enabled hook whose freq attribute is changed, and must not be made to exit.
+    if b"--hook" not in arguments:
         return
-    try:
-        orders = get_orders(event)
-        for order in orders[:-1]:
-            carry_out(event, order[0], order[1:])
-        verdict = orders[-1]
-    except Exception as error:
-        verdict = ["fail", "the hook failed: %r" % error]
-    if verdict[0] == "accept":
-        return
-
-    reason = PREFIX + verdict[1]
-    pbs.logmsg(pbs.EVENT_ERROR, reason)
-    if event.type == pbs.EXECJOB_LAUNCH:
-        event.job.rerun()
-    if event.type in ADMISSIONS:
-        # The host stays in service, since a job's own limits can cause this. It is checked when the job ends.
-        event.reject(reason)
-    elif verdict[0] == "fail":
-        take_offline(event, reason)
+    lift_limits()
+    input_file, output_file = [arguments[arguments.index(option) + 1] for option in (b"-i", b"-o")]
+    # A process with the same id may have left this file behind.
+    open(output_file, "wb").close()
+    results = handle(input_file, output_file)
+    with open(output_file, "ab") as output:
+        output.write(encoded("".join("pbs.event().%s\n" % result for result in results)))
+    os._exit(0)
 
 
 main()

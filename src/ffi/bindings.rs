@@ -28,3 +28,9 @@ pub struct gpufence_pbs_event {
 unsafe extern "C" {
     pub fn gpufence_pbs_handle(event: *const gpufence_pbs_event) -> *mut libc::c_char;
 }
+unsafe extern "C" {
+    pub fn gpufence_pbs_reply(
+        event: *const gpufence_pbs_event,
+        output_file: *const libc::c_char,
+    ) -> *mut libc::c_char;
+}

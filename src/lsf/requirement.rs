@@ -25,7 +25,7 @@ pub enum RequirementError {
     NotANumber { name: String, number: String },
     #[error("a compound or alternative resource requirement cannot reserve GPUs")]
     Compound,
-    #[error("a unknown form of resource requirement cannot reserve GPUs")]
+    #[error("an unknown form of resource requirement cannot reserve GPUs")]
     UnknownForm,
     #[error("{0}[ is not closed")]
     Unclosed(String),

@@ -1,6 +1,6 @@
 //! Finds the jobs that were given GPUs before gpufence was installed. PBS never said which GPUs they use.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use engine::Refusal;
@@ -23,18 +23,21 @@ pub fn is_search_due(host: &Host, mom: &Process) -> bool {
     SEARCHED_FORMAT.load(&note_path(host)).ok().flatten() != Some(mom.id())
 }
 
-/// Records as unfenced each of `jobs` that has GPUs from a vnode of this host which is not a unit's, and notes that
-/// this MoM's jobs have been searched. `jobs` has each job's `exec_vnode` by its id, and `listed` MoM's vnodes. A job
+/// Records as unfenced each of `jobs` that has GPUs from a vnode of this host which is neither a unit's nor among
+/// `pools`, and notes that this MoM's jobs have been searched. `jobs` has each job's `exec_vnode` by its id, and `listed` MoM's vnodes. A job
 /// is skipped if MoM has no file for it or the ledger has it already.
 pub fn record(
     host: &Host,
     mom: &Process,
     jobs: &BTreeMap<String, String>,
     listed: &[String],
+    pools: &BTreeSet<&str>,
     inventory: &Inventory,
 ) -> Result<(), Refusal> {
     let is_here = |vnode: &str| host.names_vnode(vnode) || listed.iter().any(|name| name == vnode);
-    let is_from_before = |vnode: &&str| is_here(vnode) && request::unit_of(&host.name, vnode).is_none();
+    let is_from_before = |vnode: &&str| {
+        is_here(vnode) && request::unit_of(&host.name, vnode).is_none() && !pools.contains(vnode)
+    };
     for (id, exec_vnode) in jobs {
         let job = host.ledger_job(id, BEFORE_INSTALLATION);
         if job.marker.is_some()

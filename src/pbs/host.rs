@@ -1,6 +1,6 @@
 //! The regular look at the host, which prepares it for jobs and tells the server what it offers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use engine::{Blame, Refusal};
 use kernel::fence::{Cgroup, Hierarchy, Version, denial};
@@ -8,11 +8,18 @@ use kernel::process::Process;
 use model::inventory::Inventory;
 
 use super::orders::Orders;
-use super::vnodes::{self, Found, Offer, Server};
-use super::{Host, SCHEDULER, earlier, offline, request};
+use super::vnodes::{self, SavedState, Server};
+use super::{Host, earlier, groups, offline, survey};
 
 /// The start of the name of the top-level cgroup in which PBS's own hooks keep jobs.
 pub const JOB_TREE_PREFIX: &str = "pbs_jobs";
+
+/// What MoM says of its own vnodes, such as those from definition files, at its start and in a round.
+pub struct Listed<'a> {
+    pub vnodes: &'a [String],
+    /// The `sharing` of each vnode for which one is defined.
+    pub sharing: BTreeMap<String, String>,
+}
 
 /// What only the periodic event has.
 pub struct Round<'a> {
@@ -22,20 +29,21 @@ pub struct Round<'a> {
 }
 
 /// Discovers the node, saves its snapshot and damage, prepares it for jobs if it has GPUs, and adds the orders that
-/// bring the server's vnodes in step. `listed` has MoM's vnodes. Only a `round` asks the server, and may end an outage.
+/// bring the server's vnodes in step. Only a `round` asks the server, and may end an outage.
 /// A busy lock is only logged. While the configuration is unknown, it succeeds without setting any resource.
 pub fn refresh(
     host: &Host,
     mom: &Process,
-    listed: &[String],
+    listed: Option<Listed>,
     round: Option<Round>,
     orders: &mut Orders,
 ) -> Result<(), Refusal> {
     denial::step_outside().map_err(Refusal::blaming_node)?;
-    let config = &host.machine.config;
+    let (config, listed_vnodes) =
+        (&host.machine.config, listed.as_ref().map_or(&[][..], |listed| listed.vnodes));
     let inventory = host.machine.node().renew_snapshot_and_record_damage();
     if !inventory.is_empty() {
-        match prepare(host, mom, listed, round.as_ref(), &inventory) {
+        match prepare(host, mom, listed_vnodes, round.as_ref(), &inventory) {
             // The next round tries again.
             Err(busy) if busy.blame == Blame::NotYetKnown => log::warn!("{busy}"),
             prepared => prepared?,
@@ -43,15 +51,14 @@ pub fn refresh(
     }
     let server = round.map(|round| round.server);
     if let Some(server) = server {
-        offline::put_back(host, listed, server, orders);
+        offline::put_back(host, listed_vnodes, server, orders);
     }
     if config.node.is_unknown() {
         // Not even the names of the site's resources are known, so the vnodes are left as they are.
         inventory.problems().iter().for_each(|problem| log::error!("{problem}"));
         return Ok(());
     }
-    let found = Found { offers: offers(host, &inventory), listed, problems: inventory.problems() };
-    vnodes::publish(host, &config.pbs, found, server, orders);
+    vnodes::publish(host, &inventory, listed.as_ref(), server, orders);
     Ok(())
 }
 
@@ -66,8 +73,11 @@ fn prepare(
     inventory: &Inventory,
 ) -> Result<(), Refusal> {
     let engine = &host.machine.engine;
-    if let Some(jobs) = round.and_then(|round| round.earlier_jobs.as_ref()) {
-        earlier::record(host, mom, jobs, listed, inventory)?;
+    if let Some(Round { server, earlier_jobs: Some(jobs) }) = round {
+        // The saved pairing can be left over from an installation that has been removed.
+        let is_installed = server(&host.name).is_none_or(|natural| survey::is_saved(&natural));
+        let pairing = if is_installed { SavedState::of(host).wanted.pairing } else { Default::default() };
+        earlier::record(host, mom, jobs, listed, &pairing.vnodes(), inventory)?;
     }
     engine.prepare_host(mom, inventory)?;
     // Only a round has searched for earlier jobs, whose tasks must be left alone.
@@ -80,21 +90,18 @@ fn prepare(
     trees.try_for_each(|tree| engine.deny_tree(&tree, inventory))
 }
 
-/// Returns what each unit's vnode offers. A GPU whose units cannot be listed has an offer under its own name, with
-/// no type.
-fn offers(host: &Host, inventory: &Inventory) -> BTreeMap<String, Offer> {
-    let offers = host.machine.engine.offers(SCHEDULER);
-    let mut by_vnode = BTreeMap::new();
-    for gpu in &inventory.gpus {
-        if let Some(obstacle) = offers.obstacle_to_gpu(gpu).filter(|_| gpu.units.is_empty()) {
-            let offer = Offer { type_name: None, obstacle: Some(obstacle) };
-            by_vnode.insert(request::vnode_of(&host.name, &gpu.name), offer);
-        }
-        for found in gpu.unit_refs() {
-            let offer =
-                Offer { type_name: Some(found.unit.type_name.clone()), obstacle: offers.obstacle_to(found) };
-            by_vnode.insert(request::vnode_of(&host.name, &found.unit.name), offer);
-        }
+/// Adds the order that lists the natural vnode's groups anew, after a job has freed units. It reads only the snapshot and
+/// the ledger, and adds nothing if the host has no groups of GPUs or sockets.
+pub fn reorder_groups(host: &Host, orders: &mut Orders) {
+    let wanted = SavedState::of(host).wanted;
+    if !wanted.has_own_resources {
+        return;
     }
-    by_vnode
+    let order = vnodes::group_order(host, &host.machine.node().for_running_job());
+    let has_own_groups = |groups: &BTreeSet<_>| groups.len() > groups::of_host(&host.name).len();
+    // After a repartition the snapshot can lack some of the vnode's groups, until the next round has set them.
+    let is_listed = |groups: &BTreeSet<String>| groups.iter().all(|group| order.contains(group));
+    if wanted.site_groups.get(&host.name).is_some_and(|groups| has_own_groups(groups) && is_listed(groups)) {
+        orders.push(vnodes::groups_order(&host.name, wanted.groups_in_order(&host.name, &order)));
+    }
 }

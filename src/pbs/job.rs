@@ -4,32 +4,17 @@ use std::collections::BTreeMap;
 
 use engine::admission::{Place, Progress, Request, Task};
 use engine::ledger::{Job, RunNumber};
-use engine::{Blame, Engine, GpuProblem, Refusal, Units};
+use engine::{Engine, Refusal, Units};
 use kernel::fence::{Cgroup, Hierarchy, denial};
 use kernel::process::{self, Pinned, Process};
-use model::grant::Grant;
+use model::grant::{Grant, Variable};
 use model::inventory::Inventory;
 
 use super::host::JOB_TREE_PREFIX;
-use super::orders::Orders;
+use super::orders::{Order, Orders};
+use super::share::{Mismatch, Share};
+use super::vnodes::SavedState;
 use super::{Host, UNITS_RESOURCE, earlier, request};
-
-/// Why what PBS has given a job does not fit this host.
-#[derive(Debug, thiserror::Error)]
-enum Mismatch {
-    #[error("it was given {0}, but no GPU is left here")]
-    NoGpus(String),
-    #[error("it was given GPUs of {0}, which is no unit's vnode")]
-    NotAUnit(String),
-    #[error("it asked for {wanted}, but {unit} is {found}")]
-    OtherType { wanted: String, unit: String, found: String },
-}
-
-impl From<Mismatch> for Refusal {
-    fn from(mismatch: Mismatch) -> Self {
-        Self::new(Blame::Gpu(GpuProblem::Changed), mismatch)
-    }
-}
 
 /// One run of a job, as an event describes it.
 pub struct PbsJob<'a> {
@@ -37,14 +22,18 @@ pub struct PbsJob<'a> {
     pub job: Job,
     /// The vnodes that the scheduler has given it, with what each supplies.
     pub exec_vnode: String,
+    /// The host of each of its chunks.
+    pub exec_host: String,
     /// The chunks that it has asked for.
     pub select: String,
+    /// Whether this host runs the job's script.
+    pub is_primary_host: bool,
 }
 
 impl PbsJob<'_> {
     /// Admits `task`, which is still root's and is about to become the job's script or a task, and adds the orders that
     /// set its variables and its accounting. A task of a live job from before the installation is only moved out of the
-    /// denial. On a host without GPUs nothing is done, and it fails only if the job was given a unit's vnode here.
+    /// denial. On a host without GPUs nothing is done, and it fails only if the job was given a unit's vnode or a pool here.
     pub fn launch(&self, task: &Pinned, orders: &mut Orders) -> Result<(), Refusal> {
         let kernel = self.engine().kernel();
         if earlier::is_unfenced(self.host, &self.job.id) {
@@ -54,14 +43,35 @@ impl PbsJob<'_> {
         self.with_grant(|node, grant| {
             self.admit(node, grant, self.place(task.process.pid, task.process.pid)?, Task::Process(task))?;
             log::info!("job {} holds {grant}", self.job.id);
-            for variable in grant.variables(grant, self.host.machine.config.node.nvidia.visible_devices) {
-                orders.variable(&variable);
-            }
-            if let Some(units) = self.accounting(grant) {
-                orders.push(&["used", UNITS_RESOURCE, &units]);
-            }
+            orders.extend(self.variables(grant).into_iter().map(Order::Variable));
+            orders
+                .extend(self.accounting(grant).map(|value| Order::Used { resource: UNITS_RESOURCE, value }));
             Ok(())
         })
+    }
+
+    /// Admits this process to the job's fence, and returns the job's variables. It fails for a job from before the
+    /// installation, whose units are not known. On a host without GPUs it does nothing and returns none.
+    pub fn enter(&self) -> Result<Vec<Variable>, Refusal> {
+        if earlier::is_unfenced(self.host, &self.job.id) {
+            return Err(Refusal::blaming_job("the job started before gpufence, so its units are not known"));
+        }
+        let (pid, mut variables) = (std::process::id(), Vec::new());
+        self.with_grant(|node, grant| {
+            variables = self.variables(grant);
+            self.admit(node, grant, self.place(pid, pid)?, Task::ThisProcess)
+        })?;
+        Ok(variables)
+    }
+
+    /// Whether the scheduler has given the job GPUs on any host.
+    pub fn has_gpus(&self) -> bool {
+        !self.gpu_vnodes().is_empty()
+    }
+
+    /// Returns the variables that tell a task of its `grant`.
+    fn variables(&self, grant: &Grant) -> Vec<Variable> {
+        grant.variables(grant, self.host.machine.config.node.nvidia.visible_devices)
     }
 
     /// Admits the processes that `pbs_attach` adds to the job: those of its `owner` in the session of process `pid`. It
@@ -83,10 +93,13 @@ impl PbsJob<'_> {
         })
     }
 
-    /// Notes as taken back the job's units whose vnodes `exec_vnode` no longer has. They stay the job's, and are not
-    /// offered, until its processes are gone. Nothing is noted if the job is not in the ledger.
+    /// Notes as taken back the job's units whose vnodes `exec_vnode` no longer has, in place of any noted before. They
+    /// stay the job's, and are not offered, until its processes are gone. Nothing is noted if the job is not in the ledger.
     pub fn resize(&self) -> Result<(), Refusal> {
-        let kept = self.unit_names()?;
+        let (share, node) = (self.share()?, self.host.machine.node().for_running_job());
+        let in_kept_pools = node.units().filter(|&unit| share.pool_of(unit).is_some());
+        let kept: Vec<_> =
+            in_kept_pools.map(|held| held.unit.name.as_str()).chain(share.units.clone()).collect();
         self.engine().take_back(&self.job, |entry| {
             entry.unit_names().filter(|name| !kept.contains(&name.as_str())).collect()
         })
@@ -107,14 +120,13 @@ impl PbsJob<'_> {
     /// later task, and as underway on any other host.
     fn admit(&self, node: &Inventory, grant: &Grant, place: Place, task: Task) -> Result<(), Refusal> {
         // On any other host the job is running already, and PBS cannot requeue it for one task.
-        let is_primary_host = request::is_primary_host(&self.host.name, &self.exec_vnode);
-        let progress = if is_primary_host { Progress::New } else { Progress::Underway };
+        let progress = if self.is_primary_host { Progress::New } else { Progress::Underway };
         self.engine().admit(&Request { node, job: &self.job, grant, progress, place, task })
     }
 
     /// Leaves the denial and calls `act` with the node and the job's grant. A run that was admitted before keeps its
     /// grant. For a new one, earlier runs are ended, and the units come from `exec_vnode` and must be of a wanted type.
-    /// On a host without GPUs `act` is not called, and it fails only if the job was given a unit's vnode here.
+    /// On a host without GPUs `act` is not called, and it fails only if the job was given a unit's vnode or a pool here.
     fn with_grant(&self, act: impl FnOnce(&Inventory, &Grant) -> Result<(), Refusal>) -> Result<(), Refusal> {
         denial::step_outside().map_err(Refusal::blaming_node)?;
         if let Some(entry) = self.engine().admitted(&self.job) {
@@ -123,17 +135,21 @@ impl PbsJob<'_> {
         }
         let node = self.host.machine.node().for_new_job()?;
         if node.is_empty() {
-            let unit_vnode = self
-                .gpu_vnodes()
-                .into_iter()
-                .find(|vnode| request::unit_of(&self.host.name, vnode).is_some());
-            return unit_vnode.map_or(Ok(()), |vnode| Err(Mismatch::NoGpus(vnode.to_owned()).into()));
+            // A site's vnode that gpufence has never paired may count devices that are not ours.
+            let pairing = SavedState::of(self.host).wanted.pairing;
+            let is_ours = |vnode: &&str| {
+                request::unit_of(&self.host.name, vnode).is_some() || pairing.vnodes().contains(vnode)
+            };
+            let given = self.gpu_vnodes().into_iter().map(|(vnode, _)| vnode).find(is_ours);
+            return given.map_or(Ok(()), |vnode| Err(Mismatch::NoGpus(vnode.to_owned()).into()));
         }
         if self.job.run > RunNumber(1) {
             // The end of an earlier run may have been missed.
             self.engine().release_runs(&self.job, RunNumber(self.job.run.0 - 1))?;
         }
-        let grant = Grant::from_names(&node, &self.unit_names()?.join(","))?;
+        let share = self.share()?;
+        let _choosing = share.lock_if_pooled(self.engine())?;
+        let grant = share.grant(&node, self.engine(), &self.job)?;
         self.require_wanted_types(&grant)?;
         act(&node, &grant)
     }
@@ -192,25 +208,22 @@ impl PbsJob<'_> {
         Ok(outsiders)
     }
 
-    /// Returns the vnodes, on any host, that supply the job with GPUs. While the configuration is unknown, these are
-    /// the units' vnodes that supply it with any resource.
-    fn gpu_vnodes(&self) -> Vec<&str> {
+    /// Returns the vnodes, on any host, that supply the job with GPUs, each with its count. While the configuration is
+    /// unknown, these are the units' vnodes that supply it with any resource.
+    fn gpu_vnodes(&self) -> Vec<(&str, usize)> {
         let config = &self.host.machine.config;
         if config.node.is_unknown() {
-            request::used_unit_vnodes(&self.exec_vnode)
+            request::used_unit_vnodes(&self.exec_vnode).into_iter().map(|vnode| (vnode, 1)).collect()
         } else {
-            request::gpu_vnodes(&self.exec_vnode, &config.pbs)
+            request::gpu_counts(&self.exec_vnode, &config.pbs)
         }
     }
 
-    /// Returns the names of the units that the scheduler has given the job on this host. It fails if the job gets GPUs
-    /// from a vnode of this host that is not a unit's.
-    fn unit_names(&self) -> Result<Vec<&str>, Mismatch> {
-        let local = self.gpu_vnodes().into_iter().filter(|vnode| self.host.names_vnode(vnode));
-        let unit_of = |vnode| {
-            request::unit_of(&self.host.name, vnode).ok_or_else(|| Mismatch::NotAUnit(vnode.to_owned()))
-        };
-        local.map(unit_of).collect()
+    /// Returns what the scheduler has given the job of this host's GPUs, as [`Share::of`] does.
+    fn share(&self) -> Result<Share<'_>, Mismatch> {
+        let in_local_chunks = request::vnodes_on(&self.host.name, &self.exec_vnode, &self.exec_host);
+        let is_local = |vnode: &str| self.host.names_vnode(vnode) || in_local_chunks.contains(&vnode);
+        Share::of(self.host, &self.gpu_vnodes(), is_local)
     }
 
     /// Returns the job's units on all hosts for its `resources_used`, or `None` if it has none. Each vnode is mapped to
@@ -219,8 +232,9 @@ impl PbsJob<'_> {
     /// The text is a JSON object, since PBS drops any other string from a job with several hosts. PBS hears only the
     /// primary host, which knows the other hosts' units by their vnodes alone.
     fn accounting(&self, grant: &Grant) -> Option<String> {
+        let elsewhere = self.gpu_vnodes().into_iter().filter(|(vnode, _)| !self.host.names_vnode(vnode));
         let mut units: BTreeMap<_, _> =
-            self.gpu_vnodes().into_iter().map(|vnode| (vnode.to_owned(), String::new())).collect();
+            elsewhere.map(|(vnode, _)| (vnode.to_owned(), String::new())).collect();
         for held in grant.units() {
             units.insert(request::vnode_of(&self.host.name, &held.unit.name), held.type_and_uuid());
         }

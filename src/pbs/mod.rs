@@ -5,20 +5,34 @@ mod earlier;
 #[allow(unsafe_code)]
 mod entry;
 mod event;
+#[cfg(test)]
+mod examples;
+pub mod groups;
 mod host;
+mod input;
 mod job;
 mod labels;
+pub mod launcher;
 mod offline;
 mod orders;
+mod pairing;
+mod prologue;
+mod reply;
 pub mod request;
+mod share;
+mod survey;
+mod task;
 mod vnodes;
+mod wanted;
 
 use std::path::PathBuf;
 
 use engine::ledger::{Job, Marker, RunNumber, SchedulerName};
 
 use crate::machine::Machine;
+pub use survey::{SAVED_COUNT, SAVED_TYPES};
 pub use vnodes::BINDINGS;
+pub use wanted::NO_SUCH_UNIT;
 
 /// The name under which PBS's jobs are in the ledger.
 pub const SCHEDULER: SchedulerName = SchedulerName::new("pbs");
@@ -26,20 +40,28 @@ pub const SCHEDULER: SchedulerName = SchedulerName::new("pbs");
 pub const UNITS_RESOURCE: &str = "gpu_units";
 
 /// The execution host on which the hook runs, during one event.
-struct Host {
+pub struct Host {
     /// The name of its natural vnode, which is the one that stands for the host itself.
-    name: String,
+    pub name: String,
     /// The folder that holds MoM's `mom_priv`.
-    mom_home: PathBuf,
-    machine: Machine,
+    pub mom_home: PathBuf,
+    pub machine: Machine,
+    /// Whether the server certainly defines the resources for groups and saved values. It does if it has sent our own
+    /// hook, although MoM's copy of the definitions can arrive later.
+    pub is_set_up: bool,
 }
 
 impl Host {
     /// Returns the name under which a run of the job `id` is in the ledger. Its marker is the file that MoM keeps for
     /// as long as it knows the job, if that exists.
     fn ledger_job(&self, id: &str, run: RunNumber) -> Job {
-        let job_file = self.mom_home.join(format!("mom_priv/jobs/{id}.JB"));
+        let job_file = self.job_file(id);
         Job { marker: job_file.exists().then_some(Marker::JobFile(job_file)), ..Job::new(SCHEDULER, id, run) }
+    }
+
+    /// Returns the path of the file that MoM keeps for the job `id`.
+    fn job_file(&self, id: &str) -> PathBuf {
+        self.mom_home.join(format!("mom_priv/jobs/{id}.JB"))
     }
 
     /// Whether `vnode` is this host's natural vnode, or is named after it as `host[...]`.

@@ -3,7 +3,7 @@
 use engine::node::outage::{self, Verdict};
 
 use super::Host;
-use super::orders::Orders;
+use super::orders::{Order, Orders, VnodeChange};
 use super::vnodes::{Attributes, Server};
 
 /// Returns the cause of the outage, if the vnode's comment says that the hook took it offline for a fault that may
@@ -40,8 +40,8 @@ pub fn put_back(host: &Host, listed: &[String], server: Server, orders: &mut Ord
     let ours = others.filter(|name| server(name).is_some_and(|vnode| passing_cause(&vnode).is_some()));
     for name in ours.chain([&host.name]) {
         if is_resumed {
-            orders.push(&["online", name]);
+            orders.push(Order::Vnode(name.clone(), VnodeChange::Online));
         }
-        orders.push(&["comment", name, &comment]);
+        orders.push(Order::Vnode(name.clone(), VnodeChange::Comment(comment.clone())));
     }
 }

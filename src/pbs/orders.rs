@@ -1,43 +1,73 @@
-//! The orders that tell the hook what to do, as lines of tab-separated fields. `c_headers/gpufence.h` lists them.
+//! What an event asks PBS to do, and the lines of tab-separated fields in which the C API returns that.
+//! `c_headers/gpufence.h` lists those lines.
 
 use engine::{Blame, Refusal};
 use model::grant::Variable;
 
+use super::labels::Resource;
 use crate::ffi::api::Message;
 
+/// One change to a task, a job or a vnode.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Order {
+    /// Sets or unsets one of the task's variables.
+    Variable(Variable),
+    /// Sets a resource in the job's `resources_used`.
+    Used { resource: &'static str, value: String },
+    /// Changes a vnode, and creates it if need be.
+    Vnode(String, VnodeChange),
+}
+
+/// One change to a vnode.
+#[derive(Clone, Debug, PartialEq)]
+pub enum VnodeChange {
+    /// Sets the named resource in `resources_available`, or unsets it if the value is empty.
+    Resource(String, Resource),
+    /// Sets the comment, or unsets it if it is empty.
+    Comment(String),
+    Sharing(String),
+    /// Clears the offline state.
+    Online,
+}
+
 /// The orders of one event so far.
-#[derive(Debug, Default)]
-pub struct Orders(String);
+pub type Orders = Vec<Order>;
 
-impl Orders {
-    /// Adds one order. Control characters become spaces, so that no field can end its line or start another field.
-    pub fn push(&mut self, fields: &[&str]) {
-        let fields: Vec<_> = fields.iter().map(|field| field.replace(char::is_control, " ")).collect();
-        self.0 += &(fields.join("\t") + "\n");
+/// Returns `orders`, the log and the verdict as the C API's lines. An order that sets `sharing` has no such line, and
+/// is left out. The verdict is `fail` only if the node is to blame, since the hook may take the host offline for that.
+pub fn as_lines(orders: &[Order], log: &[Message], outcome: Result<(), Refusal>) -> String {
+    let mut lines: String = orders.iter().filter_map(order_line).collect();
+    for (level, text) in log {
+        lines += &line(&["log", if *level <= log::Level::Warn { "error" } else { "info" }, text]);
     }
+    lines
+        + &match outcome {
+            Ok(()) => line(&["accept"]),
+            Err(refusal) if refusal.blame == Blame::Node => line(&["fail", &refusal.to_string()]),
+            Err(refusal) => line(&["refuse", &refusal.to_string()]),
+        }
+}
 
-    /// Adds the order that sets or unsets one of the task's variables.
-    pub fn variable(&mut self, (name, value): &Variable) {
-        match value {
-            // PBS would cut the value at a bare comma.
-            Some(value) => self.push(&["setenv", name, &value.replace(',', "\\,")]),
-            None => self.push(&["unsetenv", name]),
+/// Returns the C API's line for an order, if it has one.
+fn order_line(order: &Order) -> Option<String> {
+    Some(match order {
+        // PBS would cut the value at a bare comma.
+        Order::Variable((name, Some(value))) => line(&["setenv", name, &value.replace(',', "\\,")]),
+        Order::Variable((name, None)) => line(&["unsetenv", name]),
+        Order::Used { resource, value } => line(&["used", resource, value]),
+        Order::Vnode(vnode, VnodeChange::Resource(name, Resource { kind, value })) => {
+            line(&["resource", vnode, name, kind, value])
         }
-    }
+        Order::Vnode(vnode, VnodeChange::Comment(text)) => line(&["comment", vnode, text]),
+        Order::Vnode(vnode, VnodeChange::Online) => line(&["online", vnode]),
+        Order::Vnode(_, VnodeChange::Sharing(_)) => return None,
+    })
+}
 
-    /// Adds the log and the verdict, and returns all orders. The verdict is `accept`, `fail` if the node is to blame,
-    /// for which the hook may take the host offline, or else `refuse`. Warnings are passed on as errors.
-    pub fn finish(mut self, log: &[Message], outcome: Result<(), Refusal>) -> String {
-        for (level, text) in log {
-            self.push(&["log", if *level <= log::Level::Warn { "error" } else { "info" }, text]);
-        }
-        match outcome {
-            Ok(()) => self.push(&["accept"]),
-            Err(refusal) if refusal.blame == Blame::Node => self.push(&["fail", &refusal.to_string()]),
-            Err(refusal) => self.push(&["refuse", &refusal.to_string()]),
-        }
-        self.0
-    }
+/// Joins fields into a line. Control characters become spaces, so that no field can end its line or start another.
+fn line(fields: &[&str]) -> String {
+    let fields: Vec<_> = fields.iter().map(|field| field.replace(char::is_control, " ")).collect();
+    fields.join("\t") + "\n"
 }
 
 #[cfg(test)]
@@ -46,7 +76,6 @@ mod tests {
 
     #[test]
     fn text_cannot_forge_an_order() {
-        let orders = Orders::default().finish(&[], Err(Refusal::blaming_job("no\naccept\t\0")));
-        assert_eq!(orders, "refuse\tno accept  \n");
+        assert_eq!(as_lines(&[], &[], Err(Refusal::blaming_job("no\naccept\t\0"))), "refuse\tno accept  \n");
     }
 }

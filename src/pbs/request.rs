@@ -18,10 +18,14 @@ pub fn unit_of<'a>(host: &str, vnode: &'a str) -> Option<&'a str> {
 /// Returns the vnodes, on any host, from which the job gets GPUs. Under `place=exclhost`, `exec_vnode` also
 /// lists vnodes that supply none, and those are left out.
 pub fn gpu_vnodes<'a>(exec_vnode: &'a str, names: &PbsConfig) -> Vec<&'a str> {
-    vnode_entries(exec_vnode)
-        .filter(|entry| has_gpus(entry, names))
-        .filter_map(|entry| split_outside_quotes(entry, ':').next())
-        .collect()
+    gpu_counts(exec_vnode, names).into_iter().map(|(vnode, _)| vnode).collect()
+}
+
+/// Returns each entry of `exec_vnode` that supplies GPUs, as its vnode and its count. A vnode that supplies several chunks
+/// comes several times.
+pub fn gpu_counts<'a>(exec_vnode: &'a str, names: &PbsConfig) -> Vec<(&'a str, usize)> {
+    let with_count = |entry| Some((split_outside_quotes(entry, ':').next()?, gpu_count(entry, names)?));
+    vnode_entries(exec_vnode).filter_map(with_count).collect()
 }
 
 /// Returns the units' vnodes, on any host, from which the job gets any resource. This replaces [`gpu_vnodes`] when the
@@ -31,12 +35,15 @@ pub fn used_unit_vnodes(exec_vnode: &str) -> Vec<&str> {
     supplying.filter(|vnode| vnode.contains("[gpu")).collect()
 }
 
-/// Whether `host` runs the job's script, which it does if a vnode in the first chunk of `exec_vnode` is named `host` or
-/// `host[...]`.
-pub fn is_primary_host(host: &str, exec_vnode: &str) -> bool {
-    let is_on_host = |entry: &str| entry.split([':', '[']).next() == Some(host);
-    let first_chunk = exec_vnode.split(')').next().unwrap_or_default();
-    vnode_entries(first_chunk).any(is_on_host)
+/// Returns the vnodes of `exec_vnode` that are on `host`, going by `exec_host`, which names the host of each chunk.
+pub fn vnodes_on<'a>(host: &str, exec_vnode: &'a str, exec_host: &str) -> Vec<&'a str> {
+    let is_here = |chunk_host: &str| chunk_host.split('/').next() == Some(host);
+    let local_chunks =
+        exec_vnode.split(")+").zip(exec_host.split('+')).filter(|(_, chunk_host)| is_here(chunk_host));
+    local_chunks
+        .flat_map(|(chunk, _)| vnode_entries(chunk))
+        .filter_map(|entry| entry.split(':').next())
+        .collect()
 }
 
 /// Splits `exec_vnode` into entries of one vnode and what it supplies, such as `host[gpu0]:ngpus=1`.
@@ -47,17 +54,16 @@ fn vnode_entries(exec_vnode: &str) -> impl Iterator<Item = &str> {
 /// Returns the GPU types that the job's `schedselect` asks for. Returns `None` if any type will do, because a
 /// chunk with GPUs names no type or no chunk has GPUs.
 pub fn wanted_types<'a>(select: &'a str, names: &PbsConfig) -> Option<Vec<&'a str>> {
-    let chunks = split_outside_quotes(select, '+').filter(|chunk| has_gpus(chunk, names));
+    let chunks = split_outside_quotes(select, '+').filter(|chunk| gpu_count(chunk, names).is_some());
     let values: Vec<_> =
         chunks.map(|chunk| resource_value(chunk, &names.type_resource.0)).collect::<Option<_>>()?;
     Some(values.iter().flat_map(|value| value.split(',')).map(str::trim).collect())
         .filter(|_| !values.is_empty())
 }
 
-/// Whether a chunk, or a vnode's entry, has a GPU count above zero.
-fn has_gpus(chunk: &str, names: &PbsConfig) -> bool {
-    resource_value(chunk, &names.count_resource.0)
-        .is_some_and(|count| count.parse::<u64>().is_ok_and(|count| count > 0))
+/// Returns the GPU count of a chunk or of a vnode's entry, or `None` unless it has one above zero.
+fn gpu_count(chunk: &str, names: &PbsConfig) -> Option<usize> {
+    resource_value(chunk, &names.count_resource.0)?.parse().ok().filter(|&count| count > 0)
 }
 
 /// Returns the first value that `chunk` gives `resource`, without quotes, or `None` if it gives none. The case of the
@@ -92,7 +98,8 @@ mod tests {
         assert_eq!(vnodes, ["h[gpu0]", "h2[gpu2m1]"]);
         assert_eq!(vnodes.iter().map(|vnode| unit_of("h", vnode)).collect::<Vec<_>>(), [Some("gpu0"), None]);
         assert_eq!(used_unit_vnodes(given), ["h[gpu0]", "h[gpu3]", "h2[gpu2m1]"]);
-        assert_eq!(["h", "h2"].map(|host| is_primary_host(host, given)), [true, false]);
+        assert_eq!(vnodes_on("h2", given, "h/0*0+h2/0*0"), ["h2[gpu2m1]"]);
+        assert_eq!(gpu_counts("(h[1]:ncpus=4:ngpus=3)", &PbsConfig::default()), [("h[1]", 3)]);
     }
 
     #[test]

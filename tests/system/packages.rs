@@ -37,6 +37,7 @@ fn compare_contents(folder: &Path) {
     for file in [
         "gres_gpu.so",
         "pbs_hook.py",
+        "pbs_server_hook.py",
         "elim.gpufence",
         "gpufence-lsf.service",
         "gpufence.h",

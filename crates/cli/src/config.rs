@@ -30,6 +30,9 @@ pub enum Scheduler {
         /// Print the script that takes gpufence out again
         #[arg(long)]
         remove: bool,
+        /// Print the script that deletes the vnodes of units that no longer exist
+        #[arg(long, conflicts_with = "remove")]
+        prune: bool,
     },
     /// Stanzas for lsf.shared, lsf.cluster, lsb.resources and the queues
     #[command(after_help = "Example:\n  gpufence config lsf")]
@@ -41,8 +44,9 @@ pub fn main(scheduler: &Scheduler, machine: &Machine) -> Result<ExitCode> {
     match scheduler {
         Scheduler::Slurm(arguments) => return slurm::main(arguments, machine),
         Scheduler::Lsf(source) => return print_lsf_stanzas(source, machine),
-        Scheduler::Pbs { remove: true } => output::print(&pbs::removal(&machine.config.pbs)),
-        Scheduler::Pbs { remove: false } => {
+        Scheduler::Pbs { remove: true, .. } => output::print(&pbs::removal(&machine.config.pbs)),
+        Scheduler::Pbs { prune: true, .. } => output::print(&pbs::pruning()),
+        Scheduler::Pbs { .. } => {
             output::print(&pbs::set_up(&machine.config.pbs, &prefix()?.join(pbs::HOOK_FILE)))
         }
     }?;

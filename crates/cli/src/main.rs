@@ -25,6 +25,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use engine::node::Caller;
 use gpufence::config::Config;
 use gpufence::machine::Machine;
+use gpufence::pbs::launcher;
 use model::config::DEFAULT_PATH;
 
 /// Reports GPUs and GPU partitions by type, and has the kernel keep each job to its own.
@@ -61,7 +62,7 @@ enum Command {
     Resume(resume::Arguments),
     /// As root, run a command that can open only the given units
     #[command(
-        after_help = "Example:\n  sudo gpufence run --units gpu0p1,gpu2 -- runuser -u nobody -- ./train"
+        after_help = "Examples:\n  sudo gpufence run --units gpu0p1,gpu2 -- runuser -u nobody -- ./train\n  gpufence run --pbs-job \"$1\" -- gpufence verify"
     )]
     Run(run::Arguments),
     /// Inside a job, check that what opens and the variables match the grant
@@ -103,11 +104,17 @@ enum Command {
     WriteManual { share: PathBuf },
 }
 
-/// Runs the subcommand, or the elim if the program was started under that name. An error gives exit status 2.
+/// Runs the subcommand, or the elim if the program was started under that name, or PBS's launcher. An error
+/// gives exit status 2.
 fn main() -> ExitCode {
     let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     if program.file_stem().is_some_and(|name| name == "elim") {
         return elim::main();
+    }
+    if std::env::args_os().nth(1).is_some_and(|first| first == launcher::SUBCOMMAND) {
+        output::complain(&launcher::become_the_task().to_string());
+        // MoM gives this status when it cannot start a task itself.
+        return ExitCode::from(254);
     }
     let arguments = Arguments::parse();
     output::show_logged_errors();

@@ -1,17 +1,19 @@
-//! `gpufence run`: runs a command inside a fence, as a job of no scheduler.
+//! `gpufence run`: runs a command inside a fence, as a job of no scheduler or as part of a PBS job.
 
 use std::ffi::OsString;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus};
 use std::time::{Duration, SystemTime};
 
+use advisor::setup::pbs_conf;
 use anyhow::{Context, Result, ensure};
 use engine::admission::{Place, Progress, Request, Task};
 use engine::ledger::{Job, RunNumber, SchedulerName};
 use engine::{Ending, Units};
 use gpufence::machine::Machine;
+use gpufence::pbs;
 use kernel::fence::denial;
-use model::grant::Grant;
+use model::grant::{Grant, Variable};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
@@ -27,6 +29,9 @@ pub struct Arguments {
     /// The units that the command may open, such as gpu0p1,gpu2 [default: none]
     #[arg(long, value_name = "NAMES")]
     units: Vec<String>,
+    /// In a PBS prologue or epilogue: give the command this job's units instead
+    #[arg(long, value_name = "ID", conflicts_with = "units")]
+    pbs_job: Option<String>,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -37,21 +42,20 @@ pub struct Arguments {
 /// without GPUs the command replaces this process, and has no fence.
 pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     ensure!(kernel::users::is_root(), "only root can make a fence");
-    denial::step_outside()?;
-    let inventory = machine.node().for_new_job()?;
-    let grant = Grant::from_names(&inventory, &arguments.units.join(","))?;
     let mut command = Command::new(&arguments.command[0]);
     command.args(&arguments.command[1..]);
     let cannot_run = || format!("cannot run {:?}", arguments.command[0]);
+    if let Some(id) = &arguments.pbs_job {
+        set_variables(&mut command, enter_pbs_job(id, machine)?);
+        return Err(command.exec()).with_context(cannot_run);
+    }
+    denial::step_outside()?;
+    let inventory = machine.node().for_new_job()?;
+    let grant = Grant::from_names(&inventory, &arguments.units.join(","))?;
     if inventory.is_empty() {
         return Err(command.exec()).with_context(cannot_run);
     }
-    for (name, value) in grant.variables(&grant, machine.config.node.nvidia.visible_devices) {
-        match value {
-            Some(value) => command.env(name, value),
-            None => command.env_remove(name),
-        };
-    }
+    set_variables(&mut command, grant.variables(&grant, machine.config.node.nvidia.visible_devices));
 
     // These signals are caught from here on, so that this process lives to remove the cgroup.
     let signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
@@ -78,6 +82,26 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     let _ = engine.reconcile();
     let status = status?;
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+}
+
+/// Moves this process into the fence of the PBS job `id`, and returns that job's variables. The job's own end frees its
+/// units.
+fn enter_pbs_job(id: &str, machine: &Machine) -> Result<Vec<Variable>> {
+    let (commands, mom_home) = pbs_conf::commands()
+        .zip(pbs_conf::mom_home())
+        .context("/etc/pbs.conf has no PBS_EXEC and PBS_HOME")?;
+    let host = pbs::Host { name: pbs_conf::mom_name(), mom_home, machine: machine.clone(), is_set_up: false };
+    Ok(host.enter_job(id, &commands.join("printjob"))?)
+}
+
+/// Sets or unsets each of `variables` for `command`.
+fn set_variables(command: &mut Command, variables: Vec<Variable>) {
+    for (name, value) in variables {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
 }
 
 /// Waits for `child` to end, and meanwhile sends it the `signals` that this process gets, except SIGCHLD, SIGINT and

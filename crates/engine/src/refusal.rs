@@ -89,7 +89,8 @@ impl Refusal {
         Self::new(Blame::Node, cause)
     }
 
-    /// Returns the refusal that a new job gets for `gpu`, or `None` if that GPU is offered.
+    /// Returns the refusal that a new job gets for `gpu`, or `None` if that GPU is offered. It blames the GPU as
+    /// reserved if the site keeps it from jobs, and otherwise as damaged or unhealthy.
     pub fn of_gpu(gpu: &Gpu) -> Option<Self> {
         let (name, reason) = (gpu.name.clone(), gpu.why_not_offered()?.to_owned());
         Some(Self::from(match gpu.problem() {

@@ -17,11 +17,10 @@ pub fn exec_vnode(input: &[u8]) -> Outcome {
             assert_eq!(request::vnode_of("n1", unit), *vnode);
         }
     }
-    black_box((request::used_unit_vnodes(text), request::is_primary_host("n1", text)));
+    black_box(request::used_unit_vnodes(text));
 
     let longer = format!("(n0[gpu0]:ngpus=1)+{text}");
     assert_eq!(request::gpu_vnodes(&longer, &names), [&["n0[gpu0]"], &vnodes[..]].concat());
-    assert!(request::is_primary_host("n0", &longer) && !request::is_primary_host("n1", &longer));
     Ok(())
 }
 

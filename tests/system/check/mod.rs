@@ -110,7 +110,7 @@ fn every_id_is_in_the_manual_and_in_a_test() {
     let ids = matches(r#"Kind =\s+\w+\(\s*"\K[a-z-]+"#, "crates/advisor/src/check");
     assert_eq!(ids, matches(r"\n\| `\K[a-z-]+(?=` \| [eua])", "docs/check.md"));
     assert_eq!(
-        Vec::from_iter(ids.difference(&matches(r#""\K[a-z-]+(?=")"#, "tests/system/check"))),
+        Vec::from_iter(ids.difference(&matches(r#""\K[a-z-]+(?=")"#, "tests/system"))),
         [] as [&String; 0]
     );
 }

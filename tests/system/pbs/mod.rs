@@ -1,8 +1,11 @@
 //! The hook in a real MoM, with jobs run by an ordinary user; and without PBS, on a stand-in for it.
 
+mod as_submitted;
+mod closeness;
 mod faults;
 mod jobs;
 mod outages;
+mod site_scripts;
 mod stand_in;
 mod vnodes;
 
@@ -40,12 +43,16 @@ pub fn register(suite: &mut Suite) {
         let lack = lack();
         suite.in_sandbox_unless(lack, "pbs", &platform, jobs::TESTS);
         suite.in_sandbox_unless(lack, "pbs", &platform, faults::TESTS);
+        suite.in_sandbox_unless(lack, "pbs", &platform, as_submitted::TESTS);
+        suite.in_sandbox_unless(lack, "pbs", &platform, closeness::TESTS);
+        suite.in_sandbox_unless(lack, "pbs", &platform, site_scripts::TESTS);
         // What the server is told does not depend on the cgroup version, and pbs_cgroups knows only v1.
         if cgroups == Cgroups::for_slurm_here() {
             suite.in_sandbox_unless(lack, "pbs", &platform, vnodes::TESTS);
         }
         if cgroups == Cgroups::V1 {
             suite.in_sandbox_unless(lack, "pbs", &platform, jobs::BESIDE_THE_STOCK_HOOK);
+            suite.in_sandbox_unless(lack, "pbs", &platform, closeness::BESIDE_THE_STOCK_HOOK);
             suite.in_sandbox_unless(lack, "pbs", &platform, outages::TESTS);
         }
     }

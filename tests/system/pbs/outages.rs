@@ -113,7 +113,7 @@ fn jobs_from_before_the_installation_keep_their_gpus_or_lose_all(site: &Site) {
     pbs.set_up_gpufence();
     pbs.wait_for_round();
     assert_contains(
-        &pbs.vnodes()["n1[gpu3]"]["comment"].to_string(),
+        &pbs.vnodes()["n1"]["comment"].to_string(),
         &format!("pbs:{job} started without a fence"),
     );
     let next = pbs.submit("-l select=1:ngpus=4", "open-probe");

@@ -22,13 +22,14 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
 pub const ON_V2: &[Named<fn(&Site)>] = named![a_filter_on_the_jobs_own_cgroup_is_never_lifted];
 pub const UNDER_VALGRIND: &[Named<fn(&Site)>] = named![a_c_program_gets_the_inventory_and_a_fence];
 
-/// A shell that stands for MoM, and has run the startup event. `event TYPE JOB RUN UNIT` runs the hook as a
+/// A shell that stands for MoM, and has run a first round and the startup event. `event TYPE JOB RUN UNIT` runs the hook as a
 /// child of the calling shell; `task JOB RUN UNIT COMMAND` launches a task.
 const MOM: &str = r#"
     event() {
-        printf 'pbs.event().job.%s\n' id=$2 run_version=$3 "exec_vnode=(n1:ncpus=1+n1[$4]:ngpus=1)" >/run/event
+        printf 'pbs.event().%s\n' progname=/bin/sh 'env="""HIP_VISIBLE_DEVICES=7"""' >/run/event
+        printf 'pbs.event().job.%s\n' id=$2 run_version=$3 "exec_vnode=(n1:ncpus=1+n1[$4]:ngpus=1)" _msmom=True >>/run/event
         printf '%s\n' "${more[@]}" 'pbs.get_local_nodename()=n1' "pbs.event().type=$1" >>/run/event
-        ${PYTHON:-python3} -BOO /opt/testbed/pbs.py -i /run/event /opt/gpufence/share/gpufence/pbs_hook.py >/run/result
+        ${PYTHON:-python3} -BOO /opt/testbed/pbs.py --hook -i /run/event -o /run/reply /opt/gpufence/share/gpufence/pbs_hook.py >/run/result
     }
     task() (
         touch /run/pbs/mom_priv/jobs/$1.JB
@@ -36,7 +37,7 @@ const MOM: &str = r#"
         if grep -q '"rejected": null' /run/result; then exec setpriv --reuid nobody --regid nogroup --clear-groups "${@:4}"; fi
         cat /run/result
     )
-    mkdir -p /run/pbs/mom_priv/jobs
+    [[ -d /run/pbs ]] || { mkdir -p /run/pbs/mom_priv/jobs; event exechost_periodic; }
     event exechost_startup
 "#;
 
@@ -52,7 +53,10 @@ fn result(output: &str) -> Value {
 fn a_task_gets_its_units_and_what_mom_starts_otherwise_gets_none(site: &Site) {
     let machine = site.machine(&nodes::mig_and_whole());
     let vnodes = result(&in_mom(&machine, "cat /run/result"))["vnodes"].take();
-    assert_eq!(vnodes["n1[gpu1m2]"]["resources_available"], json!({"ngpus": 1, "gpu_model": "a100_1g.5gb"}));
+    assert_eq!(
+        vnodes["n1[gpu1m2]"]["resources_available"],
+        json!({"ngpus": 1, "gpu_model": "a100_1g.5gb", "gpufence_group": "n1/gpu1,n1/numa1,n1,all"})
+    );
     assert_eq!(vnodes["n1"]["resources_available"]["gpu_model"], "a100_1g.5gb,a100_3g.20gb,a100_40gb,h100");
 
     let output = in_mom(

@@ -71,7 +71,7 @@ fn a_stranger_gets_the_id_of_a_starting_task(site: &Site) {
     let job = trial.scheduler.submit("-h -l select=1:ncpus=0:mem=1mb:ngpus=3", "true");
     // The task is a copy of MoM, and its grandchild has loaded the library.
     let starter = format!(
-        "task=$(pgrep -x pbs_mom -P {}) && hook=$(pgrep -P $task) && library=$(pgrep -P $hook) &&
+        "task=$(pgrep -x pbs_mom -P {}) && hook=$(pgrep -P $task) && library=$(pgrep --newest -P $hook) &&
             ls -l /proc/$library/fd | grep -q jobs.lock && echo $task",
         Complex::DAEMON
     );

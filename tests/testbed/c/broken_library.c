@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-char *gpufence_pbs_handle(const void *event)
+char *gpufence_pbs_reply(const void *event)
 {
 	(void)event;
 	for (;;)

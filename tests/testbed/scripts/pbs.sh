@@ -22,6 +22,8 @@ server)
 	# PBS ignores addresses in 127/8.
 	ip address add 10.0.0.1/32 dev lo
 	ip address add 10.0.0.2/32 dev lo
+	# Each of PBS's commands takes a privileged port, and the tests' polling would use them all up.
+	echo 0 >/proc/sys/net/ipv4/tcp_max_tw_buckets
 	printf '%s\n' '127.0.0.1 localhost' '10.0.0.1 n1' '10.0.0.2 n2' >/etc/hosts
 	printf '%s\n' n1 n2 >/etc/hosts.equiv
 	sed -i 's|^nobody:.*|nobody:x:65534:65534::/tmp/home:/bin/bash|' /etc/passwd

@@ -65,6 +65,22 @@ impl Complex {
         self.wait_until_free("n1");
     }
 
+    /// Replaces the hardware between two rounds, since a round that saw half of that would take GPUs for lost.
+    pub fn plug(&self, hardware: &Hardware) {
+        let mom = "$(</var/spool/pbs/mom_priv/mom.lock)";
+        self.run(&format!(
+            "kill -STOP {mom}; while pgrep --runstates D,R,S -P {mom} pbs_python; do sleep 0.05; done"
+        ));
+        self.0.plug(hardware);
+        self.run(&format!("kill -CONT {mom}"));
+    }
+
+    /// Gives `n1` a vnode definition file with this text, in place of an earlier one, and restarts its MoM.
+    pub fn define_vnodes(&self, definitions: &str) {
+        self.write("/var/spool/pbs/mom_priv/config.d/site", definitions);
+        self.ok("pbs.sh stop-mom INT; pbs.sh start-mom");
+    }
+
     pub fn add_second_host(&self, hardware: &Hardware) {
         self.write("/tmp/n2.tar.gz", hardware.archive());
         self.ok("second-host.sh make
@@ -171,7 +187,7 @@ impl Deref for Complex {
 impl Drop for Complex {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let logs = "grep -hv ';0100;' /var/spool/pbs*/mom_logs/* | tail -n 30; tail /tmp/home/* /var/log/pbs_*.out; timeout 5 qstat -xsw";
+            let logs = "grep -hv ';0100;' /var/spool/pbs*/mom_logs/* | tail -n 30; tail /tmp/home/* /var/log/pbs_*.out; timeout 5 qstat -xsw; timeout 5 pbsnodes -v n1";
             eprintln!("{}", self.run(logs).stdout);
         }
     }

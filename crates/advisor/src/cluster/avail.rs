@@ -150,6 +150,7 @@ impl TypeTally {
 
 /// Counts the GPUs of one type on one part, and says how many of the free ones are unusable for each cause. Unhealthy
 /// GPUs count as present, and as barred unless a job holds them. `shortage` says what the part's node has run out of.
+/// A free GPU gets at most one cause, which [`why_unusable`] picks.
 fn count_gpus(part: &Part, gpus: &Gpus, shortage: Option<&str>) -> (Counts, Vec<(Cause, u64)>) {
     let stock = part.stock_of(&gpus.resource);
     let present = stock.total.saturating_add(gpus.unhealthy);

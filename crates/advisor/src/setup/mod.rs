@@ -2,5 +2,5 @@
 
 pub mod lsf;
 pub mod pbs;
-pub(crate) mod pbs_conf;
+pub mod pbs_conf;
 pub mod slurm;

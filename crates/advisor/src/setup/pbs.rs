@@ -3,12 +3,24 @@
 use std::path::Path;
 
 use gpufence::config::PbsConfig;
-use gpufence::pbs::UNITS_RESOURCE;
+use gpufence::pbs::groups::RESOURCE as GROUP_RESOURCE;
+use gpufence::pbs::launcher::HELD_BACK_RESOURCES;
+use gpufence::pbs::{NO_SUCH_UNIT, SAVED_COUNT, SAVED_TYPES, UNITS_RESOURCE};
 
 /// The path of our hook's script, relative to the installation prefix.
 pub const HOOK_FILE: &str = "share/gpufence/pbs_hook.py";
 /// The name of our hook at the PBS server.
 pub const HOOK: &str = "gpufence";
+/// The name of our hook that runs in the server itself.
+pub const SERVER_HOOK: &str = "gpufence_server";
+/// The name of that hook's script, which lies beside the other.
+const SERVER_HOOK_FILE: &str = "pbs_server_hook.py";
+/// Two resources that are defined only as notes, that suspension released all resources before set-up, or that it
+/// released GPUs. A value on the server would break other hooks on each MoM that lacks the definition so far.
+const RELEASED_ALL: &str = "gpufence_released_all";
+const RELEASED_GPUS: &str = "gpufence_released_gpus";
+/// What the names of the units' vnodes look like, for awk.
+const UNIT_VNODE: &str = r"/\[gpu[0-9]+([pm][0-9]+)?\]$/";
 /// The events that our hook handles. The prologue and epilogue events are left out, because PBS would run a
 /// hook with those events instead of the site's own scripts.
 pub const EVENTS: &str =
@@ -22,33 +34,50 @@ PATH=$PBS_EXEC/bin:$PATH
 has() { qmgr -c "list $*" >/dev/null 2>&1; }
 "#;
 
-/// Returns the script that defines our resources, keeps a suspended job's GPUs reserved, adds the count and type
-/// resources to sched_config, and imports the hook from `hook_file`. If the site has defined either of those two in a
-/// way that cannot work, the script redefines it, which erases its value on every vnode.
+/// Returns the script that sets gpufence up. It defines our resources, keeps a suspended job's GPUs reserved, adds the
+/// resources to sched_config, has the scheduler keep a job's units close unless the site has its own rule for choosing
+/// vnodes, and imports the hook from `hook_file` and the server's hook from beside it.
 pub fn set_up(names: &PbsConfig, hook_file: &Path) -> String {
     let (count, types) = (&names.count_resource.0, &names.type_resource.0);
-    let hook_file = hook_file.display().to_string().replace('\'', r"'\''");
+    let [hook_file, server_hook_file] = [hook_file, &hook_file.with_file_name(SERVER_HOOK_FILE)]
+        .map(|path| path.display().to_string().replace('\'', r"'\''"));
+    let held_back = HELD_BACK_RESOURCES.join(" ");
     format!(
         r#"#!/bin/sh
 # Run this as root on the PBS server's host, once gpufence is installed on every execution host.
 {PREAMBLE}
 # define NAME TYPE FLAGS FLAG: a definition that the site has already stays, if it has that type and FLAG.
 define() {{
-	has resource "$1" || qmgr -c "create resource $1 type=$2, flag=$3"
+	has resource "$1" || qmgr -c "create resource $1 type=$2, flag=$3" || has resource "$1"
 	qmgr -c "list resource $1" | tr -d '\n' | grep -Eq "type = $2 .*flag = [a-z]*$4" && return
-	# PBS changes no definition while a vnode has a value.
+	# PBS changes no definition while a vnode has a value, so the values are taken off and set again.
+	values=$(pbsnodes -av 2>/dev/null | awk -v key="resources_available.$1" '
+		/^[^ ]/ {{ vnode = $1 }}
+		$1 == key {{ sub(/^[^=]*= /, ""); print "set node " vnode " " key " = \"" $0 "\"" }}')
 	qmgr -c "unset node @default resources_available.$1" || true
 	qmgr -c "set resource $1 type=$2, flag=$3"
+	echo "$values" | qmgr
+	echo "The definition of $1 has changed. Restart each MoM (pbs_mom -p keeps its jobs), which cannot set it until then." >&2
 }}
 define {count} long nh n
 define {types} string_array h h
+define {GROUP_RESOURCE} string_array h h
 has resource {UNITS_RESOURCE} || qmgr -c 'create resource {UNITS_RESOURCE} type=string, flag=r'
+# These keep a job's limits while the hook runs, if they are too small for it.
+for resource in {held_back}; do define $resource size m m; done
+# These keep what the site had set, so that removal can put it back.
+define {SAVED_COUNT} long h h
+define {SAVED_TYPES} string_array h h
+note() {{ has resource "$1" || qmgr -c "create resource $1 type=boolean"; }}
 
 # A suspended job keeps its GPUs open, so PBS must not give them to another.
-if qmgr -c 'list server' | grep -q restrict_res_to_release_on_suspend; then
-	qmgr -c 'set server restrict_res_to_release_on_suspend -= {count}'
-else
+released=$(qmgr -c 'print server' | sed -n 's/^set server restrict_res_to_release_on_suspend +*= //p')
+if [ -z "$released" ]; then
 	qmgr -c 'set server restrict_res_to_release_on_suspend = "ncpus,mem,vmem"'
+	note {RELEASED_ALL}
+elif echo "$released" | grep -qw {count}; then
+	qmgr -c 'set server restrict_res_to_release_on_suspend -= {count}'
+	note {RELEASED_GPUS}
 fi
 
 # The scheduler ignores a resource that is not on the "resources:" line of sched_config.
@@ -59,6 +88,22 @@ if [ -s "$PBS_HOME/sched_priv/sched.lock" ]; then
 	kill -HUP "$(cat "$PBS_HOME/sched_priv/sched.lock")" || echo 'The scheduler is not running.' >&2
 fi
 
+# Groups keep a job on one GPU or one socket. They would override the site's own groups or order of vnodes.
+if qmgr -c 'print server' | grep -Eq 'node_group_key \+?= "?{GROUP_RESOURCE}'; then
+	:
+elif qmgr -c 'print server' | grep -q node_group_key || pbsnodes -av 2>/dev/null | grep -qi '^ *Priority =' ||
+	grep '^[[:space:]]*node_sort_key' "$PBS_HOME/sched_priv/sched_config" | grep -qv sort_priority; then
+	echo 'This site has its own rule for choosing vnodes, which stays. To keep the units of a job close, add' >&2
+	echo '{GROUP_RESOURCE} to the node_group_key of the queues for GPUs, and set node_group_enable.' >&2
+else
+	qmgr -c 'set server node_group_key = {GROUP_RESOURCE}, node_group_enable = true'
+fi
+
+has hook {SERVER_HOOK} || qmgr -c 'create hook {SERVER_HOOK} event=runjob'
+sed 's/^COUNT_RESOURCE = .*/COUNT_RESOURCE = "{count}"/; s/^TYPE_RESOURCE = .*/TYPE_RESOURCE = "{types}"/' '{server_hook_file}' |
+	qmgr -c 'import hook {SERVER_HOOK} application/x-python default -'
+qmgr -c 'set hook {SERVER_HOOK} event=runjob, enabled=true'
+
 # The order puts it after pbs_cgroups.
 has hook {HOOK} || qmgr -c 'create hook {HOOK} enabled=false, event=exechost_periodic, freq=60'
 qmgr -c 'set hook {HOOK} event="{EVENTS}", order=200, alarm=150'
@@ -68,19 +113,78 @@ qmgr -c 'set hook {HOOK} enabled=true'
     )
 }
 
-/// Returns the script that deletes our hook, every vnode that is named like one of ours (such as `n1[gpu0]`), and the
-/// GPU types on their hosts. The resource definitions, sched_config and the server's suspension setting stay.
+/// Returns the script that deletes the vnodes of units that no longer exist, unless a job or reservation still has them.
+pub fn pruning() -> String {
+    format!(
+        r#"#!/bin/sh
+# Run this as root on the PBS server's host, after a repartition.
+{PREAMBLE}
+pbsnodes -av | awk -v RS= '$1 ~ {UNIT_VNODE} && /comment = gpufence: {NO_SUCH_UNIT}/ && !/\n *(jobs|resv) = |available.ncpus = [1-9]/ {{ print $1 }}' |
+	while read -r vnode; do qmgr -c "delete node $vnode"; done
+"#
+    )
+}
+
+/// Returns the script that removes our hooks and the vnodes that they made, and gives the site's own vnodes and the
+/// server their earlier settings back. The definitions of the count, the type and the units' resource stay.
 pub fn removal(names: &PbsConfig) -> String {
-    let types = &names.type_resource.0;
+    let (count, types) = (&names.count_resource.0, &names.type_resource.0);
+    let held_back = HELD_BACK_RESOURCES.join(" ");
     format!(
         r#"#!/bin/sh
 # Run this as root on the PBS server's host, when no GPU job is running. Then restart each MoM
 # (pbs_mom -p keeps its jobs), since until then what it starts opens no GPU.
 {PREAMBLE}
-! has hook {HOOK} || qmgr -c 'delete hook {HOOK}'
-pbsnodes -av | grep -E '^[^ ]+\[gpu[0-9]+([pm][0-9]+)?\]$' | while read -r vnode; do
-	qmgr -c "delete node $vnode"
-	qmgr -c "unset node ${{vnode%%\[*}} resources_available.{types}"
+! has hook {SERVER_HOOK} || qmgr -c 'delete hook {SERVER_HOOK}'
+if has hook {HOOK}; then
+	qmgr -c 'delete hook {HOOK}'
+	# The MoMs need a moment to hear of that, and to finish a round that has begun.
+	sleep 5
+fi
+
+if [ "$(qmgr -c 'print server' | grep '^set server node_group_key')" = 'set server node_group_key = {GROUP_RESOURCE}' ]; then
+	qmgr -c 'unset server node_group_key'
+	qmgr -c 'print server' | grep -q node_group_key || qmgr -c 'unset server node_group_enable'
+fi
+if has resource {RELEASED_ALL}; then
+	qmgr -c 'unset server restrict_res_to_release_on_suspend'
+	qmgr -c 'delete resource {RELEASED_ALL}'
+elif has resource {RELEASED_GPUS}; then
+	qmgr -c 'set server restrict_res_to_release_on_suspend += {count}'
+	qmgr -c 'delete resource {RELEASED_GPUS}'
+fi
+
+# Each paragraph describes one vnode. One with CPUs is the site's, whatever its name.
+pbsnodes -av | awk -v RS= '
+	function value(resource,  key, start, rest) {{
+		key = "resources_available." resource " = "
+		start = index($0, key)
+		rest = substr($0, start + length(key)) "\n"
+		return start ? substr(rest, 1, index(rest, "\n") - 1) : ""
+	}}
+	function restore(resource, saved) {{
+		if (saved == "" || saved == "-1") print "unset node " $1 " resources_available." resource
+		else print "set node " $1 " resources_available." resource " = \"" saved "\""
+	}}
+	/\n *state = [^\n]*(down|unknown)/ {{ next }}
+	$1 ~ {UNIT_VNODE} && value("ncpus") + 0 == 0 {{ print "delete node " $1; next }}
+	value("{SAVED_COUNT}") != "" {{
+		restore("{count}", value("{SAVED_COUNT}"))
+		restore("{types}", value("{SAVED_TYPES}"))
+		restore("{SAVED_COUNT}", "")
+	}}
+	/comment = gpufence: not offered/ {{ print "unset node " $1 " comment" }}
+' | while read -r directive; do qmgr -c "$directive"; done
+
+# A MoM that is down runs its copy of the hook once more when it starts, so its host must wait until then.
+if pbsnodes -av | grep -q 'resources_available.{SAVED_COUNT} ='; then
+	echo 'Some hosts with GPUs are down, and are not restored yet. Run this again when they are up.' >&2
+	exit 1
+fi
+
+# PBS keeps a resource that a job or a queue still names, but it is then taken off the vnodes.
+for resource in {GROUP_RESOURCE} {SAVED_COUNT} {SAVED_TYPES} {RELEASED_ALL} {RELEASED_GPUS} {held_back}; do
+	! has resource $resource || qmgr -c "delete resource $resource" || qmgr -c "unset node @default resources_available.$resource" || true
 done
 "#
     )

@@ -18,3 +18,13 @@ pub fn get(name: &str) -> Option<String> {
 pub fn commands() -> Option<PathBuf> {
     Some(PathBuf::from(get("PBS_EXEC")?).join("bin"))
 }
+
+/// Returns the folder that holds MoM's `mom_priv`, or `None` if neither `PBS_MOM_HOME` nor `PBS_HOME` is set.
+pub fn mom_home() -> Option<PathBuf> {
+    get("PBS_MOM_HOME").or_else(|| get("PBS_HOME")).map(PathBuf::from)
+}
+
+/// Returns the name of this host's natural vnode, which is `PBS_MOM_NODE_NAME` or else the short host name.
+pub fn mom_name() -> String {
+    get("PBS_MOM_NODE_NAME").unwrap_or_else(kernel::host_name::short_host_name)
+}

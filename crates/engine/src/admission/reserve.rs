@@ -41,8 +41,8 @@ impl Engine {
     /// failure is dropped. Afterwards it tries briefly to record the task's leader, if that is needed.
     ///
     /// Success depends neither on the lock, nor on other jobs' entries, nor on room in the state folder. It returns
-    /// false if `entry` lacks this cgroup, or if the scheduler has taken a unit back, since that may be another job's
-    /// by now.
+    /// false if `entry` lacks this cgroup or it no longer exists, or if `entry` lists a unit as taken back, since that
+    /// may be another job's by now.
     fn try_later_task(&self, request: &Request, entry: &Entry) -> bool {
         let is_settled = self.has_fence_at(entry, &request.cgroup()) && entry.taken_back.is_empty();
         if !is_settled || self.prove_and_enter(request).is_err() {
@@ -136,7 +136,7 @@ impl Engine {
     }
 
     /// Takes a refused task's leader out of its job's entry, and ends the job unless it has a process or a task that is
-    /// starting. Neither of those is an error. It takes the ledger's lock.
+    /// starting. Neither of those is an error. It takes the ledger's lock, and removes the empty cgroups made for the job.
     fn undo_reservation(&self, request: &Request) -> Result<(), Refusal> {
         if let Some(leader) = self.leader_to_record(request) {
             self.ledger()

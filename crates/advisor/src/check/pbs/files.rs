@@ -2,14 +2,14 @@
 //! read those files.
 
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use kernel::files::ReadError;
 
 use super::{UNREADABLE, qmgr_step};
 use crate::check::Host;
 use crate::check::finding::{Finding, Kind, Step, advice, append, error, manual, replace, run};
-use crate::setup::pbs::{EVENTS, HOOK, HOOK_FILE};
+use crate::setup::pbs::{EVENTS, HOOK, HOOK_FILE, SERVER_HOOK};
 use crate::setup::pbs_conf;
 use crate::text::lines::{self, Place};
 use crate::text::words::quoted;
@@ -30,7 +30,8 @@ const CLASH: Kind = error("pbs-cgroups-devices", "two hooks hand out the same GP
 /// The name of the cgroups hook that comes with PBS.
 const STOCK_HOOK: &str = "pbs_cgroups";
 
-/// Checks the hooks, in the server's copy if pbs.conf starts the server here and otherwise in MoM's. Also checks
+/// Checks the hooks, in the server's copy if pbs.conf starts the server here and otherwise in MoM's. The hook
+/// for the server itself is checked only there, and only if the others are right. Also checks
 /// sched_config if pbs.conf starts the scheduler here, and otherwise advises checking it on the scheduler's host. A
 /// read error replaces the other findings of its check. `home` is `PBS_HOME`.
 pub fn findings(host: &Host, home: &Path) -> Vec<Finding> {
@@ -43,10 +44,12 @@ pub fn findings(host: &Host, home: &Path) -> Vec<Finding> {
     };
     let runs_here =
         |daemon: &str| pbs_conf::get(&format!("PBS_START_{daemon}")).is_some_and(|value| value == "1");
-    let mom_hooks =
-        || pbs_conf::get("PBS_MOM_HOME").map_or(home.to_owned(), PathBuf::from).join("mom_priv/hooks");
+    let mom_hooks = || pbs_conf::mom_home().unwrap_or(home.to_owned()).join("mom_priv/hooks");
     let folder = if runs_here("SERVER") { home.join("server_priv/hooks") } else { mom_hooks() };
     let mut findings = check_hooks(host, &folder).unwrap_or_else(failure);
+    if runs_here("SERVER") && findings.is_empty() {
+        findings.extend(check_server_hook(&folder).unwrap_or_else(failure));
+    }
     if runs_here("SCHED") {
         findings.extend(check_sched_config(host, &home.join("sched_priv")).unwrap_or_else(failure));
     } else {
@@ -160,6 +163,14 @@ fn check_hooks(host: &Host, folder: &Path) -> Result<Vec<Finding>, ReadError> {
         findings.extend(check_stock_hook_devices(&folder.join(format!("{STOCK_HOOK}.CF")))?);
     }
     Ok(findings)
+}
+
+/// Reports it if the server's `folder` of hooks lacks our hook for the server itself, or has it disabled.
+fn check_server_hook(folder: &Path) -> Result<Vec<Finding>, ReadError> {
+    let is_enabled = Hook::read(folder, SERVER_HOOK)?.is_some_and(|hook| hook.is_enabled());
+    let finding =
+        || OUTDATED.at(format!("hook {SERVER_HOOK}"), "it is missing or disabled", run_setup_step());
+    Ok(Vec::from_iter((!is_enabled).then(finding)))
 }
 
 /// Reports a `pbs_cgroups` configuration, the JSON file at `path`, whose devices section is enabled, even if only under

@@ -9,10 +9,11 @@ use std::process::Command;
 use std::time::Duration;
 
 use gpufence::config::PbsConfig;
+use gpufence::pbs::groups::RESOURCE as GROUPS;
 use kernel::command;
 
 use super::Host;
-use super::finding::{Finding, Kind, Step, error, manual, run, unchecked};
+use super::finding::{Finding, Kind, Step, advice, error, manual, run, unchecked};
 use crate::cluster::input::Input;
 use crate::cluster::pbs::records::{self, Attributes};
 use crate::setup::pbs_conf;
@@ -27,6 +28,8 @@ const MISDEFINED: Kind = error(
 );
 const SUSPENSION: Kind =
     error("pbs-suspension", "a job that is given a suspended job's unit is requeued until PBS holds it");
+const UNGROUPED: Kind =
+    advice("pbs-ungrouped", "a job can get units of several GPUs and sockets where one would do");
 
 /// How long we wait for qmgr or pbsnodes.
 const PBS_COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
@@ -69,7 +72,14 @@ fn check_server(host: &Host, commands: &Path) -> Result<Vec<Finding>, Finding> {
     findings.extend(check_resource(&resources, &names.type_resource.0, "string_array", "h"));
     findings.extend(server.first().and_then(|(_, server)| check_suspension(server, names)));
     match query_server(commands, "pbsnodes", &["-av"]) {
-        Ok(all_vnodes) => findings.extend(vnodes::findings(host, &all_vnodes, &resources)),
+        Ok(all_vnodes) => {
+            findings.extend(vnodes::findings(host, &all_vnodes, &resources));
+            findings.extend(check_grouping(
+                &all_vnodes,
+                &query_server(commands, "qmgr", &["-c", "list queue @default"])?,
+                &server,
+            ));
+        }
         Err(failure) => findings.push(failure),
     }
     Ok(findings)
@@ -124,6 +134,23 @@ fn check_resource(resources: &Objects, name: &str, value_type: &str, flags: &str
                 "The hook's next round sets the values again; any that you had set by hand are gone.",
             )),
     )
+}
+
+/// Reports it if some of `vnodes` are in the group of a GPU or a socket, but neither the `server` nor any of its `queues`
+/// has the scheduler use our groups.
+fn check_grouping(vnodes: &Objects, queues: &Objects, server: &Objects) -> Option<Finding> {
+    let has_groups =
+        |vnode: &Attributes| vnodes::available(vnode, GROUPS).is_some_and(|groups| groups.contains('/'));
+    let names_ours = |(_, object): &(String, Attributes)| {
+        object.get("node_group_key").is_some_and(|keys| keys.split(',').any(|key| key.trim() == GROUPS))
+    };
+    let is_enabled = server.iter().any(|(_, server)| server.is("node_group_enable", "True"));
+    let is_used = is_enabled && server.iter().chain(queues).any(names_ours);
+    let fix = manual(format!(
+        "Add {GROUPS} to the node_group_key of the server or of the queues for GPUs, and set node_group_enable."
+    ));
+    (!is_used && vnodes.iter().any(|(_, vnode)| has_groups(vnode)))
+        .then(|| UNGROUPED.at("server", format!("the scheduler does not group vnodes by {GROUPS}"), fix))
 }
 
 /// Reports a server that releases a suspended job's GPUs, as it does if `restrict_res_to_release_on_suspend` is unset

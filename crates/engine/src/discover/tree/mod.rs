@@ -130,7 +130,8 @@ impl Tree {
         self.text(relative).ok()??.parse().ok()
     }
 
-    /// Returns the sorted names of a folder's entries. A missing folder counts as empty.
+    /// Returns the sorted names of a folder's entries. A missing folder counts as empty, and one with implausibly many
+    /// entries is an error. Like any read of the tree, this may be recorded or replayed.
     pub fn names(&self, relative: &str) -> Result<Vec<String>, ReadError> {
         Ok(self.fetch(relative, |transcript| &mut transcript.folders, files::read_names)?.unwrap_or_default())
     }
