@@ -107,7 +107,8 @@ pub fn job_of<'h>(input: Input, host: &'h Host) -> Result<PbsJob<'h>, InputError
         job: host
             .ledger_job(&input.required::<String>("job.id")?, RunNumber(input.required("job.run_version")?)),
         exec_vnode: input.required("job.exec_vnode")?,
-        exec_host: input.optional("job.exec_host")?.unwrap_or_default(),
+        // The server sends MoM only this form of `exec_host`, which has each host's full name and port.
+        exec_host: input.optional("job.exec_host2")?.unwrap_or_default(),
         select: input.optional("job.schedselect")?.unwrap_or_default(),
         is_primary_host: input.last("pbs.event().job._msmom").is_some(),
     })

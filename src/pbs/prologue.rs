@@ -35,7 +35,7 @@ impl Host {
             String::from_utf8_lossy(&printed.stdout).lines().filter_map(|line| line.split_once(" = "))
         {
             // A job's own text may look like any other attribute by chance.
-            if ["exec_host", "exec_vnode", "run_version", "schedselect"].contains(&name) {
+            if ["exec_host2", "exec_vnode", "run_version", "schedselect"].contains(&name) {
                 input += &format!("pbs.event().job.{name}={value}\n");
             }
         }

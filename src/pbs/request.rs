@@ -35,9 +35,11 @@ pub fn used_unit_vnodes(exec_vnode: &str) -> Vec<&str> {
     supplying.filter(|vnode| vnode.contains("[gpu")).collect()
 }
 
-/// Returns the vnodes of `exec_vnode` that are on `host`, going by `exec_host`, which names the host of each chunk.
+/// Returns the vnodes of `exec_vnode` that are on `host`, going by `exec_host`, which names the host of each chunk, as in
+/// `a.example:15002/0*4+b.example:15002/0`. The case and the domain of a name do not matter.
 pub fn vnodes_on<'a>(host: &str, exec_vnode: &'a str, exec_host: &str) -> Vec<&'a str> {
-    let is_here = |chunk_host: &str| chunk_host.split('/').next() == Some(host);
+    let short_name = |name: &str| name.split(['.', ':', '/']).next().map(str::to_ascii_lowercase);
+    let is_here = |chunk_host: &str| short_name(chunk_host) == short_name(host);
     let local_chunks =
         exec_vnode.split(")+").zip(exec_host.split('+')).filter(|(_, chunk_host)| is_here(chunk_host));
     local_chunks
@@ -98,7 +100,7 @@ mod tests {
         assert_eq!(vnodes, ["h[gpu0]", "h2[gpu2m1]"]);
         assert_eq!(vnodes.iter().map(|vnode| unit_of("h", vnode)).collect::<Vec<_>>(), [Some("gpu0"), None]);
         assert_eq!(used_unit_vnodes(given), ["h[gpu0]", "h[gpu3]", "h2[gpu2m1]"]);
-        assert_eq!(vnodes_on("h2", given, "h/0*0+h2/0*0"), ["h2[gpu2m1]"]);
+        assert_eq!(vnodes_on("h2", given, "h.example:15002/0*0+H2.example:15002/0*0"), ["h2[gpu2m1]"]);
         assert_eq!(gpu_counts("(h[1]:ncpus=4:ngpus=3)", &PbsConfig::default()), [("h[1]", 3)]);
     }
 

@@ -154,6 +154,8 @@ fn vnodes_of_any_name_give_their_gpu_or_no_job(site: &Site) {
     pbs.wait_until_free("left");
     pbs.qmgr("set node left resources_available.gpu_model=MI355X");
     assert_contains(&pbs.run("gpufence config pbs | sed s/freq=60/freq=2/ | sh").stderr, "Restart each MoM");
+    // The server sends its definitions to the MoMs a second later.
+    pbs.wait_until("grep -q '^gpu_model.*string_array' /var/spool/pbs/mom_priv/hooks/resourcedef");
     pbs.ok("pbs.sh stop-mom INT; pbs.sh start-mom");
     pbs.set_up_gpufence();
     let gpu_of = |vnode| {
