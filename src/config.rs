@@ -79,6 +79,10 @@ impl SlurmConfig {
 pub struct LsfConfig {
     /// The user as whom the service asks LSF about jobs, if that is not the owner of lsf.conf.
     pub user: Option<String>,
+    /// The types of which a job gets units when it asks for LSF's own GPUs, as with `bsub -gpu`.
+    pub gpu_types: Vec<TypeName>,
+    /// How long the service waits for `bjobs` to show a job that is starting.
+    pub lag_seconds: Bounded<0, 310, 30>,
 }
 
 /// The `[pbs]` section, which names the resources that count GPUs and give their type.

@@ -8,6 +8,17 @@ use super::resources::TYPE_PREFIX;
 /// The number of units that a job reserved, by the name of their LSF resource.
 pub type Reservation = BTreeMap<String, usize>;
 
+/// What a reserved count applies to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Method {
+    /// Each of the job's hosts.
+    Host,
+    /// Each of the job's tasks.
+    Task,
+    /// The whole job, which has it on its first host.
+    Job,
+}
+
 /// What is wrong with a job's resource requirement, worded for the user who submitted it.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum RequirementError {
@@ -91,7 +102,7 @@ fn parse_count(name: &str, amount: &str) -> Result<usize, RequirementError> {
 /// Splits a requirement such as `select[...] rusage[...]` into the name and content of each section. Brackets inside
 /// quotes count as ordinary text. It fails if a section is not closed, or if anything else stands between them, as in a
 /// compound requirement.
-fn sections(requirement: &str) -> Result<Vec<(&str, &str)>, RequirementError> {
+pub fn sections(requirement: &str) -> Result<Vec<(&str, &str)>, RequirementError> {
     let mut sections = Vec::new();
     let mut rest = requirement.trim();
     while !rest.is_empty() {

@@ -2,6 +2,10 @@
 
 /// The start of the name of each resource that counts the units of one type.
 pub const TYPE_PREFIX: &str = "gres_";
+/// The resource that counts the host's units of all types together.
+pub const ANY_TYPE: &str = "gres_gpu";
+/// LSF's own count of GPUs, which `bsub -gpu` reserves.
+pub const NATIVE: &str = "ngpus_physical";
 /// The resource that has the temperature of the host's hottest GPU.
 pub const TEMPERATURE: &str = "gpufence_temp";
 /// The resource that counts the host's unhealthy units.
