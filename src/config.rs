@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Duration;
 
 use engine::Engine;
 use engine::config_file::{self, ConfigError};
@@ -83,6 +84,13 @@ pub struct LsfConfig {
     pub gpu_types: Vec<TypeName>,
     /// How long the service waits for `bjobs` to show a job that is starting.
     pub lag_seconds: Bounded<0, 310, 30>,
+}
+
+impl LsfConfig {
+    /// Returns `lag_seconds` as a duration.
+    pub fn lag(&self) -> Duration {
+        Duration::from_secs(self.lag_seconds.get())
+    }
 }
 
 /// The `[pbs]` section, which names the resources that count GPUs and give their type.

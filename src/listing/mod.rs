@@ -28,7 +28,7 @@ impl Listing {
     /// still have a process. A damaged entry is listed as a problem.
     pub fn of_this_machine(machine: &Machine) -> Self {
         let (overview, mut entries) = (machine.node().overview(), machine.engine.ledger().entries());
-        entries.readable.retain(|entry| entry.holds_units() && machine.engine.is_live(entry));
+        entries.readable.retain(|entry| entry.holds_units() && machine.engine.is_holding(entry));
         let ledger_damage = entries.damaged.iter().map(ToString::to_string).collect();
         Self { overview, holders: entries.readable, ledger_damage }
     }

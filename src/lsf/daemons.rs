@@ -94,13 +94,26 @@ impl Lineage {
         processes.last().is_some_and(Process::runs_as_root).then_some(Self(processes))
     }
 
-    /// Returns the nearest process, as the starter, and the daemon, if these are two processes and both are root's
-    /// sbatchd. The starter has yet to become the job, so this is `None` for a job that is running already and for a
-    /// task of res.
-    pub fn starter_and_sbatchd(&self) -> Option<(&Process, &Process)> {
-        let [starter, .., daemon] = &self.0[..] else { return None };
+    /// Returns the daemon.
+    pub fn daemon(&self) -> &Process {
+        &self.0[self.0.len() - 1]
+    }
+
+    /// Returns the nearest process, unless that is the daemon itself. It is the one that starts the job or the task.
+    pub fn starter(&self) -> Option<&Process> {
+        self.0.first().filter(|_| self.0.len() > 1)
+    }
+
+    /// Whether the starter and the daemon are both root's sbatchd. That is so while a job is about to start, and not for
+    /// a job that is running already or for a task of res.
+    pub fn is_starting_a_job(&self) -> bool {
         let is_roots_sbatchd = |process: &Process| runs_program(process, "sbatchd") && process.runs_as_root();
-        (is_roots_sbatchd(starter) && is_roots_sbatchd(daemon)).then_some((starter, daemon))
+        self.starter().is_some_and(is_roots_sbatchd) && is_roots_sbatchd(self.daemon())
+    }
+
+    /// Whether the daemon is res, so that the caller is a remote task and no part of a job's own command.
+    pub fn is_remote_task(&self) -> bool {
+        runs_program(self.daemon(), "res")
     }
 
     /// Denies each of these processes that is neither denied nor inside a job. That happens when somebody has

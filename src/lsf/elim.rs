@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use engine::ledger::Entry;
 use model::inventory::{Inventory, UnitRef};
 
-use super::SCHEDULER;
-use super::resources::{self, TEMPERATURE, UNHEALTHY};
+use super::resources::{self, ANY_TYPE, TEMPERATURE, UNHEALTHY};
+use super::{SCHEDULER, age_of};
 use crate::machine::Machine;
 
 /// LSF's `INFINIT_LOAD`, which it shows as `-`.
@@ -40,7 +41,9 @@ impl Wanted {
     pub fn record(&self, machine: &Machine) -> String {
         let (offers, node) =
             (machine.engine.offers(SCHEDULER), machine.node().discover_unless_recent(MAX_SNAPSHOT_AGE));
-        self.format(values(&node, |unit| offers.obstacle_to(unit).is_none()))
+        let mut jobs = machine.engine.live_entries().unwrap_or_default();
+        jobs.retain(|entry| entry.job.scheduler == SCHEDULER);
+        self.format(values(&node, |unit| offers.obstacle_to(unit).is_none(), &jobs))
     }
 
     /// Returns the record for when the node cannot be read. It counts no unit, and its readings are unknown.
@@ -61,14 +64,22 @@ impl Wanted {
     }
 }
 
-/// Returns the value of each of the node's resources: a total for each type, the highest temperature, and the count of
-/// unhealthy units. A type's total is of its offered units that `may_hand_out` accepts, busy or not, since LSF
-/// subtracts its jobs' reservations itself.
-fn values(node: &Inventory, may_hand_out: impl Fn(UnitRef) -> bool) -> BTreeMap<String, i64> {
-    let mut values = BTreeMap::new();
-    for offered in node.offered() {
-        *values.entry(resources::of_type(&offered.unit.type_name)).or_default() +=
-            i64::from(may_hand_out(offered));
+/// Returns the value of each of the node's resources: a total for each type and for all types together, the highest
+/// temperature, and the count of unhealthy units.
+///
+/// A total is of the offered units that `may_hand_out` accepts, busy or not, since LSF subtracts its jobs' reservations
+/// itself. What LSF's `jobs` hold beyond their reservation of that very resource is left out.
+fn values(node: &Inventory, may_hand_out: impl Fn(UnitRef) -> bool, jobs: &[Entry]) -> BTreeMap<String, i64> {
+    let mut values = BTreeMap::from([(ANY_TYPE.to_owned(), 0)]);
+    values.extend(node.counts().into_keys().map(|type_name| (resources::of_type(type_name), 0)));
+    let units: Vec<_> = node.offered().into_iter().filter(|&unit| may_hand_out(unit)).collect();
+    values
+        .extend(totals(units.iter().copied()).into_iter().map(|(resource, count)| (resource, count as i64)));
+    for job in jobs {
+        for (resource, held) in totals(units.iter().copied().filter(|&unit| job.overlap(unit).is_some())) {
+            let unreserved = held - reserved(job, &resource, held).min(held);
+            values.entry(resource).and_modify(|total| *total = (*total - unreserved as i64).max(0));
+        }
     }
     let hottest = node.gpus.iter().filter_map(|gpu| gpu.temperature_c).reduce(f64::max);
     values.insert(TEMPERATURE.to_owned(), hottest.map_or(UNKNOWN, |celsius| celsius.round() as i64));
@@ -78,10 +89,38 @@ fn values(node: &Inventory, may_hand_out: impl Fn(UnitRef) -> bool) -> BTreeMap<
     values
 }
 
+/// Counts `units` under the resource of each one's type, and under that for any type.
+fn totals<'a>(units: impl Iterator<Item = UnitRef<'a>>) -> BTreeMap<String, usize> {
+    let mut totals = BTreeMap::new();
+    let mut all = 0;
+    for found in units {
+        *totals.entry(resources::of_type(&found.unit.type_name)).or_default() += 1;
+        all += 1;
+    }
+    totals.insert(ANY_TYPE.to_owned(), all);
+    totals
+}
+
+/// Returns how many of `resource` LSF subtracts now for `job`, which has `held` such units. If its reservations were not
+/// noted, it has reserved its units by their types.
+fn reserved(job: &Entry, resource: &str, held: usize) -> usize {
+    match &job.reservations {
+        Some(reservations) => {
+            let of_resource = reservations.iter().filter(|reservation| reservation.resource == resource);
+            of_resource.map(|reservation| reservation.count_at(age_of(&job.job))).sum()
+        }
+        None if resource == ANY_TYPE => 0,
+        None => held,
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use engine::ledger::{Job, Reservation, RunNumber};
     use model::examples::mixed_node;
+    use model::grant::Grant;
+
+    use super::*;
 
     #[test]
     fn only_our_wanted_names_are_reported_and_an_absent_type_is_zero() {
@@ -92,9 +131,28 @@ mod tests {
             Wanted::new(Some("licence gres_t4\tgres_h100 gres_h100 gpufence_unhealthy gpufence_temp"))
                 .unwrap();
         assert_eq!(
-            wanted.format(values(&node, |_| true)),
+            wanted.format(values(&node, |_| true, &[])),
             "4 gpufence_temp 62 gpufence_unhealthy 2 gres_h100 2 gres_t4 0\n"
         );
         assert!(Wanted::new(Some("licence ngpus")).is_none() && Wanted::new(Some("")).is_none());
+    }
+
+    #[test]
+    fn what_a_job_holds_beyond_its_reservation_of_a_resource_leaves_that_total() {
+        let node = mixed_node();
+        let all = node.offered().len() as i64;
+        let grant = Grant::new(&node, node.units().filter(|found| found.unit.type_name == "h100"));
+        let totals_with = |reserved: Option<&[&str]>| {
+            let reservation = |name: &&str| Reservation { resource: name.to_string(), count: 2, lapse: None };
+            let reservations = reserved.map(|names| names.iter().map(reservation).collect());
+            let job = Entry { reservations, ..Entry::new(Job::new(SCHEDULER, 1, RunNumber(1)), &grant) };
+            let values = values(&node, |_| true, &[job]);
+            (values["gres_h100"], values[ANY_TYPE])
+        };
+        assert_eq!(totals_with(Some(&["gres_h100", ANY_TYPE])), (2, all));
+        assert_eq!(totals_with(Some(&["gres_h100"])), (2, all - 2));
+        assert_eq!(totals_with(None), (2, all - 2));
+        assert_eq!(totals_with(Some(&[ANY_TYPE])), (0, all));
+        assert_eq!(totals_with(Some(&[resources::NATIVE])), (0, all - 2));
     }
 }

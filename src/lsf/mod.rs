@@ -6,29 +6,37 @@
 
 mod audit;
 mod bjobs;
+mod claim;
+mod cluster;
+mod commands;
 pub mod daemons;
 mod earlier;
+pub mod eexec;
 pub mod elim;
 #[allow(unsafe_code)]
 mod entry;
+pub mod esub;
 mod granting;
 pub mod hooks;
 pub mod protocol;
+mod record;
 pub mod requirement;
 pub mod resources;
 pub mod service;
+mod share;
 mod volclava;
+mod waiting;
 
 use std::time::Duration;
 
-use engine::ledger::{Job, Marker, SchedulerName};
+use engine::ledger::{Job, Marker, RunNumber, SchedulerName};
 use kernel::process::{self, Process};
 
 use protocol::JobId;
 
 /// The name under which LSF's jobs are in the ledger.
 pub const SCHEDULER: SchedulerName = SchedulerName::new("lsf");
-/// How long we wait for bjobs or bpost.
+/// How long we wait for one of LSF's commands.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Returns the name under which the run of job `id` that began with the process `first` is in the ledger.
@@ -36,7 +44,20 @@ fn ledger_job(id: JobId, first: &Process) -> Job {
     Job::started_by(SCHEDULER, id, first.pid, first.started)
 }
 
-/// Whether the first process of a run is known, and is certainly gone. That alone does not show that the run is over.
-fn has_lost_its_first_process(job: &Job) -> bool {
-    matches!(job.marker, Some(Marker::FirstProcess { pid, started }) if process::is_gone(pid, started))
+/// Returns the name under which this host's share of job `id` is in the ledger, if it began with the task `first` and not
+/// with the job's own command. Such a share has no process between its tasks.
+fn ledger_share(id: JobId, first: &Process) -> Job {
+    Job { marker: Some(Marker::UntilReleased), ..Job::new(SCHEDULER, id, RunNumber(first.started)) }
+}
+
+/// Returns how long ago a run began on this host. Its number is the start time of its first process.
+fn age_of(job: &Job) -> Duration {
+    process::age(job.run.0)
+}
+
+/// Whether a run has no first process that could show it to be alive: that is certainly gone, or the run is a share that
+/// began with a task. That alone does not show that the run is over.
+fn lacks_a_first_process(job: &Job) -> bool {
+    job.lasts_until_released()
+        || matches!(job.marker, Some(Marker::FirstProcess { pid, started }) if process::is_gone(pid, started))
 }

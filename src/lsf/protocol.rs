@@ -1,20 +1,26 @@
-//! The protocol between a job's hooks and the service. A hook sends a job id as one line over a Unix socket,
+//! The protocol between a job's hooks and the service. A hook sends its request as one line over a Unix socket,
 //! and the service replies with one line.
 
 use std::fmt;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::str::FromStr;
+use std::time::Duration;
 
-use super::COMMAND_TIMEOUT;
+use engine::Refusal;
 
 pub const SOCKET: &str = "/run/gpufence/lsf.sock";
 const MAX_LINE_BYTES: u64 = 4096;
+/// How long a hook waits for the reply. The service's own deadline is earlier, whatever `lsf.lag_seconds` is.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(370);
 /// The reply that lets a job start. Any other reply is the reason why it may not.
 const GO_AHEAD: &str = "go";
+/// What comes before the reason in the replies for [`Refused::Never`] and [`Refused::NoJob`].
+const NEVER: &str = "never: ";
+const NO_JOB: &str = "no job: ";
 
 /// The id of an LSF job, written `123`, or `123[4]` for an element of a job array.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct JobId {
     pub number: u64,
     /// The job's index in its array, or 0 if it is not part of one.
@@ -28,6 +34,11 @@ impl JobId {
         format!("{}[{}]", variable("LSB_JOBID")?, variable("LSB_JOBINDEX").as_deref().unwrap_or("0"))
             .parse()
             .ok()
+    }
+
+    /// Reads the id of the job that this process runs for, from its environment.
+    pub fn of_this_process() -> Option<Self> {
+        Self::from_variables(|name| std::env::var(name).ok())
     }
 }
 
@@ -53,29 +64,81 @@ impl FromStr for JobId {
     }
 }
 
-/// Why the service did not let a job start.
+/// What a hook asks of the service.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Request {
+    /// `PRE_EXEC` asks for the fence of a job that is about to start.
+    Start(JobId),
+    /// `eexec` asks for the fence of whatever LSF is about to start, which is a job or a task. Under `lsrun` it may not
+    /// know the job.
+    Eexec(Option<JobId>),
+    /// The task starter asks to enter the fence of a running job itself.
+    Task(JobId),
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Start(id) => write!(f, "{id}"),
+            Self::Eexec(Some(id)) => write!(f, "eexec {id}"),
+            Self::Eexec(None) => write!(f, "eexec"),
+            Self::Task(id) => write!(f, "task {id}"),
+        }
+    }
+}
+
+impl FromStr for Request {
+    type Err = ();
+
+    fn from_str(line: &str) -> Result<Self, ()> {
+        match line.split_once(' ') {
+            Some(("eexec", id)) => id.parse().map(|id| Self::Eexec(Some(id))),
+            Some(("task", id)) => id.parse().map(Self::Task),
+            _ if line == "eexec" => Ok(Self::Eexec(None)),
+            _ => line.parse().map(Self::Start),
+        }
+    }
+}
+
+/// Why a job or a task has not got its units.
 #[derive(Debug, thiserror::Error)]
-pub enum AskError {
-    /// The service's own reason why the job cannot start now.
+pub enum Refused {
+    /// What the job has asked for can never be granted here, so it must end.
     #[error("{0}")]
-    Refused(String),
+    Never(String),
+    /// The task belongs to no job that its user has on this host, so it runs without a GPU.
+    #[error("{0}")]
+    NoJob(String),
+    /// Another try may succeed.
+    #[error("{0}")]
+    NotNow(String),
     #[error("the service at {SOCKET} does not answer: {0}")]
     NoAnswer(io::Error),
 }
 
-/// Asks the service to fence `job`, and waits up to a minute for its reply. It fails if the service refuses or does not
-/// answer. `None` stands for a task of no job, such as one of `lsrun`, which is refused on a host with GPUs but still
-/// has its daemon put into the denial.
-pub fn ask(job: Option<JobId>) -> Result<(), AskError> {
-    let request = job.map(|id| id.to_string()).unwrap_or_default();
-    let reply = send_request(&request).map_err(AskError::NoAnswer)?;
-    if reply == GO_AHEAD { Ok(()) } else { Err(AskError::Refused(reply)) }
+impl From<Refusal> for Refused {
+    fn from(refusal: Refusal) -> Self {
+        Self::NotNow(refusal.to_string())
+    }
+}
+
+/// Sends `request` to the service, and waits for its reply. It fails if the service refuses or does not answer.
+pub fn ask(request: Request) -> Result<(), Refused> {
+    let reply = send_request(&request.to_string()).map_err(Refused::NoAnswer)?;
+    if reply == GO_AHEAD {
+        return Ok(());
+    }
+    Err(match (reply.strip_prefix(NEVER), reply.strip_prefix(NO_JOB)) {
+        (Some(reason), _) => Refused::Never(reason.to_owned()),
+        (_, Some(reason)) => Refused::NoJob(reason.to_owned()),
+        _ => Refused::NotNow(reply),
+    })
 }
 
 /// Connects to the service, sends it the line `request`, and returns the line that it replies with.
 fn send_request(request: &str) -> io::Result<String> {
     let mut stream = UnixStream::connect(SOCKET)?;
-    stream.set_read_timeout(Some(3 * COMMAND_TIMEOUT))?;
+    stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
     // A failed write is no error, since the service may have answered and closed the connection already.
     let _ = stream.write_all(format!("{request}\n").as_bytes());
     read_line(&stream)
@@ -83,8 +146,13 @@ fn send_request(request: &str) -> io::Result<String> {
 
 /// Sends the service's reply: the go-ahead, or the error as a single line of at most 1000 characters. A failure to send
 /// is ignored.
-pub fn answer(mut stream: &UnixStream, outcome: Result<(), impl fmt::Display>) {
-    let line = outcome.map_or_else(|error| error.to_string(), |()| GO_AHEAD.to_owned());
+pub fn answer(mut stream: &UnixStream, outcome: Result<(), Refused>) {
+    let line = match outcome {
+        Ok(()) => GO_AHEAD.to_owned(),
+        Err(Refused::Never(reason)) => format!("{NEVER}{reason}"),
+        Err(Refused::NoJob(reason)) => format!("{NO_JOB}{reason}"),
+        Err(other) => other.to_string(),
+    };
     let line = line.replace(char::is_control, " ");
     let _ = stream.write_all(format!("{line:.1000}\n").as_bytes());
 }

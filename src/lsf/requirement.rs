@@ -1,12 +1,8 @@
-//! Reads a job's GPU reservation out of its effective resource requirement. A form that we do not understand
-//! is refused, never guessed at.
+//! Reads what a job's resource requirement reserves of GPUs. A form that we do not understand is refused, never guessed at.
 
-use std::collections::BTreeMap;
+use engine::ledger::Lapse;
 
-use super::resources::TYPE_PREFIX;
-
-/// The number of units that a job reserved, by the name of their LSF resource.
-pub type Reservation = BTreeMap<String, usize>;
+use super::resources::{NATIVE, TYPE_PREFIX};
 
 /// What a reserved count applies to.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,17 +15,26 @@ pub enum Method {
     Job,
 }
 
+/// What a requirement reserves of one resource that counts GPUs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Amount {
+    pub resource: String,
+    pub count: usize,
+    /// The method that the requirement itself names. Without one, the site's configuration decides.
+    pub method: Option<Method>,
+    /// When LSF stops counting it, if that is before the job ends.
+    pub lapse: Option<Lapse>,
+}
+
 /// What is wrong with a job's resource requirement, worded for the user who submitted it.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum RequirementError {
     #[error("alternatives (||) in rusage[] cannot reserve GPUs")]
     Alternatives,
-    #[error("{name} cannot have a {keyword}: a unit is held for the whole job")]
-    TimeLimited { name: String, keyword: String },
     #[error("{0} is reserved twice")]
     ReservedTwice(String),
-    #[error("{name} is reserved per host, not by /{method}")]
-    NotPerHost { name: String, method: String },
+    #[error("{name} cannot be reserved by /{method}; use /host, /task or /job")]
+    UnknownMethod { name: String, method: String },
     #[error("{name}={number} is a fraction; reserve whole units")]
     Fraction { name: String, number: String },
     #[error("{name}={number} is not a number of units")]
@@ -42,56 +47,76 @@ pub enum RequirementError {
     Unclosed(String),
 }
 
-/// Returns how many units of each GPU resource the `rusage[]` sections of `requirement` reserve, without counts of 0. A
-/// requirement that does not contain `gres_` reserves nothing, and is never refused. Any other fails for each form that
-/// [`RequirementError`] lists.
-pub fn reservation(requirement: &str) -> Result<Reservation, RequirementError> {
-    let mut reservation = Reservation::new();
-    if !requirement.contains(TYPE_PREFIX) {
-        return Ok(reservation);
+/// Returns what the `rusage[]` sections of `requirement` reserve of our resources and of LSF's own count of GPUs, without
+/// counts of 0. A requirement that names none of those reserves nothing, and is never refused. Any other fails for each
+/// form that [`RequirementError`] lists.
+pub fn amounts(requirement: &str) -> Result<Vec<Amount>, RequirementError> {
+    let names_gpus = |text: &str| text.contains(TYPE_PREFIX) || text.contains(NATIVE);
+    let mut amounts = Vec::new();
+    if !names_gpus(requirement) {
+        return Ok(amounts);
     }
-    let usages = sections(requirement)?
-        .into_iter()
-        .filter(|(name, body)| *name == "rusage" && body.contains(TYPE_PREFIX));
-    for (_, usage) in usages {
+    for (_, usage) in
+        sections(requirement)?.iter().filter(|(name, body)| *name == "rusage" && names_gpus(body))
+    {
         if usage.contains("||") {
             return Err(RequirementError::Alternatives);
         }
         for group in usage.split(',') {
-            add_group(group, &mut reservation)?;
+            add_group(group, &mut amounts)?;
         }
     }
-    reservation.retain(|_, count| *count > 0);
-    Ok(reservation)
+    amounts.retain(|amount| amount.count > 0);
+    Ok(amounts)
 }
 
-/// Adds to `reservation` the GPU resources in one comma-separated group of an `rusage[]` section, such as
-/// `mem=4:gres_t4=2`. A `duration` or `decay` applies to its whole group, so it is refused beside a GPU resource. It
-/// also fails for a bad amount, or a resource that is in `reservation` already.
-fn add_group(group: &str, reservation: &mut Reservation) -> Result<(), RequirementError> {
+/// Adds to `amounts` the GPU resources in one comma-separated group of an `rusage[]` section, such as
+/// `mem=4:gres_t4=2`. A `duration` applies to its whole group. It fails for a bad amount, or for a resource that is in
+/// `amounts` already.
+fn add_group(group: &str, amounts: &mut Vec<Amount>) -> Result<(), RequirementError> {
     let pairs = group.split(':').map(|item| item.split_once('=').unwrap_or((item, "")));
-    let settings: Vec<_> = pairs.map(|(name, amount)| (name.trim(), amount.trim())).collect();
-    let time_limit = settings.iter().find(|(name, _)| ["duration", "decay"].contains(name));
-    for &(name, amount) in settings.iter().filter(|(name, _)| name.starts_with(TYPE_PREFIX)) {
-        if let Some(&(keyword, _)) = time_limit {
-            return Err(RequirementError::TimeLimited { name: name.into(), keyword: keyword.into() });
-        }
-        if reservation.insert(name.to_owned(), parse_count(name, amount)?).is_some() {
+    let settings: Vec<_> = pairs.map(|(name, value)| (name.trim(), value.trim())).collect();
+    let setting = |key| settings.iter().find(|(name, _)| *name == key).map(|(_, value)| *value);
+    let lapse = setting("duration").map(|duration| Lapse {
+        seconds: parse_duration(duration),
+        is_gradual: setting("decay").is_some_and(|decay| decay.parse() != Ok(0.0)),
+    });
+    for &(name, value) in settings.iter().filter(|(name, _)| name.starts_with(TYPE_PREFIX) || *name == NATIVE)
+    {
+        if amounts.iter().any(|earlier| earlier.resource == name) {
             return Err(RequirementError::ReservedTwice(name.into()));
         }
+        let (number, method) =
+            value.split_once('/').map_or((value, None), |(number, rest)| (number, Some(rest)));
+        let method = method.map(|method| parse_method(name, method)).transpose()?;
+        amounts.push(Amount { resource: name.to_owned(), count: parse_count(name, number)?, method, lapse });
     }
     Ok(())
 }
 
-/// Parses the `amount` reserved of the resource `name` as a whole number of units. LSF prints it as `2.00`, and IBM's
-/// LSF may add the reservation method, as in `2.00/host`. It fails for a fraction, a number above 65535, or a method
-/// other than `host` or `job`.
-fn parse_count(name: &str, amount: &str) -> Result<usize, RequirementError> {
-    let (number, method) = amount.split_once('/').unwrap_or((amount, "host"));
-    if !["host", "job"].contains(&method) {
-        return Err(RequirementError::NotPerHost { name: name.into(), method: method.into() });
+/// Returns the seconds in a `duration` such as `90s`, `5m`, `2h` or `5`, which is in minutes. Any other form gives 0, so
+/// that the units count as unreserved and are not offered to another job.
+fn parse_duration(duration: &str) -> u64 {
+    let in_unit = |suffix, seconds| Some((duration.strip_suffix(suffix)?, seconds));
+    let (number, seconds) =
+        in_unit('s', 1).or(in_unit('m', 60)).or(in_unit('h', 3600)).unwrap_or((duration, 60));
+    number.parse::<u32>().map_or(0, |number| u64::from(number) * seconds)
+}
+
+/// Parses the word after the slash in an amount of the resource `name`, such as `2.00/host`.
+fn parse_method(name: &str, method: &str) -> Result<Method, RequirementError> {
+    match method.trim() {
+        "host" => Ok(Method::Host),
+        "task" => Ok(Method::Task),
+        "job" => Ok(Method::Job),
+        _ => Err(RequirementError::UnknownMethod { name: name.into(), method: method.into() }),
     }
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+}
+
+/// Parses the reserved `number` of the resource `name` as a whole number of units. LSF prints it as `2.00`. It fails for
+/// a fraction, or a number above 65535.
+fn parse_count(name: &str, number: &str) -> Result<usize, RequirementError> {
+    let (whole, fraction) = number.trim().split_once('.').unwrap_or((number.trim(), ""));
     match whole.parse::<u16>() {
         Ok(count) if fraction.bytes().all(|digit| digit == b'0') => Ok(count.into()),
         Ok(_) => Err(RequirementError::Fraction { name: name.into(), number: number.into() }),
@@ -137,20 +162,40 @@ mod tests {
 
     use super::*;
 
+    fn counts(requirement: &str) -> String {
+        let amounts = amounts(requirement).unwrap().into_iter();
+        amounts.map(|amount| format!("{}={} ", amount.resource, amount.count)).collect()
+    }
+
     #[test]
     fn only_rusage_reserves() {
         for (requirement, expected) in [
-            ("select[type == local] order[r15s:pg] rusage[mem=4.00:gres_t4=2.00]", &[("gres_t4", 2)][..]),
+            ("select[type == local] order[r15s:pg] rusage[mem=4.00:gres_t4=2.00]", "gres_t4=2 "),
+            ("rusage[mem=9:duration=5m, gres_a=1/host] rusage[gres_b = 3:gres_c=0.00]", "gres_a=1 gres_b=3 "),
             (
-                "rusage[mem=9:duration=5m, gres_a=1/host] rusage[gres_b = 3:gres_c=0.00]",
-                &[("gres_a", 1), ("gres_b", 3)],
+                "select[(type == any ) && (ngpus>0)] order[r15s:pg] rusage[ngpus_physical=2.00/host] span[ptile=2]",
+                "ngpus_physical=2 ",
             ),
-            ("select[gres_t4>0 && hname!='] rusage[gres_t4=4] x['] span[hosts=1]", &[]),
-            ("2*{rusage[mem=1]} + 1*{select[big]}", &[]),
-            ("-", &[]),
+            ("select[gres_t4>0 && hname!='] rusage[gres_t4=4] x['] span[hosts=1]", ""),
+            ("2*{rusage[mem=1]} + 1*{select[big]}", ""),
+            ("-", ""),
         ] {
-            let expected = expected.iter().map(|&(name, count)| (name.to_owned(), count)).collect();
-            assert_eq!(reservation(requirement), Ok(expected), "{requirement}");
+            assert_eq!(counts(requirement), expected, "{requirement}");
+        }
+    }
+
+    #[test]
+    fn a_method_and_a_duration_are_kept() {
+        let lapse = |seconds, is_gradual| Some(Lapse { seconds, is_gradual });
+        for (usage, expected) in [
+            ("gres_t4=1.00/task", (Some(Method::Task), None)),
+            ("mem=100.00:gres_t4=1.00:duration=5:decay=1.00", (None, lapse(300, true))),
+            ("gres_t4=1/job:duration=2h:decay=0.00", (Some(Method::Job), lapse(7200, false))),
+            ("gres_t4=1:duration=(1 2)", (None, lapse(0, false))),
+            ("mem=1:duration=5, gres_t4=1", (None, None)),
+        ] {
+            let amount = amounts(&format!("rusage[{usage}]")).unwrap().remove(0);
+            assert_eq!((amount.method, amount.lapse), expected, "{usage}");
         }
     }
 
@@ -158,16 +203,15 @@ mod tests {
     fn what_we_do_not_understand_is_refused_by_name() {
         for (requirement, expected) in [
             ("rusage[gres_t4=0.50]", "gres_t4=0.50 is a fraction"),
-            ("rusage[gres_t4=2.00:duration=1m:decay=0]", "cannot have a duration"),
-            ("rusage[gres_t4=1.00/task]", "not by /task"),
+            ("rusage[gres_t4=1.00/core]", "by /core"),
             ("rusage[gres_t4=(1 2)]", "is not a number"),
             ("rusage[gres_t4=-1]", "is not a number"),
             ("rusage[gres_t4=1 || gres_k80=1]", "alternatives"),
             ("rusage[gres_t4=1] rusage[gres_t4=1]", "twice"),
-            ("1*{rusage[gres_t4=1]} + 2*{select[big]}", "compound or alternative"),
+            ("1*{rusage[ngpus_physical=1]} + 2*{select[big]}", "compound or alternative"),
             ("rusage[gres_t4=1", "not closed"),
         ] {
-            let error = reservation(requirement).unwrap_err().to_string();
+            let error = amounts(requirement).unwrap_err().to_string();
             assert!(error.contains(expected), "{requirement}: {error}");
         }
     }
@@ -177,8 +221,7 @@ mod tests {
 
         #[test]
         fn quoted_text_never_reserves(text in r#"(rusage\[|gres_t4=4|[\]\[":, é])*"#) {
-            let found = reservation(&format!("select[hname=='{text}'] rusage[gres_k80=1.00]"));
-            prop_assert_eq!(found, Ok([("gres_k80".to_owned(), 1)].into()));
+            prop_assert_eq!(counts(&format!("select[hname=='{text}'] rusage[gres_k80=1.00]")), "gres_k80=1 ");
         }
     }
 }

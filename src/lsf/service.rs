@@ -4,8 +4,8 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use engine::Refusal;
@@ -13,15 +13,16 @@ use engine::ledger::Entry;
 use engine::node::Caller::Daemon;
 use kernel::fence::{Hierarchy, denial};
 use kernel::lock::FileLock;
-use kernel::process::{Pinned, Process};
+use kernel::process::Process;
 use rustix::net::sockopt::socket_peercred;
 
 use super::audit::audit;
-use super::bjobs::Bjobs;
+use super::claim::{Caller, Claim};
+use super::cluster::{Cluster, ReadMethods};
+use super::commands::Commands;
 use super::daemons::{self, Lineage};
-use super::granting::{Caller, Claim};
-use super::has_lost_its_first_process;
-use super::protocol::{self, SOCKET};
+use super::lacks_a_first_process;
+use super::protocol::{self, Refused, Request, SOCKET};
 use crate::ffi;
 use crate::machine::Machine;
 
@@ -29,9 +30,9 @@ use crate::machine::Machine;
 const ROUND_INTERVAL: Duration = Duration::from_secs(30);
 /// How long a round may wait in all, after it has discovered the node.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long one call may wait in all. Its hook gives up after 60 s.
-const CALL_TIMEOUT: Duration = Duration::from_secs(55);
-/// How long a caller gets to send its job's id.
+/// How long one call may wait in all, besides the time that it waits for `bjobs` to catch up.
+const CALL_TIMEOUT: Duration = Duration::from_secs(50);
+/// How long a caller gets to send its request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 /// How many calls are served at once.
 const MAX_CALLS: usize = 256;
@@ -41,16 +42,23 @@ pub struct Service {
     listener: UnixListener,
     /// Keeps a second service from starting.
     _lock: FileLock,
-    /// LSF's `bjobs`, with the sbatchd through which it was found.
-    bjobs: Mutex<Option<(Process, Bjobs)>>,
+    cluster: Mutex<Option<KnownCluster>>,
+    read_methods: ReadMethods,
     /// How many calls are being served now.
     calls: AtomicUsize,
+}
+
+/// The LSF installation that the service has found, with the daemon and the value of `lsf.user` that it was found by.
+struct KnownCluster {
+    daemon: Process,
+    user: Option<String>,
+    cluster: Arc<Cluster>,
 }
 
 impl Service {
     /// Discovers the node, puts LSF's running daemons into the denial and opens the socket, but answers no call yet. It
     /// fails if another service is running, or if the denial or the socket cannot be made.
-    pub fn start() -> Result<Self, Refusal> {
+    pub fn start(read_methods: ReadMethods) -> Result<Self, Refusal> {
         denial::step_outside()?;
         let machine = Machine::with_site_config(Daemon);
         let lock = match FileLock::exclusive(&machine.engine.folders().run.join("lsf.lock"), Duration::ZERO) {
@@ -62,7 +70,13 @@ impl Service {
         daemons::deny_all(&machine.engine, &machine.node().renew_snapshot_and_record_damage())?;
         let listener =
             listen().map_err(|error| Refusal::blaming_node(format!("cannot listen on {SOCKET}: {error}")))?;
-        Ok(Self { listener, _lock: lock, bjobs: Mutex::default(), calls: AtomicUsize::new(0) })
+        Ok(Self {
+            listener,
+            _lock: lock,
+            cluster: Mutex::default(),
+            read_methods,
+            calls: AtomicUsize::new(0),
+        })
     }
 
     /// Answers each call in a thread of its own and makes rounds in another, until the process is killed. A caller is
@@ -78,11 +92,14 @@ impl Service {
                 };
                 // Any user can connect, so the caller is checked before anything is read or a thread is spent.
                 let Some((caller, lineage)) = identify(&stream) else {
-                    protocol::answer(&stream, Err("only a hook that LSF has started may call"));
+                    protocol::answer(
+                        &stream,
+                        Err(Refused::NotNow("only a hook that LSF has started may call".into())),
+                    );
                     continue;
                 };
                 if self.calls.load(SeqCst) >= MAX_CALLS {
-                    protocol::answer(&stream, Err("the service is busy"));
+                    protocol::answer(&stream, Err(Refused::NotNow("the service is busy".into())));
                     continue;
                 }
                 self.calls.fetch_add(1, SeqCst);
@@ -100,42 +117,45 @@ impl Service {
         });
     }
 
-    /// Reads the id of a starting job from `stream`, and grants that job its units. It first denies the daemon that
-    /// started the caller, if that is new, and then fails unless the caller is a hook of a job that is about to start.
-    /// On a host that has never had a GPU it succeeds at once.
-    fn handle_call(&self, stream: &UnixStream, caller: &Caller, lineage: &Lineage) -> Result<(), Refusal> {
-        let machine = Machine::with_site_config(Daemon).within(CALL_TIMEOUT);
-        if !machine.engine.snapshot_path().exists() && machine.node().for_new_job()?.is_empty() {
+    /// Reads a hook's request from `stream`, and admits the job or the task that it is about. It first denies the daemon
+    /// that started the caller, if that is new. On a host that has never had a GPU it succeeds at once.
+    fn handle_call(&self, stream: &UnixStream, caller: &Caller, lineage: &Lineage) -> Result<(), Refused> {
+        let machine = Machine::with_site_config(Daemon);
+        let lag = machine.config.lsf.lag();
+        let machine = machine.within(CALL_TIMEOUT + lag);
+        if !machine.engine.snapshot_path().exists()
+            && machine.node().for_new_job().map_err(Refusal::from)?.is_empty()
+        {
             return Ok(());
         }
-        let hierarchy = Hierarchy::find()?;
+        let hierarchy = Hierarchy::find().map_err(Refusal::from)?;
         lineage.deny(&hierarchy, &machine).inspect_err(|error| log::error!("{error}"))?;
-        let (starter, sbatchd) = lineage
-            .starter_and_sbatchd()
-            .ok_or_else(|| Refusal::blaming_job("only a job that is about to start can be given units"))?;
-        let starter = &pin_starter(starter, caller)
-            .ok_or_else(|| Refusal::blaming_job("the job's first process has ended"))?;
-        let request =
-            stream.set_read_timeout(Some(REQUEST_TIMEOUT)).and_then(|()| protocol::read_line(stream));
-        let id = request
+        let line = stream.set_read_timeout(Some(REQUEST_TIMEOUT)).and_then(|()| protocol::read_line(stream));
+        let request: Request = line
             .map_err(Refusal::blaming_job)?
             .parse()
             .map_err(|()| Refusal::blaming_job("that is no job id"))?;
-        let granted = Claim::new(id, starter, caller, &hierarchy, &machine)
-            .and_then(|claim| claim.grant(&hierarchy, &self.bjobs(sbatchd, &machine)?));
-        granted.inspect_err(|error| log::warn!("job {id} cannot start: {error}"))
+
+        let cluster = self.cluster(lineage.daemon(), &machine)?;
+        let claim = Claim::new(request, caller, lineage, &hierarchy, &cluster, &machine)?;
+        claim.grant(&hierarchy).inspect_err(|refused| log::warn!("job {} cannot start: {refused}", claim.id))
     }
 
-    /// Returns the `bjobs` of the installation that `sbatchd` runs from. It is kept until another sbatchd is given, so
-    /// a change of `lsf.user` does not apply before then.
-    fn bjobs(&self, sbatchd: &Process, machine: &Machine) -> Result<Bjobs, Refusal> {
-        let mut known = ffi::lock(&self.bjobs);
-        if let Some((_, bjobs)) = known.as_ref().filter(|(found_through, _)| found_through == sbatchd) {
-            return Ok(bjobs.clone());
+    /// Returns the installation that `daemon` runs from. The last one is kept while the daemon that it was found by is
+    /// running and `lsf.user` is the same.
+    fn cluster(&self, daemon: &Process, machine: &Machine) -> Result<Arc<Cluster>, Refusal> {
+        let (mut known, config) = (ffi::lock(&self.cluster), &machine.config.lsf);
+        if let Some(known) = known.as_ref().filter(|known| known.user == config.user && known.daemon.exists())
+        {
+            return Ok(known.cluster.clone());
         }
-        let bjobs = Bjobs::beside(sbatchd, &machine.config.lsf)?;
-        *known = Some((sbatchd.clone(), bjobs.clone()));
-        Ok(bjobs)
+        let cluster = Arc::new(Cluster::new(Commands::beside(daemon, config)?, self.read_methods));
+        *known = Some(KnownCluster {
+            daemon: daemon.clone(),
+            user: config.user.clone(),
+            cluster: cluster.clone(),
+        });
+        Ok(cluster)
     }
 
     /// Makes one round after another for ever, and logs each problem or failure that the round before did not have.
@@ -167,16 +187,12 @@ impl Service {
         let entries = engine.ledger().entries();
         let holders: Vec<_> = entries.readable.into_iter().filter(Entry::holds_units).collect();
         if let Some(sbatchd) = daemons::sbatchd() {
-            let bjobs = self.bjobs(&sbatchd, &machine)?;
-            // To spare mbatchd, LSF is asked only about unfenced jobs, those that seem to be over, and one other in turn.
-            for (index, holder) in holders.iter().enumerate() {
-                if holder.is_unfenced
-                    || has_lost_its_first_process(&holder.job)
-                    || index == turn % holders.len()
-                {
-                    audit(holder, &bjobs, engine);
-                }
-            }
+            // To spare mbatchd, LSF is asked only about unfenced jobs, those that may be over, and one other in turn.
+            let is_due = |&(index, holder): &(usize, &Entry)| {
+                holder.is_unfenced || lacks_a_first_process(&holder.job) || index == turn % holders.len()
+            };
+            let due = holders.iter().enumerate().filter(is_due).map(|(_, holder)| holder);
+            audit(due, &*self.cluster(&sbatchd, &machine)?, engine);
         }
         Ok(node.problems().into_iter().chain(entries.damaged.iter().map(ToString::to_string)).collect())
     }
@@ -191,8 +207,8 @@ fn listen() -> io::Result<UnixListener> {
 }
 
 /// Runs `body`, and turns a panic into a refusal so that the service goes on.
-fn catching_panics<T>(body: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Refusal> {
-    ffi::guarded(Err(Refusal::blaming_node("internal error")), body)
+fn catching_panics<T, E: From<Refusal>>(body: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    ffi::guarded(Err(Refusal::blaming_node("internal error").into()), body)
 }
 
 /// Returns who has connected to `stream`, and its LSF ancestors. It is `None` unless that process still exists with the
@@ -203,12 +219,5 @@ fn identify(stream: &UnixStream) -> Option<(Caller, Lineage)> {
     // The process that connected may have ended, and left its id to another user's hook.
     let [_, effective, ..] = process.user_ids()?;
     (effective == peer.uid.as_raw())
-        .then_some((Caller { pid: process.pid, user: effective }, Lineage::of(&process)?))
-}
-
-/// Takes hold of the starter. The handle is known to be of that very process only if `caller` still descends from
-/// it afterwards, so it is `None` otherwise.
-fn pin_starter(starter: &Process, caller: &Caller) -> Option<Pinned> {
-    let pinned = starter.pin()?;
-    Process::of(caller.pid)?.ancestors().any(|above| above.pid == starter.pid).then_some(pinned)
+        .then_some((Caller { process: process.clone(), user: effective }, Lineage::of(&process)?))
 }

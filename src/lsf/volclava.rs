@@ -9,12 +9,17 @@ pub fn is_named_in(version: &str) -> bool {
     version.to_ascii_lowercase().contains("volclava")
 }
 
-/// Returns the hosts that `bjobs -UF` lists in a line such as `Started on 2 Hosts/Processors <a> <b>;`. A job
-/// that imitates such a line gains nothing: it can only get itself refused.
-pub fn hosts(long_form: &str) -> impl Iterator<Item = &str> {
-    let lists =
-        long_form.split(" Hosts/Processors ").skip(1).filter_map(|rest| rest.split([';', ',', '\n']).next());
-    lists.flat_map(|list| list.split_whitespace().map_while(|host| host.strip_prefix('<')?.strip_suffix('>')))
+/// Returns the hosts that `bjobs -UF` lists in a line such as `Started 2 Task(s) on Host(s) <a> <b>, ...`, in the form
+/// `a:b`. The list is empty for a job that has not started. It is `None` if the job's name or command imitates such a
+/// line with other hosts.
+pub fn hosts(long_form: &str) -> Option<String> {
+    let list_of = |rest: &str| {
+        let words = rest.split([';', ',', '\n']).next().unwrap_or_default().split_whitespace();
+        words.map(|host| host.trim_matches(['<', '>'])).collect::<Vec<_>>().join(":")
+    };
+    let mut lists = long_form.split(" Task(s) on Host(s) ").skip(1).map(list_of);
+    let first = lists.next().unwrap_or_default();
+    lists.all(|other| other == first).then_some(first)
 }
 
 /// Returns the job's effective resource requirement from the output of `bjobs -UF`, or `None` if it is
@@ -34,9 +39,9 @@ mod tests {
 
     #[test]
     fn all_of_a_jobs_hosts_are_found() {
-        let started =
-            "Fri Jan  1 03:05:51: Started on 3 Hosts/Processors <a> <a> <b>, Execution Home </h>;\n";
-        assert_eq!(hosts(started).collect::<Vec<_>>(), ["a", "a", "b"]);
+        let started = "Fri Jan  1 03:05:51: Started 3 Task(s) on Host(s) <a> <a> <b>, Allocated 3 Slot(s) on Host(s) <a> <a> <b>;\n";
+        assert_eq!(hosts(started).unwrap(), "a:a:b");
+        assert_eq!(hosts(&format!("Job Name <9 Task(s) on Host(s) <9*a>, x>\n{started}")), None);
     }
 
     #[test]

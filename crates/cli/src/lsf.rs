@@ -1,16 +1,18 @@
 //! `gpufence lsf`: the service and the hooks that systemd and LSF start.
 
 use std::os::unix::net::UnixDatagram;
-use std::process::ExitCode;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use engine::node::Caller;
 use gpufence::lsf::service::Service;
-use gpufence::lsf::{daemons, hooks};
+use gpufence::lsf::{daemons, eexec, esub, hooks};
 use gpufence::machine::Machine;
 use kernel::fence::denial;
 use model::grant::Variable;
 
-use crate::output;
+use crate::{output, run};
 
 // The subcommands of `gpufence lsf`.
 #[derive(clap::Subcommand)]
@@ -21,9 +23,12 @@ pub enum Part {
     /// As root, close the GPUs to whatever LSF's running daemons start outside a fence
     #[command(after_help = "Example:\n  sudo gpufence lsf deny")]
     Deny,
-    /// For LSF's eexec: ask the service for this job's units
+    /// For LSF's eexec: get this job's units, or keep it from running without them
     #[command(after_help = "Example:\n  gpufence lsf eexec </dev/null")]
     Eexec,
+    /// For LSF's esub: add gres_gpu to a request for units of a type
+    #[command(after_help = "Example:\n  gpufence lsf esub")]
+    Esub,
     /// For a queue's PRE_EXEC: fail unless this job has its units
     #[command(after_help = "Example:\n  PRE_EXEC = /usr/bin/gpufence lsf pre-exec")]
     PreExec,
@@ -40,7 +45,7 @@ pub fn main(part: &Part, machine: impl FnOnce() -> Result<Machine>) -> Result<Ex
     match part {
         Part::Service => {
             log::set_max_level(log::LevelFilter::Info);
-            let service = Service::start()?;
+            let service = Service::start(|_| Ok(Default::default()))?;
             // LSF's unit is ordered after ours, so systemd must know when we are ready.
             if let Some(systemd) = std::env::var_os("NOTIFY_SOCKET") {
                 UnixDatagram::unbound()?.send_to(b"READY=1", systemd)?;
@@ -52,13 +57,34 @@ pub fn main(part: &Part, machine: impl FnOnce() -> Result<Machine>) -> Result<Ex
             let machine = machine()?;
             daemons::deny_all(&machine.engine, &machine.node().for_new_job()?)?;
         }
-        Part::Eexec => hooks::eexec(),
+        Part::Eexec => eexec::run(),
+        Part::Esub => esub::run().context("cannot change the submission")?,
         Part::PreExec => hooks::pre_exec(&machine()?)?,
         Part::Variables => {
             output::print(&hooks::variables(&machine()?)?.iter().map(shell_command).collect::<String>())?
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Becomes the remote task that the arguments give, inside its job's fence and with this host's variables. It returns only
+/// if that fails, with the status that a shell would give.
+pub fn start_task() -> ExitCode {
+    output::show_logged_errors();
+    let mut arguments = std::env::args_os().skip(1);
+    let mut task = Command::new(arguments.next().unwrap_or_default());
+    let variables =
+        hooks::enter_job().and_then(|()| hooks::variables(&Machine::with_site_config(Caller::Person)));
+    match variables {
+        Ok(variables) => run::set_variables(&mut task, variables),
+        Err(refusal) => {
+            output::complain(&refusal.to_string());
+            return ExitCode::FAILURE;
+        }
+    }
+    let error = task.args(arguments).exec();
+    output::complain(&format!("cannot run {}: {error}", task.get_program().to_string_lossy()));
+    ExitCode::from(127)
 }
 
 /// Returns the line of shell that sets or unsets a variable. The value is quoted, so that it stays text.

@@ -104,12 +104,15 @@ enum Command {
     WriteManual { share: PathBuf },
 }
 
-/// Runs the subcommand, or the elim if the program was started under that name, or PBS's launcher. An error
+/// Runs the subcommand, or LSF's elim or task starter if the program was started under that name, or PBS's launcher. An error
 /// gives exit status 2.
 fn main() -> ExitCode {
     let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     if program.file_stem().is_some_and(|name| name == "elim") {
         return elim::main();
+    }
+    if program.file_name().is_some_and(|name| name == gpufence::lsf::hooks::TASK_STARTER) {
+        return lsf::start_task();
     }
     if std::env::args_os().nth(1).is_some_and(|first| first == launcher::SUBCOMMAND) {
         output::complain(&launcher::become_the_task().to_string());

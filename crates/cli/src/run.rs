@@ -95,7 +95,7 @@ fn enter_pbs_job(id: &str, machine: &Machine) -> Result<Vec<Variable>> {
 }
 
 /// Sets or unsets each of `variables` for `command`.
-fn set_variables(command: &mut Command, variables: Vec<Variable>) {
+pub fn set_variables(command: &mut Command, variables: Vec<Variable>) {
     for (name, value) in variables {
         match value {
             Some(value) => command.env(name, value),

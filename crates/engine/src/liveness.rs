@@ -34,8 +34,14 @@ impl Engine {
             {
                 JobState::Running
             }
+            Some(Marker::UntilReleased) => JobState::Running,
             _ => JobState::Unknown,
         }
+    }
+
+    /// Whether no other job may have this job's units: it [is live](Self::is_live), or lasts until it is released.
+    pub fn is_holding(&self, entry: &Entry) -> bool {
+        entry.job.lasts_until_released() || self.is_live(entry)
     }
 
     /// Whether the job may still have a process, and so still holds its units: one of its cgroups has a process or

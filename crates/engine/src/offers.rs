@@ -23,11 +23,11 @@ impl Engine {
         Offers { engine: self, scheduler, entries: self.ledger().entries().whole() }
     }
 
-    /// Returns the entries that [are live](Self::is_live), which leaves out a job that is only starting. It takes no
+    /// Returns the entries that [hold their units](Self::is_holding), which leaves out a job that is only starting. It takes no
     /// lock, and fails if any entry is damaged.
     pub fn live_entries(&self) -> Result<Vec<Entry>, ReadError> {
         let mut entries = self.ledger().entries().whole()?;
-        entries.retain(|entry| self.is_live(entry));
+        entries.retain(|entry| self.is_holding(entry));
         Ok(entries)
     }
 }
@@ -62,8 +62,16 @@ impl Offers<'_> {
         } else {
             return None;
         };
-        self.engine.is_live(entry).then_some(reason)
+        self.engine.is_holding(entry).then_some(reason)
     }
+}
+
+/// Returns the offered units that none of `holders` has, in PCI order.
+pub fn free_units<'a>(node: &'a Inventory, holders: &[Entry]) -> Vec<UnitRef<'a>> {
+    let is_free = |unit: &UnitRef| {
+        unit.gpu.is_offered() && holders.iter().all(|holder| holder.overlap(*unit).is_none())
+    };
+    node.units().filter(is_free).collect()
 }
 
 /// Chooses offered units that none of `holders` has, close together, for a job that wants a count of each resource.
@@ -75,14 +83,10 @@ pub fn choose_free_units<'a>(
     wanted: &BTreeMap<String, usize>,
     resource_of: impl Fn(&Unit) -> String,
 ) -> Result<Grant<'a>, Refusal> {
-    let mut chosen = Vec::new();
+    let (all_free, mut chosen) = (free_units(node, holders), Vec::new());
     for (resource, &count) in wanted {
-        let is_free = |unit: &UnitRef| {
-            unit.gpu.is_offered()
-                && holders.iter().all(|holder| holder.overlap(*unit).is_none())
-                && resource_of(unit.unit) == *resource
-        };
-        let free: Vec<_> = node.units().filter(is_free).collect();
+        let free: Vec<_> =
+            all_free.iter().copied().filter(|free| resource_of(free.unit) == *resource).collect();
         if !choose(&free, count, &mut chosen) {
             return Err(Objection::TooFewFree {
                 resource: resource.clone(),

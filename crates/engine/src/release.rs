@@ -19,7 +19,7 @@ const DELETION_PAUSE: Duration = Duration::from_millis(2);
 pub enum Ending {
     /// The scheduler has positively said that the job is over, so what it has left running is killed.
     Confirmed,
-    /// Nobody has said so. The job ends only if it has no process left.
+    /// Nobody has said so. The job ends only if it has no process left, and does not last until it is released.
     IfVacant,
     /// Its processes are no longer gpufence's concern: the scheduler removes them itself, or they open no GPU.
     /// The entry goes at once, without the lock.
@@ -41,6 +41,9 @@ impl Engine {
     pub fn release(&self, job: &Job, ending: Ending) -> Result<Units, Refusal> {
         match ending {
             Ending::Confirmed => self.release_confirmed(job),
+            Ending::IfVacant if job.lasts_until_released() => {
+                Ok(self.ledger().find(job)?.map_or(Units::Free, |_| Units::StillHeld))
+            }
             Ending::IfVacant => self.release_if_vacant(job),
             Ending::Unconditional => {
                 self.end(job);

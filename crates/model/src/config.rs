@@ -201,6 +201,13 @@ impl TryFrom<PathBuf> for AbsolutePath {
 #[serde(try_from = "QuotedText")]
 pub struct TypeName(String);
 
+impl TypeName {
+    /// Whether this is `type_name`, in any letter case.
+    pub fn is(&self, type_name: &str) -> bool {
+        self.0.eq_ignore_ascii_case(type_name)
+    }
+}
+
 /// A string with a helpful error for anything else. To TOML, a bare `a100_1g.10gb` is a table with one key.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a type in quotes; a name with a dot needs them on the left too")]

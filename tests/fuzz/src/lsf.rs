@@ -3,8 +3,8 @@
 use std::hint::black_box;
 
 use advisor::check::lsf::{conf, resources};
-use gpufence::lsf::requirement::reservation;
-use gpufence::lsf::resources::TYPE_PREFIX;
+use gpufence::lsf::requirement::{Amount, amounts};
+use gpufence::lsf::resources::{NATIVE, TYPE_PREFIX};
 
 use crate::Outcome;
 use crate::files::Folder;
@@ -13,11 +13,11 @@ use crate::files::Folder;
 /// `rusage[]` must not change the result.
 pub fn requirement(input: &[u8]) -> Outcome {
     let text = std::str::from_utf8(input)?;
-    let reserved = reservation(text);
-    assert_eq!(reservation(&format!("select[type==any] {text}")), reserved);
-    for (name, count) in reserved? {
+    let reserved = amounts(text);
+    assert_eq!(amounts(&format!("select[type==any] {text}")), reserved);
+    for Amount { resource: name, count, .. } in reserved? {
         assert!(
-            name.starts_with(TYPE_PREFIX) && text.contains(&name) && count > 0,
+            (name.starts_with(TYPE_PREFIX) || name == NATIVE) && text.contains(&name) && count > 0,
             "it reserves {name}={count}"
         );
     }

@@ -23,7 +23,10 @@ fn it_reports_what_is_asked_and_ends_as_lim_expects(site: &Site) {
     for script in [as_user(&asked), asked] {
         assert_eq!(machine.ok(&script), "3 gpufence_temp 62 gres_h100 0 gres_mi355x_qpx 32\n");
     }
-    assert_eq!(machine.ok(&first("")), "3 gpufence_temp 62 gpufence_unhealthy 0 gres_mi355x_qpx 32\n");
+    assert_eq!(
+        machine.ok(&first("")),
+        "4 gpufence_temp 62 gpufence_unhealthy 0 gres_gpu 32 gres_mi355x_qpx 32\n"
+    );
     assert_eq!(machine.run(&first("LSF_RESOURCES=licence")).status, 97);
     assert_eq!(machine.run(&first("LSF_RESOURCES=licence ELIM_ABORT_VALUE=42")).status, 42);
     machine.ok(&format!("trap '' TERM; {ELIM} >/run/records & until [[ -s /run/records ]]; do sleep 0.05; done; kill $!; wait $!"));

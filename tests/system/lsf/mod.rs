@@ -1,6 +1,8 @@
 //! The elim, the hooks and the service: on a real volclava, and on a stand-in for IBM's LSF.
 
 mod elim;
+mod ibm;
+mod ibm_sites;
 pub mod stand_in;
 mod volclava;
 
@@ -20,11 +22,14 @@ pub fn register(suite: &mut Suite) {
     for cgroups in [Cgroups::V1, Cgroups::V2] {
         let platform = Platform { root: Root::Debian13, cgroups, in_guest: !cgroups.is_mounted_here() };
         suite.in_sandbox("lsf_stand_in", &platform, stand_in::TESTS);
+        suite.in_sandbox("lsf_stand_in", &platform, ibm_sites::ON_BOTH_VERSIONS);
         if cgroups == Cgroups::V2 {
+            suite.in_sandbox("lsf_stand_in", &platform, ibm_sites::IN_IBMS_TREE);
             suite.in_sandbox("lsf_stand_in", &platform, stand_in::IN_IBMS_TREE);
         }
         if cgroups == Cgroups::for_slurm_here() {
             suite.in_sandbox("lsf_elim", &platform, elim::TESTS);
+            suite.in_sandbox("lsf_stand_in", &platform, ibm_sites::ON_ONE_VERSION);
         }
         let platform = Platform { root: Root::Host, cgroups, in_guest: false };
         suite.in_sandbox_unless(lack(), "lsf", &platform, volclava::TESTS);

@@ -1,13 +1,12 @@
-//! The service and the hooks against real cgroups. A shell named `sbatchd` and a script that prints what
-//! IBM documents for `bjobs -json` stand in for LSF.
+//! The service and the hooks against real cgroups, with a stand-in for IBM's LSF whose `bjobs` is up to date.
 
-use serde_json::json;
 use testbed::lsf::START_SERVICE;
-use testbed::machine::{Machine, Output, as_user};
+use testbed::machine::{Machine, as_user};
 use testbed::nodes;
 use testbed::probe::Probe;
 use testbed::steps::ManySteps;
 
+use super::ibm::{HOLD, start, tell_lsf};
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const TESTS: &[Named<fn(&Site)>] = named![
@@ -24,56 +23,14 @@ pub const UNDER_SYSTEMD: &[Named<fn(&Site)>] =
 pub const IN_IBMS_TREE: &[Named<fn(&Site)>] =
     named![a_grant_overrides_the_trees_denial_and_leaves_the_job_in_place];
 
-/// `sbatchd` forks a child for each line of /run/jobs-to-start, which does what LSF's does for a job.
-pub const STAND_IN: &str = r#"
-    mkdir -p /run/lsf/{etc,bin,jobs}; cd /run/lsf
-    install -o daemon /dev/null etc/lsf.conf
-    cp /bin/bash etc/sbatchd
-    cat >bin/bjobs <<'END'
-#!/bin/bash
-        echo "$(id -un) $LSB_JOBID" >>/tmp/askers
-        [[ $1 != -V ]] || exit
-        # With CONDENSE in lsb.hosts, IBM prints the name of the host's group unless it is given -X.
-        [[ $1 == -X || ! -e /run/lsf/condense ]] || condense='s/"EXEC_HOST":"[^"]*"/"EXEC_HOST":"gpu_hosts"/'
-        sed "$condense" "/run/lsf/jobs/${!#}"
-END
-    printf '%s\n' '#!/bin/sh' 'echo "$@" >>/tmp/posted' >bin/bpost
-    chmod +x bin/*; install -m 666 /dev/null /tmp/askers
-    cat >start <<'END'
-        as_owner="setpriv --reuid nobody --regid nogroup --clear-groups"
-        . /run/lsf/next
-        LS_EXEC_T=START $as_owner /opt/gpufence/lib/gpufence/lsf/eexec
-        $as_owner sh -c 'gpufence lsf pre-exec && true' || exit 75
-        exec $as_owner sh -c ". /opt/gpufence/lib/gpufence/lsf/starter.sh; $COMMAND"
-END
-    mkfifo /run/jobs-to-start
-    LSF_ENVDIR=$PWD/etc setsid etc/sbatchd -c 'exec 3<>/run/jobs-to-start; while read -ru 3 out; do (export LSF_BINDIR=/run/lsf/bin; ( . /run/lsf/start ) >$out.1 2>$out.2 & wait $!; echo $? >$out) & done' &>/dev/null &
-    until [[ $(readlink /proc/$!/exe) == */sbatchd ]]; do sleep 0.01; done
-"#;
+pub const STAND_IN: &str = "ibm-lsf.sh install";
 
 fn host(site: &Site) -> Machine {
     let machine = site.machine(&nodes::partitioned());
+    machine.configure_gpufence("lsf.lag_seconds = 0");
     machine.ok(STAND_IN);
     machine.ok(START_SERVICE);
     machine
-}
-
-fn tell_lsf(machine: &Machine, id: u32, user: &str, hosts: &str, requirement: &str) {
-    let record = json!({"USER": user, "STAT": "RUN", "EXEC_HOST": hosts, "EFFECTIVE_RESREQ": requirement});
-    machine.write(
-        &format!("/run/lsf/jobs/{id}"),
-        json!({"COMMAND": "bjobs", "JOBS": 1, "RECORDS": [record]}).to_string(),
-    );
-}
-
-/// Returns when the job has ended, or has printed something and runs on. `before` runs as root in sbatchd's child.
-fn start(machine: &Machine, id: u32, before: &str, command: &str) -> Output {
-    machine.write("/run/lsf/next", format!("export LSB_JOBID={id}; COMMAND='{command}'; {before}"));
-    machine.run(
-        "out=$(mktemp -u); echo $out >/run/jobs-to-start
-        until [[ -s $out ]] || grep -qs '^running' $out.1; do sleep 0.02; done
-        cat $out.1; cat $out.2 >&2; exit $(cat $out)",
-    )
 }
 
 fn reserve(machine: &Machine, id: u32, count: u32) {
@@ -85,8 +42,6 @@ fn reserve(machine: &Machine, id: u32, count: u32) {
         &format!("select[type == local] rusage[gres_mi355x_qpx={count}.00]"),
     );
 }
-
-const HOLD: &str = "open-probe; echo running; exec sleep 1000";
 
 fn jobs_get_close_units_and_the_ledger_outlives_the_service(site: &Site) {
     let machine = host(site);
@@ -127,7 +82,7 @@ fn no_job_is_killed_for_an_answer_that_may_be_about_this_host(site: &Site) {
         "touch /run/lsf/condense",
         "sed -i s/n1.example/alias-that-no-resolver-knows/ /run/lsf/jobs/1",
         "sed -i s/RUN/PEND/ /run/lsf/jobs/1",
-        r#"echo '{"RECORDS":[{"ERROR":"Job <1> is not found"}]}' >/run/lsf/jobs/1"#,
+        "rm /run/lsf/jobs/1",
     ];
     for fault in faults {
         machine.ok(fault);
@@ -170,9 +125,10 @@ fn a_caller_gets_nothing_but_its_own_jobs_reservation(site: &Site) {
         (1, "it has started already"),
         (4, "not its owner"),
         (5, "not have it running on this host"),
-        (6, "no record"),
+        (6, "LSF does not know it"),
     ] {
-        let output = start(&machine, id, "", "open-probe");
+        // eexec would wait for LSF to hear of an unknown job.
+        let output = start(&machine, id, if id == 6 { "EEXEC=true" } else { "" }, "open-probe");
         assert_eq!((output.status, output.stdout.as_str()), (75, ""));
         assert_contains(&output.stderr, reason);
     }
@@ -202,7 +158,7 @@ fn what_cannot_be_granted_is_refused_by_name(site: &Site) {
     let machine = host(site);
     for (id, hosts, requirement, reason) in [
         (1, "n1", "rusage[gres_mi355x_qpx=0.50]", "gres_mi355x_qpx=0.50 is a fraction"),
-        (2, "n1:n2", "rusage[gres_mi355x_qpx=1.00]", "a job that spans hosts cannot reserve GPUs"),
+        (2, "n1:n2", "1*{rusage[gres_mi355x_qpx=1.00]} + 1*{select[b]}", "a compound or alternative"),
     ] {
         tell_lsf(&machine, id, "nobody", hosts, requirement);
         let output = start(&machine, id, "", "open-probe");
@@ -220,7 +176,7 @@ fn a_stranger_who_gets_the_starters_id_is_left_alone(site: &Site) {
     // LSF is slow to answer.
     machine.ok("cd /run/lsf; mv jobs/1 record; mkfifo -m 666 jobs/1");
     machine.write("/run/lsf/next", "export LSB_JOBID=1; echo $BASHPID >/run/starter");
-    let cgroups = machine.ok("echo /tmp/out >/run/jobs-to-start; exec 9>/run/lsf/jobs/1
+    let cgroups = machine.ok("echo /tmp/out /run/lsf/next >/run/lsf/for-sbatchd; exec 9>/run/lsf/jobs/1
         starter=$(</run/starter); kill -9 $starter; take-id $starter
         cat /run/lsf/record >&9; exec 9>&-; mv /run/lsf/record /run/lsf/jobs/1
         until grep -q 'job 1 ' /var/log/gpufence.out; do sleep 0.02; done; cat /proc/$starter/cgroup /var/log/gpufence.out");

@@ -19,6 +19,9 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     a_failed_name_lookup_kills_no_job,
     a_hung_sensor_hides_no_other_fault_and_damage_waits_for_a_person,
     sbatchd_opens_no_gpu_for_a_job,
+    units_of_any_type_are_counted_with_the_esub,
+    no_unit_is_given_twice_without_the_esub,
+    a_queues_duration_ends_no_job_and_gives_no_unit_twice,
 ];
 
 fn reserving(count: &str) -> String {
@@ -75,15 +78,17 @@ fn nothing_else_opens_a_gpu_even_with_the_service_stopped(site: &Site) {
     assert_closed();
     lsf.ok("daemon.sh stop gpufence");
     assert_closed();
-    assert_eq!(
-        Probe::one(&lsf.run_job(&format!("-q bare {}", reserving("1")), "open-probe")).denied.len(),
-        128
+    let requeued = lsf.submit(&format!("-q bare {}", reserving("1")), "open-probe");
+    lsf.wait_until(&format!("bhist -l {requeued} | grep -qi requeue"));
+    assert_contains(
+        &lsf.ok(&format!("cat /tmp/home/{requeued}.lsf")),
+        "cannot have its GPUs: the service at",
     );
     let waiting = lsf.submit(&reserving("1"), "open-probe");
     lsf.wait_for(&waiting, "pre-exec command exited with non-zero status");
-    assert_eq!(lsf.output(&waiting), "");
+    assert_eq!(lsf.output(&waiting) + &lsf.output(&requeued), "");
     lsf.ok(START_SERVICE);
-    Probe::one(&lsf.wait_for_output(&waiting)).assert("renderD128", "ROCR=0");
+    assert_eq!([waiting, requeued].map(|job| Probe::one(&lsf.wait_for_output(&job)).open.len()), [1, 1]);
 }
 
 fn a_submitter_gains_no_device_by_forgery(site: &Site) {
@@ -103,10 +108,10 @@ fn a_submitter_gains_no_device_by_forgery(site: &Site) {
     assert_eq!(Probe::one(&output).open.len(), 0);
     assert_contains(&output, "only a job that is about to start can be given units");
 
-    for (amount, reason) in [("0.5", "is a fraction"), ("1:duration=1", "cannot have a duration")] {
-        let job = lsf.submit(&reserving(amount), "open-probe");
+    for queue in ["normal", "bare"] {
+        let job = lsf.submit(&format!("-q {queue} {}", reserving("0.5")), "open-probe");
         lsf.wait_for(&job, "Status <EXIT>");
-        lsf.wait_until(&format!("grep -q 'gpufence: .*{reason}' /tmp/home/{job}.lsf"));
+        lsf.wait_until(&format!("grep -q 'gpufence: .*is a fraction' /tmp/home/{job}.lsf"));
         assert_eq!(lsf.output(&job), "");
     }
 }
@@ -123,7 +128,7 @@ fn bmod_gains_no_device_and_gives_none_away(site: &Site) {
     let next = lsf.submit(&reserving("4"), "open-probe");
     lsf.wait_for_index("gres_mi355x_qpx", "3.0");
     assert_eq!(lsf.output(&next), "");
-    assert_contains(&lsf.service_log(), &format!("job {job} holds these units beyond its reservation"));
+    assert_contains(&lsf.service_log(), &format!("job {job} has changed its reservation"));
 }
 
 fn a_failed_name_lookup_kills_no_job(site: &Site) {
@@ -134,7 +139,7 @@ fn a_failed_name_lookup_kills_no_job(site: &Site) {
     // To the service alone, LSF's name for this host is not the kernel's and cannot be looked up. bjobs still works.
     lsf.write(
         "/run/bin/bjobs",
-        "#!/bin/sh\n/run/bin/real \"$@\" | sed 's/\"n1\"/\"n1-fabric\"/'; echo $* >>/tmp/home/asked\n",
+        "#!/bin/sh\n/run/bin/real \"$@\" | sed 's/<n1>/<n1-fabric>/g'; echo $* >>/tmp/home/asked\n",
     );
     lsf.ok(&format!(
         "cp $LSF_BINDIR/bjobs /run/bin/real; chmod +x /run/bin/*; install -m 666 /dev/null /tmp/home/asked
@@ -173,4 +178,50 @@ fn sbatchd_opens_no_gpu_for_a_job(site: &Site) {
     let submit = "cd /tmp/home; HOME=$PWD bsub -q bare -Ip -o /dev/dri/renderD129 true";
     lsf.run(&as_user(&format!("timeout 60 script -qec '{submit}' /dev/null")));
     assert_contains(&lsf.wait_for_open("/dev/dri/renderD129"), "EPERM");
+}
+
+/// Fills the host with a job of a type and a job of any type, has one more of each kind wait, and returns the first job.
+fn assert_each_unit_is_given_once(lsf: &Lsf) -> String {
+    let any = |count| format!("-R 'rusage[gres_gpu={count}]'");
+    lsf.wait_for_index("gres_gpu", "32.0");
+    let holders = [lsf.hold(&reserving("20")), lsf.hold(&any(12))];
+    let open: BTreeSet<_> = holders.iter().flat_map(|job| Probe::one(&lsf.output(job)).open).collect();
+    assert_eq!(open.len(), 32);
+    let waiting = [reserving("1"), any(1)].map(|options| lsf.submit(&options, "open-probe; sleep 1000"));
+    lsf.wait_for_index("gres_mi355x_qpx", "20.0");
+    waiting.iter().for_each(|job| lsf.wait_for(job, "reserving resource (gres_"));
+    assert_eq!(waiting.each_ref().map(|job| lsf.output(job)), ["", ""]);
+    lsf.ok(&format!("bkill {}", holders[1]));
+    let [first, second] = waiting.map(|job| Probe::one(&lsf.wait_for_output(&job)).open);
+    assert!(first.len() == 1 && second.len() == 1 && first != second, "{first:?} {second:?}");
+    holders[0].clone()
+}
+
+fn units_of_any_type_are_counted_with_the_esub(site: &Site) {
+    let lsf = cluster(site);
+    let typed = assert_each_unit_is_given_once(&lsf);
+    lsf.wait_for(&typed, "Effective: .*gres_gpu=20");
+    lsf.wait_for_index("gres_gpu", "32.0");
+}
+
+fn no_unit_is_given_twice_without_the_esub(site: &Site) {
+    let lsf = cluster(site);
+    lsf.ok("rm $LSF_SERVERDIR/esub.gpufence");
+    assert_each_unit_is_given_once(&lsf);
+    // Two jobs of a type hold 21 units that LSF does not count as gres_gpu.
+    lsf.wait_for_index("gres_gpu", "11.0");
+}
+
+fn a_queues_duration_ends_no_job_and_gives_no_unit_twice(site: &Site) {
+    let lsf = cluster(site);
+    lsf.ok("sed -i '/QUEUE_NAME = normal/a RES_REQ = rusage[mem=100:duration=1:decay=1]' $LSF_ENVDIR/lsb.queues; badmin reconfig");
+    lsf.wait_until("bqueues -l normal | grep -q decay");
+    let holder = lsf.hold(&reserving("32"));
+    lsf.wait_for(&holder, "Effective: .*gres_mi355x_qpx=32.*duration=1");
+    assert_eq!(Probe::one(&lsf.output(&holder)).open.len(), 32);
+    let next = lsf.submit(&reserving("1"), "open-probe");
+    lsf.wait_for_index("gres_mi355x_qpx", "0.0");
+    assert_eq!(lsf.output(&next), "");
+    lsf.ok(&format!("bkill {holder}"));
+    Probe::one(&lsf.wait_for_output(&next)).assert("renderD128", "ROCR=0");
 }

@@ -7,7 +7,7 @@ use kernel::lock::FileLock;
 use kernel::process::ProcessId;
 
 use super::{Place, Request};
-use crate::ledger::{Entry, Job, JobCgroup};
+use crate::ledger::{Entry, Job, JobCgroup, Reservation};
 use crate::{Blame, Ending, Engine, JobState, Objection, Refusal};
 
 /// How long a later task of a running job waits to have its leader recorded. It starts either way.
@@ -119,7 +119,7 @@ impl Engine {
                 if self.state_of(&holder.job) == JobState::Ended {
                     self.kill_leftovers(holder);
                 }
-                if !self.vacate(holder) {
+                if holder.job.lasts_until_released() || !self.vacate(holder) {
                     return Err(
                         Objection::Held { unit: unit.unit.name.clone(), holder: holder.job.clone() }.into()
                     );
@@ -149,6 +149,20 @@ impl Engine {
     /// takes the ledger's lock, replaces any earlier note, and does nothing if the job has no entry.
     pub fn record_refusal(&self, job: &Job, refusal: &Refusal) -> Result<(), Refusal> {
         self.ledger().amend(job, |entry| entry.refusal = Some(refusal.to_string()))
+    }
+
+    /// Notes in an admitted job's entry what its scheduler has reserved for it, and its owner if that is given. It takes
+    /// the ledger's lock, and does nothing if the job has no entry.
+    pub fn record_reservations(
+        &self,
+        job: &Job,
+        reservations: Vec<Reservation>,
+        owner: Option<u32>,
+    ) -> Result<(), Refusal> {
+        self.ledger().amend(job, |entry| {
+            entry.reservations = Some(reservations);
+            entry.owner = owner.or(entry.owner);
+        })
     }
 
     /// Whether the entry lists this very cgroup, and it still exists. The fence itself is not tested.

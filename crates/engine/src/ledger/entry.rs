@@ -6,7 +6,7 @@ use model::grant::Grant;
 use model::inventory::{Gpu, Inventory, UnitRef, is_default};
 use serde::{Deserialize, Serialize};
 
-use super::Job;
+use super::{Job, Reservation};
 
 /// One run of a job, with the units that it holds and the cgroups that its processes are in.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,6 +31,12 @@ pub struct Entry {
     /// out of its cgroups.
     #[serde(default, skip_serializing_if = "is_default")]
     pub leaders: Vec<ProcessId>,
+    /// The id of the user whom the scheduler has named as the job's owner, if that was noted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub owner: Option<u32>,
+    /// What the scheduler has reserved for it here, if that was noted. Otherwise it has reserved the job's very units.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reservations: Option<Vec<Reservation>>,
 }
 
 /// A cgroup that carries a job's fence.
@@ -60,6 +66,8 @@ impl Entry {
             unit_numbers: Vec::new(),
             is_unfenced: false,
             leaders: Vec::new(),
+            owner: None,
+            reservations: None,
         }
     }
 

@@ -55,6 +55,8 @@ pub enum Marker {
     JobFile(PathBuf),
     /// The job's first process, with its start time in clock ticks since boot. The job may outlive it.
     FirstProcess { pid: u32, started: u64 },
+    /// Nothing at all. The job's tasks come and go, so it keeps its units until its scheduler says that it is over.
+    UntilReleased,
 }
 
 impl Job {
@@ -78,6 +80,11 @@ impl Job {
         let (scheduler, rest) = name.strip_prefix(CGROUP_PREFIX)?.split_once('-')?;
         let (id, run) = rest.rsplit_once('-').filter(|_| !denial::is_denied(cgroup))?;
         Some(Self::new(SchedulerName(scheduler.to_owned().into()), id, RunNumber(run.parse().ok()?)))
+    }
+
+    /// Whether the job keeps its units while it has no process, until its scheduler says that it is over.
+    pub fn lasts_until_released(&self) -> bool {
+        self.marker == Some(Marker::UntilReleased)
     }
 
     /// Whether `other` is a run or step of the same job, or this very one.
@@ -118,7 +125,7 @@ impl fmt::Display for Job {
 }
 
 /// A job as the ledger's format has it. The marker is a path there: `/proc/PID` stands for a first process, whose
-/// start time is the number of the run.
+/// start time is the number of the run, and `/` for [`Marker::UntilReleased`].
 #[derive(Serialize, Deserialize)]
 struct StoredJob {
     scheduler: SchedulerName,
@@ -133,6 +140,7 @@ impl From<StoredJob> for Job {
         let pid_in = |path: &Path| path.to_str()?.strip_prefix("/proc/")?.parse().ok();
         let marker = marker.map(|path| match pid_in(&path) {
             Some(pid) => Marker::FirstProcess { pid, started: run.0 },
+            None if path == Path::new("/") => Marker::UntilReleased,
             None => Marker::JobFile(path),
         });
         Self { scheduler, id, run, marker }
@@ -144,6 +152,7 @@ impl From<Job> for StoredJob {
         let marker = marker.map(|marker| match marker {
             Marker::JobFile(path) => path,
             Marker::FirstProcess { pid, .. } => format!("/proc/{pid}").into(),
+            Marker::UntilReleased => "/".into(),
         });
         Self { scheduler, id, run, marker }
     }

@@ -5,6 +5,7 @@
 
 mod entry;
 mod job;
+mod reservation;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use kernel::stored::{self, Format};
 use crate::{Engine, Refusal};
 pub use entry::{Entry, JobCgroup};
 pub use job::{Job, Marker, RunNumber, SchedulerName};
+pub use reservation::{Lapse, Reservation};
 
 const FORMAT: Format<Entry> = Format::new(1);
 /// How long the lock is waited for. It is longer than a holder waits for the processes that it has killed.
