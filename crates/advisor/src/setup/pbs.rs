@@ -137,9 +137,11 @@ pub fn removal(names: &PbsConfig) -> String {
 {PREAMBLE}
 ! has hook {SERVER_HOOK} || qmgr -c 'delete hook {SERVER_HOOK}'
 if has hook {HOOK}; then
-	qmgr -c 'delete hook {HOOK}'
-	# The MoMs need a moment to hear of that, and to finish a round that has begun.
+	qmgr -c 'set hook {HOOK} enabled=false'
+	# The MoMs need a moment to hear of that, and to finish a round that has begun. A change that is still on its
+	# way when the hook is deleted would also bring it back there.
 	sleep 5
+	qmgr -c 'delete hook {HOOK}'
 fi
 
 if [ "$(qmgr -c 'print server' | grep '^set server node_group_key')" = 'set server node_group_key = {GROUP_RESOURCE}' ]; then
