@@ -1,8 +1,11 @@
 //! Finds LSF's daemons and cgroups, and has the engine close the GPUs to whatever those daemons start.
 
+use std::time::Duration;
+
 use engine::ledger::Job;
 use engine::{Engine, Refusal};
 use kernel::fence::{Cgroup, Hierarchy, Version, denial};
+use kernel::lock::FileLock;
 use kernel::process::Process;
 use model::inventory::Inventory;
 
@@ -54,6 +57,21 @@ pub fn deny_all(engine: &Engine, node: &Inventory) -> Result<(), Refusal> {
         engine.deny_tree(&hierarchy.top().child(JOB_TREE), node)?;
     }
     outside_jobs(&hierarchy).try_for_each(|daemon| deny(engine, &hierarchy, &daemon, node))
+}
+
+/// Undoes [`deny_all`], so that what LSF's running daemons start opens every GPU again. It fails, and leaves the denial
+/// in place, if the service is running, which would put it back, or if a job holds units.
+pub fn allow_all(engine: &Engine) -> Result<(), Refusal> {
+    // The service holds this lock for as long as it runs.
+    let _lock = match FileLock::exclusive(&engine.folders().run.join("lsf.lock"), Duration::ZERO) {
+        Err(error) if error.is_timeout() => {
+            return Err(Refusal::blaming_node("the service is running; stop gpufence-lsf first"));
+        }
+        lock => lock?,
+    };
+    let hierarchy = Hierarchy::find()?;
+    let tree = Some(hierarchy.top().child(JOB_TREE)).filter(|tree| tree.version == Version::V2);
+    engine.end_denial(&outside_jobs(&hierarchy).collect::<Vec<_>>(), tree.as_ref())
 }
 
 /// Puts one daemon into the denial, and proves that a job could be fenced. If it was not in there yet, the host's

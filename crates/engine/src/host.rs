@@ -12,10 +12,12 @@ use model::inventory::Inventory;
 
 use crate::admission::{Place, Progress, Request, Task};
 use crate::ledger::{Entry, Job, RunNumber, SchedulerName};
-use crate::{Blame, Ending, Engine, Refusal};
+use crate::{Blame, Ending, Engine, Objection, Refusal};
 
 /// How long another process that is changing a denial is waited for.
 const DENIAL_TIMEOUT: Duration = Duration::from_secs(12);
+/// How many times the processes in a denial are looked for and moved out, since they may fork meanwhile.
+const MAX_SWEEPS: usize = 20;
 
 impl Engine {
     /// Puts `daemon` into the denial, rebuilds lost ledger entries, restores lifted fences, reconciles the ledger, and
@@ -40,6 +42,40 @@ impl Engine {
         as_host_check(|| {
             Ok(self.kernel.deny_tree(tree, &Grant::of_nothing(node), self.time_for(DENIAL_TIMEOUT))?)
         })
+    }
+
+    /// Ends the denial of each of `daemons`, and that of a cgroup v2 `tree`, so that what they start opens every GPU
+    /// again. It first reconciles the ledger. It then changes nothing more, and fails, if a live job holds a unit or an
+    /// entry is damaged. Running jobs keep their own fences.
+    pub fn end_denial(&self, daemons: &[Process], tree: Option<&Cgroup>) -> Result<(), Refusal> {
+        self.reconcile()?;
+        if let Some(holder) = self.live_entries()?.into_iter().find(Entry::holds_units) {
+            return Err(Objection::InUse { holder: holder.job }.into());
+        }
+        if let Some(tree) = tree {
+            self.kernel.allow_tree(tree, self.time_for(DENIAL_TIMEOUT))?;
+        }
+        daemons.iter().try_for_each(|daemon| self.move_out_of_denial(daemon))
+    }
+
+    /// Moves `daemon`, and those of its descendants that are in a denial, to the cgroup above that denial. Each denial
+    /// is then removed, unless it has other processes, such as another scheduler's daemon.
+    fn move_out_of_denial(&self, daemon: &Process) -> Result<(), Refusal> {
+        for _ in 0..MAX_SWEEPS {
+            let family = std::iter::once(daemon.clone()).chain(self.kernel.descendants(daemon));
+            let with_denial = |process: Process| {
+                Some((self.kernel.cgroup_of(process.pid).ok().filter(denial::is_denied)?, process))
+            };
+            let denied: Vec<_> = family.filter_map(with_denial).collect();
+            if denied.is_empty() {
+                return Ok(());
+            }
+            for (cgroup, process) in denied {
+                self.kernel.move_all(&[process], &denial::outside(cgroup.clone()))?;
+                self.kernel.remove(&cgroup, Duration::ZERO);
+            }
+        }
+        Err(Objection::StillDenied { daemon: daemon.pid }.into())
     }
 
     /// Proves that a job could be fenced below `home`, by admitting and releasing one that has no unit and no process.

@@ -71,6 +71,12 @@ pub enum Objection {
     NotGranted { unit: String },
     #[error("its processes fork too fast to be fenced")]
     ForksTooFast,
+    #[error(
+        "{holder} still holds units, which any other job could then open; wait for it to end, or kill it"
+    )]
+    InUse { holder: Job },
+    #[error("the descendants of process {daemon} fork too fast to be moved out of the denial; try again")]
+    StillDenied { daemon: u32 },
 }
 
 impl Refusal {
@@ -113,6 +119,8 @@ impl From<Objection> for Refusal {
             }
             Objection::Unhealthy { outlook: Outlook::Damaged, .. } => Blame::Gpu(GpuProblem::Damaged),
             Objection::Unhealthy { .. } => Blame::Gpu(GpuProblem::Unhealthy),
+            Objection::InUse { .. } => Blame::Gpu(GpuProblem::Reserved),
+            Objection::StillDenied { .. } => Blame::NotYetKnown,
             Objection::NotGranted { .. } | Objection::ForksTooFast => Blame::Job,
         };
         Self::new(blame, objection)

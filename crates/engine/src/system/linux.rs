@@ -84,6 +84,10 @@ impl Kernel for Linux {
         denial::impose_overridable(tree, nothing, timeout)
     }
 
+    fn allow_tree(&self, tree: &Cgroup, timeout: Duration) -> Result<(), FenceError> {
+        denial::lift_overridable(tree, timeout)
+    }
+
     fn move_process(&self, process: &Pinned, cgroup: &Cgroup) -> Result<(), FenceError> {
         cgroup.move_in(process)
     }

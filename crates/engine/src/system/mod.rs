@@ -53,6 +53,9 @@ pub trait Kernel: Send + Sync {
     /// Closes all GPUs to all but root in a cgroup v2 tree of a scheduler's own, in a way that a job's fence there
     /// overrides, and proves that. The tree is made if it is missing. `timeout` limits the wait for the lock.
     fn deny_tree(&self, tree: &Cgroup, nothing: &Grant, timeout: Duration) -> Result<(), FenceError>;
+    /// Undoes [`Self::deny_tree`], and leaves the tree and its jobs' fences in place. It does nothing if the tree does
+    /// not exist. `timeout` limits the wait for the lock.
+    fn allow_tree(&self, tree: &Cgroup, timeout: Duration) -> Result<(), FenceError>;
 
     /// Moves one process into `cgroup`. It fails if the process has ended.
     fn move_process(&self, process: &Pinned, cgroup: &Cgroup) -> Result<(), FenceError>;

@@ -134,3 +134,26 @@ fn a_fenced_job_is_never_recorded_as_unfenced() {
     host.engine.record_unfenced(job(1), &[], &host.node).unwrap();
     assert!(!host.entry(&job(1)).unwrap().is_unfenced);
 }
+
+#[test]
+fn the_denial_ends_only_when_no_job_holds_a_unit_and_only_for_the_daemons_own() {
+    for host in VERSIONS.map(Host::new) {
+        let (task, holder) = (host.spawn(), host.start(&job(1), "gpu0").unwrap());
+        let without_units = host.start(&job(2), "").unwrap();
+        let (another_daemon, lsf_daemon) = (host.spawn(), host.machine().spawn(&host.daemon, ROOT));
+        let child = host.machine().fork(&lsf_daemon);
+        let end_denial = |daemon| host.engine.end_denial(std::slice::from_ref(daemon), None);
+        assert_eq!(blame(end_denial(&lsf_daemon)), RESERVED);
+        host.machine().exit(&holder);
+        host.damage_entry(&job(3));
+        assert_eq!(blame(end_denial(&lsf_daemon)), Blame::Node);
+        host.lose_entry(&job(3));
+
+        end_denial(&lsf_daemon).unwrap();
+        assert_eq!(host.machine().cgroup_of(&child), host.home);
+        host.assert_opens(&another_daemon, "");
+        end_denial(&host.daemon).unwrap();
+        host.assert_opens(&task, ALL_UNITS);
+        host.assert_opens(&without_units, "");
+    }
+}

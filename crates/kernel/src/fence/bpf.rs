@@ -1,4 +1,4 @@
-//! Safe wrappers for the `bpf` system calls that load, attach and list cgroup device filters.
+//! Safe wrappers for the `bpf` system calls that load, attach, detach and list cgroup device filters.
 //!
 //! The numbers and the layouts of the structures are those of `linux/bpf.h`.
 
@@ -10,6 +10,7 @@ use super::program::Instruction;
 
 const PROG_LOAD: i32 = 5;
 const PROG_ATTACH: i32 = 8;
+const PROG_DETACH: i32 = 9;
 const PROG_GET_FD_BY_ID: i32 = 13;
 const OBJ_GET_INFO_BY_FD: i32 = 15;
 const PROG_QUERY: i32 = 16;
@@ -44,7 +45,7 @@ struct LoadRequest {
     later_fields: [u32; 2],
 }
 
-/// The argument of `PROG_ATTACH`.
+/// The argument of `PROG_ATTACH` and `PROG_DETACH`.
 #[repr(C)]
 struct AttachRequest {
     cgroup: i32,
@@ -144,14 +145,25 @@ pub fn name_of(program: &OwnedFd) -> io::Result<[u8; 16]> {
 /// Attaches `program` to `cgroup` as a device filter, which outlives this process and both descriptors. With
 /// `ALLOW_MULTI` it is added to the filters there. Otherwise it replaces one that was attached with the same `flags`.
 pub fn attach(cgroup: &File, program: &OwnedFd, flags: u32) -> io::Result<()> {
+    change_attachment(PROG_ATTACH, cgroup, program, flags)
+}
+
+/// Takes the device filter `program` off `cgroup`. If the cgroup's filter was attached without `ALLOW_MULTI`, the
+/// kernel takes that one off, whichever it is.
+pub fn detach(cgroup: &File, program: &OwnedFd) -> io::Result<()> {
+    change_attachment(PROG_DETACH, cgroup, program, 0)
+}
+
+/// Makes the call `command`, which must be `PROG_ATTACH` or `PROG_DETACH`, for a device filter of `cgroup`.
+fn change_attachment(command: i32, cgroup: &File, program: &OwnedFd, flags: u32) -> io::Result<()> {
     let mut request = AttachRequest {
         cgroup: cgroup.as_raw_fd(),
         program: program.as_raw_fd(),
         attach_type: ATTACH_CGROUP_DEVICE,
         flags,
     };
-    // SAFETY: the request holds no pointer.
-    unsafe { call(PROG_ATTACH, &mut request) }.map(drop)
+    // SAFETY: both commands take this request, which holds no pointer.
+    unsafe { call(command, &mut request) }.map(drop)
 }
 
 /// Lists the device filters attached to `cgroup` itself, without those that it inherits.

@@ -121,3 +121,10 @@ pub fn impose_overridable(tree: &Cgroup, nothing: &Grant, timeout: Duration) -> 
     trial.remove();
     outcome
 }
+
+/// Undoes [`impose_overridable`], so that `tree` opens the GPUs again. The tree itself stays, and so do the fences of
+/// the jobs in it. It does nothing if the tree does not exist, and fails if the denial's lock stays busy for `timeout`.
+pub fn lift_overridable(tree: &Cgroup, timeout: Duration) -> Result<(), FenceError> {
+    let _lock = lock(timeout)?;
+    if tree.inode().is_none() { Ok(()) } else { v2::remove_denial(&tree.path) }
+}

@@ -62,6 +62,18 @@ pub fn deny_overridably(path: &Path, program: &[Instruction]) -> Result<(), Fenc
         .map_err(FenceError::at("attach a device filter to", path))
 }
 
+/// Takes the filter that `deny_overridably` attached off the cgroup at `path`, if it has one. Any other filter stays.
+pub fn remove_denial(path: &Path) -> Result<(), FenceError> {
+    let cgroup = File::open(path).map_err(FenceError::at("open", path))?;
+    for id in bpf::attached(&cgroup).map_err(FenceError::at("list the device filters of", path))?.ids {
+        let program = bpf::program_by_id(id).map_err(FenceError::at("open a device filter of", path))?;
+        if is_our_denial(&program) {
+            bpf::detach(&cgroup, &program).map_err(FenceError::at("detach a device filter from", path))?;
+        }
+    }
+    Ok(())
+}
+
 /// Whether `program` was loaded by `deny_overridably`, judging by its name.
 fn is_our_denial(program: &OwnedFd) -> bool {
     bpf::name_of(program).is_ok_and(|name| name == bpf::padded(DENIAL_NAME))

@@ -117,6 +117,15 @@ impl Kernel for FakeKernel {
         })
     }
 
+    fn allow_tree(&self, tree: &Cgroup, _: Duration) -> Result<(), FenceError> {
+        self.call(|machine| {
+            if let Some(tree) = machine.cgroups.get_mut(&tree.path) {
+                tree.overridable_denial = None;
+            }
+            Ok(())
+        })
+    }
+
     fn move_process(&self, pinned: &Pinned, cgroup: &Cgroup) -> Result<(), FenceError> {
         self.call(|machine| move_in(machine, &pinned.process, cgroup))
     }
