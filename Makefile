@@ -64,7 +64,11 @@ install: | $(BUILT)/gpufence $(BUILT)/libgpufence.so
 	$(call place,644,packaging/pbs_server_hook.py,$(TOP)/share/gpufence)
 	$(call place,755,packaging/slurm/slurm-health,$(LIB)/gpufence)
 	ln -sf ../../../bin/gpufence "$(LIB)/gpufence/lsf/elim.gpufence"
+	ln -sf ../../../bin/gpufence "$(LIB)/gpufence/lsf/task"
 	$(call place,755,packaging/lsf/eexec,$(LIB)/gpufence/lsf)
+	$(call place,755,packaging/lsf/elim.sh,$(LIB)/gpufence/lsf)
+	$(call place,755,packaging/lsf/esub.sh,$(LIB)/gpufence/lsf)
+	$(call place,755,packaging/lsf/serverdir.sh,$(LIB)/gpufence/lsf)
 	$(call place,644,packaging/lsf/starter.sh,$(LIB)/gpufence/lsf)
 	$(call place,644,packaging/lsf/lsfd.conf,$(LIB)/gpufence/lsf)
 	$(call place,644,packaging/systemd/gpufence-lsf.service,$(LIB)/systemd/system)

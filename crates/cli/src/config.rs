@@ -34,16 +34,23 @@ pub enum Scheduler {
         #[arg(long, conflicts_with = "remove")]
         prune: bool,
     },
-    /// Stanzas for lsf.shared, lsf.cluster, lsb.resources and the queues
-    #[command(after_help = "Example:\n  gpufence config lsf")]
-    Lsf(Source),
+    /// Stanzas for LSF's files, and the commands that install our parts
+    #[command(after_help = "Examples:\n  gpufence config lsf\n  gpufence config lsf --remove")]
+    Lsf {
+        #[command(flatten)]
+        source: Source,
+        /// Print the lines and commands that take gpufence out again
+        #[arg(long, conflicts_with = "root")]
+        remove: bool,
+    },
 }
 
 /// Runs `gpufence config` for the chosen scheduler.
 pub fn main(scheduler: &Scheduler, machine: &Machine) -> Result<ExitCode> {
     match scheduler {
         Scheduler::Slurm(arguments) => return slurm::main(arguments, machine),
-        Scheduler::Lsf(source) => return print_lsf_stanzas(source, machine),
+        Scheduler::Lsf { remove: true, .. } => output::print(&lsf::stanzas::removal(&prefix()?)),
+        Scheduler::Lsf { source, .. } => return print_lsf_stanzas(source, machine),
         Scheduler::Pbs { remove: true, .. } => output::print(&pbs::removal(&machine.config.pbs)),
         Scheduler::Pbs { prune: true, .. } => output::print(&pbs::pruning()),
         Scheduler::Pbs { .. } => {
@@ -57,7 +64,7 @@ pub fn main(scheduler: &Scheduler, machine: &Machine) -> Result<ExitCode> {
 /// Problems go to standard error, and a fault gives exit status 1.
 fn print_lsf_stanzas(source: &Source, machine: &Machine) -> Result<ExitCode> {
     let inventory = source.whole_machine(&machine.node())?;
-    output::print(&lsf::stanzas(&inventory, &prefix()?))?;
+    output::print(&lsf::stanzas::set_up(&inventory, &prefix()?))?;
     Ok(report_problems(&inventory, &inventory))
 }
 

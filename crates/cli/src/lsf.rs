@@ -14,6 +14,8 @@ use model::grant::Variable;
 
 use crate::{output, run};
 
+mod test;
+
 // The subcommands of `gpufence lsf`.
 #[derive(clap::Subcommand)]
 pub enum Part {
@@ -23,6 +25,9 @@ pub enum Part {
     /// As root, close the GPUs to whatever LSF's running daemons start outside a fence
     #[command(after_help = "Example:\n  sudo gpufence lsf deny")]
     Deny,
+    /// As root, open the GPUs to LSF's running daemons again, once the service is stopped and no job holds units
+    #[command(after_help = "Example:\n  sudo gpufence lsf allow")]
+    Allow,
     /// For LSF's eexec: get this job's units, or keep it from running without them
     #[command(after_help = "Example:\n  gpufence lsf eexec </dev/null")]
     Eexec,
@@ -35,13 +40,18 @@ pub enum Part {
     /// For the job starter: print shell commands that set this job's variables
     #[command(after_help = "Example:\n  eval \"$(gpufence lsf variables || echo exit 1)\"")]
     Variables,
+    /// As an ordinary user, submit test jobs from a shared folder, and report what held
+    #[command(
+        after_help = "Examples:\n  gpufence lsf test --queue gpu\n  gpufence lsf test --host gpu01 --host gpu02"
+    )]
+    Test(test::Arguments),
 }
 
-/// Runs one part of the LSF adapter. The service and `deny` fail unless run as root, and the service never returns once
+/// Runs one part of the LSF adapter. The service, `deny` and `allow` fail unless run as root, and the service never returns once
 /// it has started. `machine` is not called for `eexec`, or for the service, which reads the site's file itself.
 pub fn main(part: &Part, machine: impl FnOnce() -> Result<Machine>) -> Result<ExitCode> {
-    let needs_root = matches!(part, Part::Service | Part::Deny);
-    ensure!(!needs_root || kernel::users::is_root(), "only root can make a fence");
+    let needs_root = matches!(part, Part::Service | Part::Deny | Part::Allow);
+    ensure!(!needs_root || kernel::users::is_root(), "only root can make or lift a fence");
     match part {
         Part::Service => {
             log::set_max_level(log::LevelFilter::Info);
@@ -57,12 +67,14 @@ pub fn main(part: &Part, machine: impl FnOnce() -> Result<Machine>) -> Result<Ex
             let machine = machine()?;
             daemons::deny_all(&machine.engine, &machine.node().for_new_job()?)?;
         }
+        Part::Allow => daemons::allow_all(&machine()?.engine)?,
         Part::Eexec => eexec::run(),
         Part::Esub => esub::run().context("cannot change the submission")?,
         Part::PreExec => hooks::pre_exec(&machine()?)?,
         Part::Variables => {
             output::print(&hooks::variables(&machine()?)?.iter().map(shell_command).collect::<String>())?
         }
+        Part::Test(arguments) => return test::main(arguments, &machine()?),
     }
     Ok(ExitCode::SUCCESS)
 }

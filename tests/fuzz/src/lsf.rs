@@ -2,7 +2,8 @@
 
 use std::hint::black_box;
 
-use advisor::check::lsf::{conf, resources};
+use advisor::check::lsf::resources;
+use advisor::setup::lsf::conf;
 use gpufence::lsf::requirement::{Amount, amounts};
 use gpufence::lsf::resources::{NATIVE, TYPE_PREFIX};
 

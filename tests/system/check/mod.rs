@@ -1,6 +1,8 @@
 //! `gpufence check`: each mistake is made, is named, and is gone once the printed cure is applied.
 
 mod lsf;
+mod lsf_set_up;
+mod lsf_test;
 mod node;
 mod pbs;
 mod slurm;
@@ -25,6 +27,12 @@ pub fn register(suite: &mut Suite) {
     suite.in_sandbox("check", &on(Root::Debian12, Cgroups::V2), slurm::ON_22_05);
     suite.in_sandbox("check", &on(Root::Debian13, here), lsf::ON_THE_STAND_IN);
     suite.in_sandbox_unless(crate::lsf::lack(), "check::lsf", &on(Root::Host, here), lsf::ON_VOLCLAVA);
+    suite.in_sandbox("lsf_set_up", &on(Root::Debian13, here), lsf_set_up::WITHOUT_LSF);
+    for cgroups in [Cgroups::V1, Cgroups::V2] {
+        let platform = Platform { root: Root::Host, cgroups, in_guest: false };
+        suite.in_sandbox_unless(crate::lsf::lack(), "lsf_set_up", &platform, lsf_set_up::ON_VOLCLAVA);
+    }
+    suite.in_sandbox_unless(crate::lsf::lack(), "lsf_test", &on(Root::Host, here), lsf_test::TESTS);
     suite.in_sandbox_unless(crate::pbs::lack(), "check::pbs", &on(Root::Host, here), pbs::TESTS);
 }
 

@@ -20,7 +20,10 @@ if [[ $1 == serve ]]; then
 		base64 --decode <<<"$request" >/run/request
 		status=0
 		rm -f /run/output /run/errors
-		timeout --foreground 300 bash /run/request </dev/null >/run/output 2>/run/errors || status=$?
+		# After `second-host.sh make-apart`, n1 has namespaces of its own, in which requests must run.
+		enter=()
+		[[ ! -s /var/spool/n1.enter ]] || read -ra enter </var/spool/n1.enter
+		timeout --foreground 300 "${enter[@]}" bash /run/request </dev/null >/run/output 2>/run/errors || status=$?
 		echo "$status $(base64 --wrap=0 /run/output) $(base64 --wrap=0 /run/errors)"
 	done
 	# A process that a test has frozen would keep the sandbox from ending.

@@ -1,24 +1,45 @@
 #!/bin/bash
-# Usage: lsf.sh PREFIX
-# Inside a sandbox, sets up the volclava in PREFIX as `gpufence config lsf` says, and starts its daemons.
+# Usage: lsf.sh configure PREFIX HOST... | start
+# Inside a sandbox, sets up the volclava in PREFIX for n1, or for n1 and n2, as `gpufence config lsf` says. `start`
+# starts the daemons of the host on which it runs.
 set -euo pipefail
-prefix=$1 top=/var/spool/lsf
+top=/var/spool/lsf
 
+if [[ $1 == start ]]; then
+	for daemon in lim res sbatchd; do
+		$top/sbin/$daemon &>/var/log/$daemon.out
+	done
+	exec gpufence lsf deny
+fi
+prefix=$2 hosts=("${@:3}")
+
+# Prints the lines that `gpufence config lsf` gives under the heading $1 on all hosts, without comments or repeats.
 part() {
-	gpufence config lsf | sed -n "/^### $1/,/^\$/p"
+	sed -n "/^### $1\$/,/^\$/p" $top/printed | awk '!/^(#|$)/ && !seen[$1]++'
+}
+
+# Prints the table under the heading $1, with the rows of all hosts.
+table() {
+	part "$1" | grep -v ^End
+	part "$1" | grep ^End
 }
 
 sed -i 's|^nobody:.*|nobody:x:65534:65534::/tmp/home:/bin/bash|' /etc/passwd
-echo '127.0.0.1 n1 localhost' >/etc/hosts
+echo 'other:x:65533:65534::/tmp/other:/bin/bash' >>/etc/passwd
+((${#hosts[@]} > 1)) || echo '127.0.0.1 n1 localhost' >/etc/hosts
 install -d -o nobody /tmp/home
+install -d -o other /tmp/other
 mkdir -p $top/{etc,log,work/logdir}
 cp -r "$prefix/sbin" $top
 cp "$prefix/etc/lsf.task" $top/etc
 cd $top/etc
+gpufence config lsf >$top/printed
+((${#hosts[@]} == 1)) || { echo && second-host.sh gpufence config lsf; } >>$top/printed
 
 printf '%s\n' LSF_{ENV,CONF}DIR=$top/etc LSB_CONFDIR=$top/etc LSF_SERVERDIR=$top/sbin "LSF_BINDIR=$prefix/bin" \
 	LSB_SHAREDIR=$top/work LSF_LOGDIR=$top/log LSF_LIM_PORT=6322 LSF_RES_PORT=6323 LSB_MBD_PORT=6324 \
-	LSB_SBD_PORT=6325 LSF_AUTH=eauth LSB_MAILPROG=/bin/true LSB_MOD_ALL_JOBS=Y LSB_STDOUT_DIRECT=Y >lsf.conf
+	LSB_SBD_PORT=6325 LSF_AUTH=eauth LSB_MAILPROG=/bin/true LSB_MOD_ALL_JOBS=Y LSB_STDOUT_DIRECT=Y \
+	"$(part lsf.conf)" >lsf.conf
 cat >lsf.shared <<END
 Begin Cluster
 ClusterName
@@ -32,7 +53,7 @@ Begin HostModel
 MODELNAME CPUFACTOR ARCHITECTURE
 any 100 (x86_64)
 End HostModel
-$(part "lsf\.shared")
+$(table "lsf\.shared")
 END
 cat >lsf.cluster.test <<END
 Begin ClusterAdmins
@@ -40,9 +61,9 @@ Administrators = daemon
 End ClusterAdmins
 Begin Host
 HOSTNAME model type server r1m RESOURCES
-n1 any linux 1 () ()
+$(printf '%s any linux 1 () ()\n' "${hosts[@]}")
 End Host
-$(part lsf.cluster)
+$(table lsf.cluster)
 END
 cat >lsb.queues <<END
 Begin Queue
@@ -53,7 +74,7 @@ Begin Queue
 QUEUE_NAME = bare
 End Queue
 END
-printf '%s\n' 'Begin Host' 'HOST_NAME MXJ' 'n1 100' 'End Host' >lsb.hosts
+printf '%s\n' 'Begin Host' 'HOST_NAME MXJ' "${hosts[@]/%/ 100}" 'End Host' >lsb.hosts
 printf '%s\n' 'Begin Parameters' DEFAULT_QUEUE=normal MBD_SLEEP_TIME=1 SBD_SLEEP_TIME=1 JOB_ACCEPT_INTERVAL=0 \
 	'End Parameters' >lsb.params
 touch lsb.users
@@ -69,10 +90,5 @@ END
 # shellcheck disable=SC2016 # It is a script.
 printf '%s\n' '#!/bin/sh' 'echo "$LSB_JOBID $LS_EXEC_T" >>/tmp/home/site-eexec' >$top/sbin/eexec
 chmod +x $top/sbin/eexec
-part commands | grep -v systemd | grep -v systemctl | sh -e
-mv $top/sbin/elim.gpufence $top/sbin/elim
-
-for daemon in lim res sbatchd; do
-	$top/sbin/$daemon &>/var/log/$daemon.out
-done
-gpufence lsf deny
+install -m 666 /dev/null /tmp/home/site-eexec
+part 'commands to run once' | sh -e

@@ -1,8 +1,9 @@
-//! A one-host volclava cluster inside a [`Machine`], from the installation on this machine.
+//! A volclava cluster of one or two hosts inside a [`Machine`], from the installation on this machine.
 
 use std::ops::Deref;
 use std::path::PathBuf;
 
+use crate::hardware::Hardware;
 use crate::machine::{Machine, as_user};
 
 pub const START_SERVICE: &str = "rm -f /run/gpufence/lsf.sock; daemon.sh start gpufence lsf service
@@ -16,15 +17,91 @@ pub fn installation() -> Option<PathBuf> {
         .filter(|prefix| prefix.join("sbin/sbatchd").exists())
 }
 
+/// Returns a command that runs `script` as `other`, a second ordinary user, in that user's home `/tmp/other`.
+pub fn as_other_user(script: &str) -> String {
+    let script = quoted(&format!("cd /tmp/other; export HOME=$PWD; {script}"));
+    format!("setpriv --reuid other --regid nogroup --clear-groups bash -ec {script}")
+}
+
+/// Returns a command that runs `script` as root on the host `n2`.
+pub fn on_second_host(script: &str) -> String {
+    format!("second-host.sh bash -ec {}", quoted(script))
+}
+
+/// Quotes `text` as one word for the shell.
+fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+/// How a cluster differs from the usual one, which has the host `n1`, the queues `normal` with our lines and `bare`
+/// without, and our esub.
+#[derive(Default)]
+pub struct Options<'a> {
+    /// The hardware of a second host, `n2`. It has its own address, processes, service, `/run`, `/var/log` and cgroups,
+    /// and shares LSF's folders, `/etc` and `/tmp`.
+    pub second_host: Option<&'a Hardware>,
+    /// More lines for the `Parameters` section of lsb.params.
+    pub parameters: &'a str,
+    /// More lines for the queue `normal`.
+    pub normal_queue: &'a str,
+    /// Whole `Queue` sections to add to lsb.queues.
+    pub more_queues: &'a str,
+    /// Whether lsf.conf lacks `LSB_ESUB_METHOD`.
+    pub without_esub: bool,
+    /// A script for any other change. It runs in the folder of LSF's configuration, before the daemons start.
+    pub before_start: &'a str,
+}
+
+/// A running cluster. Its scripts run on `n1`.
 pub struct Lsf(Machine);
 
 impl Lsf {
+    /// Starts the usual cluster of one host, and returns when that takes jobs.
     pub fn start(machine: Machine) -> Self {
+        Self::start_with(machine, &Options::default())
+    }
+
+    /// Starts the usual cluster with a second host, and returns when both take jobs.
+    pub fn start_with_two_hosts(machine: Machine, second_hardware: &Hardware) -> Self {
+        Self::start_with(machine, &Options { second_host: Some(second_hardware), ..Options::default() })
+    }
+
+    /// Starts a cluster as `options` say, and returns when all hosts take jobs. Their elims may not have reported yet.
+    pub fn start_with(machine: Machine, options: &Options) -> Self {
         let lsf = Self(machine);
-        lsf.ok(START_SERVICE);
-        lsf.ok(&format!("lsf.sh {}", installation().unwrap().display()));
-        lsf.wait_until("timeout 5 bhosts n1 | grep -q ' ok '");
+        let mut hosts = vec!["n1"];
+        if let Some(hardware) = options.second_host {
+            lsf.write("/tmp/n2.tar.gz", hardware.archive());
+            lsf.ok("second-host.sh make-apart; second-host.sh plug.sh /tmp/n2.tar.gz");
+            hosts.push("n2");
+        }
+        lsf.ok(&format!("lsf.sh configure {} {}", installation().unwrap().display(), hosts.join(" ")));
+        lsf.change_files(options);
+        let start = format!("{START_SERVICE}; lsf.sh start");
+        lsf.ok(&start);
+        if options.second_host.is_some() {
+            lsf.ok(&on_second_host(&start));
+        }
+        for host in hosts {
+            lsf.wait_until(&format!("timeout 5 bhosts {host} | grep -q ' ok '"));
+        }
         lsf
+    }
+
+    /// Makes the changes to LSF's configuration that `options` ask for.
+    fn change_files(&self, options: &Options) {
+        let add_after = |pattern: &str, file: &str, lines: &str| {
+            format!("echo {} | sed -i '/{pattern}/r /dev/fd/0' {file}", quoted(lines))
+        };
+        let script = [
+            "cd $LSF_ENVDIR",
+            &add_after("^Begin Parameters", "lsb.params", options.parameters),
+            &add_after("^QUEUE_NAME = normal", "lsb.queues", options.normal_queue),
+            &format!("echo {} >>lsb.queues", quoted(options.more_queues)),
+            if options.without_esub { "sed -i /^LSB_ESUB_METHOD/d lsf.conf" } else { "" },
+            options.before_start,
+        ];
+        self.ok(&script.join("\n"));
     }
 
     /// Submits as an ordinary user, and gives the id. The job appends its output to `/tmp/home/ID.INDEX`.
@@ -94,6 +171,8 @@ impl Drop for Lsf {
         if std::thread::panicking() {
             let logs = "tail /var/log/*.out /var/spool/lsf/log/*; timeout 5 lsload -l; timeout 5 bjobs -u all -p | tail";
             eprintln!("{}", self.run(logs).stdout);
+            let on_n2 = on_second_host("tail /var/log/*.out");
+            eprintln!("{}", self.run(&format!("[[ -p /var/spool/n2.calls/queue ]] && {on_n2}")).stdout);
         }
     }
 }

@@ -40,7 +40,7 @@ pub fn run(_: &Platform, payload: &Path) {
         let beyond = middle_mean(grants.iter().zip(&queries).map(|(grant, query)| grant - query).collect());
 
         let of_elim = |script: &str| {
-            lsf.ok(&format!("cd $(dirname $(grep -lx elim /proc/*/comm)); {script}"))
+            lsf.ok(&format!("cd $(dirname $(grep -lx elim.gpufence /proc/*/comm)); {script}"))
                 .trim()
                 .parse::<f64>()
                 .unwrap()

@@ -1,12 +1,17 @@
-//! Checks LSF's resource for each GPU type of this host. It must be dynamic, consumed by jobs, and counted
-//! separately for each host.
+//! Checks LSF's resource for each GPU type of this host, and that for any type. Each must be dynamic, consumed by
+//! jobs, and counted separately for each host.
 
 use std::path::Path;
 
+use gpufence::lsf::resources::{ANY_TYPE, of_type};
+use kernel::files::ReadError;
 use kernel::host_name::short_host_name;
 
-use super::conf::{self, Lines, Section};
-use crate::check::finding::{Finding, Kind, append, error, replace};
+use super::serverdir;
+use crate::check::Host;
+use crate::check::finding::{Finding, Kind, append, error, manual, replace};
+use crate::setup::lsf::conf::{self, Lines, Section};
+use crate::setup::lsf::site::{Site, parse_method};
 use crate::text::lines::Place;
 
 const UNDECLARED: Kind = error("lsf-resource-undeclared", "no job can reserve units of the type");
@@ -15,6 +20,20 @@ const MISDECLARED: Kind = error(
     "LSF miscounts the units, so jobs wait for ever or go back to pending again and again",
 );
 
+/// One of the tables that have a row for each resource.
+#[derive(Clone, Copy)]
+struct Table {
+    name: &'static str,
+    /// The heading of the column that has the resource's name.
+    key: &'static str,
+}
+
+const RESOURCE: Table = Table { name: "Resource", key: "RESOURCENAME" };
+const RESOURCE_MAP: Table = Table { name: "ResourceMap", key: "RESOURCENAME" };
+const RESERVATION_USAGE: Table = Table { name: "ReservationUsage", key: "RESOURCE" };
+/// The columns that a table need not have.
+const OPTIONAL_COLUMNS: [&str; 3] = ["CONSUMABLE", "DESCRIPTION", "RESERVE"];
+
 /// What one column of a resource's row must hold.
 struct Column<'a> {
     heading: &'a str,
@@ -22,6 +41,50 @@ struct Column<'a> {
     recommended: &'a str,
     /// Tells whether the value that a site has in the column is acceptable.
     accepts: &'a dyn Fn(&str) -> bool,
+}
+
+/// Checks that lsf.shared declares a resource for each GPU type that this host offers and for any type, and that the
+/// cluster's file gives this host its own count of each. The resource for any type is needed if our esub is on, and is
+/// otherwise only advised. Once it is declared, the esub is advised. Fails if either file is missing or unreadable,
+/// even on a host without GPUs.
+pub fn findings(host: &Host, site: &Site) -> Result<Vec<Finding>, ReadError> {
+    let shared_file = site.conf_folder().join("lsf.shared");
+    let shared = conf::read(&shared_file)?;
+    let tables = conf::sections(&shared, "Cluster");
+    let clusters = tables.iter().flat_map(|table| table.column("CLUSTERNAME")).map(str::to_owned);
+    let cluster_file = site.cluster_file(&site.own_cluster(clusters.collect())?.unwrap_or("NAME".to_owned()));
+    let cluster = conf::read(&cluster_file)?;
+    let check_resource = |name: &str| {
+        [check_declaration(&shared_file, &shared, name), check_location(&cluster_file, &cluster, name)]
+    };
+
+    let types = host.inventory.counts();
+    let mut findings: Vec<_> =
+        types.keys().flat_map(|name| check_resource(&of_type(name))).flatten().collect();
+    let is_esub_on = serverdir::is_esub_on(site);
+    let [declaration, location] = check_resource(ANY_TYPE);
+    let is_declared = declaration.is_none();
+    let of_any_type =
+        [declaration.filter(|_| is_esub_on || !types.is_empty()), location.filter(|_| !types.is_empty())];
+    findings.extend(of_any_type.into_iter().flatten().map(|finding| for_any_type(finding, is_esub_on)));
+
+    let apply = || manual("Then run `lsadmin limrestart all` and `badmin mbdrestart`.");
+    let findings = findings.into_iter().map(|finding| finding.then(apply()));
+    Ok(findings.chain(serverdir::check_esub_on(site).filter(|_| is_declared)).collect())
+}
+
+/// Gives the finding that the resource for any type is undeclared its own effect and severity. Any other finding is
+/// returned as it is.
+fn for_any_type(finding: Finding, is_esub_on: bool) -> Finding {
+    if finding.kind.id != UNDECLARED.id {
+        return finding;
+    }
+    let effect = if is_esub_on {
+        "our esub adds it to each request for a type, so no job can reserve units"
+    } else {
+        "no job can ask for units of any type"
+    };
+    Finding { kind: Kind { effect, ..UNDECLARED.error_if(is_esub_on) }, ..finding }
 }
 
 /// Checks that the `Resource` table of lsf.shared declares the resource `name` as numeric, updated at an interval,
@@ -43,7 +106,7 @@ pub fn check_declaration(path: &Path, lines: &Lines, name: &str) -> Option<Findi
         Column { heading: "RELEASE", recommended: "N", accepts: &is_no },
         Column { heading: "DESCRIPTION", recommended: "(GPU units)", accepts: &|_| true },
     ];
-    check_row(path, lines, "Resource", name, &columns)
+    check_row(path, lines, RESOURCE, name, &columns)
 }
 
 /// Checks the row of the resource `name` in the `ResourceMap` table of lsf.cluster, whose path and lines are
@@ -57,15 +120,26 @@ pub fn check_location(path: &Path, lines: &Lines, name: &str) -> Option<Finding>
             .any(|pool| pool == "default" || (!pool.contains(' ') && pool.split('.').next() == Some(&host)))
     };
     let column = Column { heading: "LOCATION", recommended: "[default]", accepts: &counts_host_alone };
-    check_row(path, lines, "ResourceMap", name, &[column])
+    check_row(path, lines, RESOURCE_MAP, name, &[column])
 }
 
-/// Checks that the table called `table` has a row for the resource `name`, with an acceptable value in each of
+/// Checks that the `ReservationUsage` table of lsb.resources, whose path and lines are given, has a row that gives the
+/// resource `name` this `method`, such as `PER_HOST`.
+pub(super) fn check_method(path: &Path, lines: &Lines, name: &str, method: &str) -> Option<Finding> {
+    let is_the_method = |value: &str| parse_method(value) == parse_method(method);
+    let columns = [
+        Column { heading: "METHOD", recommended: method, accepts: &is_the_method },
+        Column { heading: "RESERVE", recommended: "N", accepts: &|_| true },
+    ];
+    check_row(path, lines, RESERVATION_USAGE, name, &columns)
+}
+
+/// Checks that `table` has a row for the resource `name`, with an acceptable value in each of
 /// `columns`. Reports the first of these mistakes: a needed column is missing, the row or the whole table is missing,
 /// or a cell is wrong or missing. The fix for one wrong cell corrects the whole row.
-fn check_row(path: &Path, lines: &Lines, table: &str, name: &str, columns: &[Column]) -> Option<Finding> {
-    let sections = conf::sections(lines, table);
-    let found = sections.iter().find_map(|section| Some((section, section.row(name)?)));
+fn check_row(path: &Path, lines: &Lines, table: Table, name: &str, columns: &[Column]) -> Option<Finding> {
+    let sections = conf::sections(lines, table.name);
+    let found = sections.iter().find_map(|section| Some((section, section.row(table.key, name)?)));
     // The section that has the row, or else the one to which a fix would add it.
     let target = found
         .as_ref()
@@ -82,7 +156,7 @@ fn check_row(path: &Path, lines: &Lines, table: &str, name: &str, columns: &[Col
             }
             None => append(path, new_table(table, name, columns)),
         };
-        return Some(UNDECLARED.in_file(format!("the {table} section lacks {name}"), fix));
+        return Some(UNDECLARED.in_file(format!("the {} section lacks {name}", table.name), fix));
     };
     let headings = section.headings();
     let acceptable_cell = |index: usize| {
@@ -100,7 +174,7 @@ fn check_row(path: &Path, lines: &Lines, table: &str, name: &str, columns: &[Col
 /// Returns the value that a fix puts under `heading` in the row of the resource `name`. A column that we have
 /// no opinion on gets `()`, which is LSF's empty value.
 fn recommended_cell<'a>(heading: &str, name: &'a str, columns: &[Column<'a>]) -> &'a str {
-    if heading == "RESOURCENAME" {
+    if [RESOURCE.key, RESERVATION_USAGE.key].contains(&heading) {
         return name;
     }
     columns.iter().find(|column| column.heading == heading).map_or("()", |column| column.recommended)
@@ -113,24 +187,24 @@ fn recommended_row(headings: &[String], name: &str, columns: &[Column]) -> Strin
 
 /// Returns the lines of a whole new table whose only row is for the resource `name`. It has all of `columns` except
 /// `CONSUMABLE`.
-fn new_table(table: &str, name: &str, columns: &[Column]) -> [String; 4] {
+fn new_table(table: Table, name: &str, columns: &[Column]) -> [String; 4] {
     // volclava discards a table that has a CONSUMABLE column.
     let headings = columns.iter().map(|column| column.heading).filter(|&heading| heading != "CONSUMABLE");
-    let headings: Vec<_> = ["RESOURCENAME"].into_iter().chain(headings).map(str::to_owned).collect();
+    let headings: Vec<_> = [table.key].into_iter().chain(headings).map(str::to_owned).collect();
     [
-        format!("Begin {table}"),
+        format!("Begin {}", table.name),
         headings.join("  "),
         recommended_row(&headings, name, columns),
-        format!("End {table}"),
+        format!("End {}", table.name),
     ]
 }
 
-/// Reports the first of `columns` that the table lacks, other than `CONSUMABLE` and `DESCRIPTION`, which may be absent.
+/// Reports the first of `columns` that the table lacks, other than the optional ones.
 /// The fix adds the heading, and an empty value to every row. LSF's defaults for a missing column do not suit us:
 /// without `RELEASE`, for example, a suspended job gives its units back.
 fn check_columns_exist(section: &Section, columns: &[Column]) -> Option<Finding> {
     let (headings, (first, _)) = (section.headings(), section.body.first()?);
-    let is_needed = |heading: &&str| !["CONSUMABLE", "DESCRIPTION"].contains(heading);
+    let is_needed = |heading: &&str| !OPTIONAL_COLUMNS.contains(heading);
     let missing = columns
         .iter()
         .map(|column| column.heading)

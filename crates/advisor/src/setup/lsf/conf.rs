@@ -37,6 +37,11 @@ pub fn read(path: &Path) -> Result<Lines, ReadError> {
     Ok(lines)
 }
 
+/// Reads a file that a site need not have, as [`read`] does. It has no lines if it does not exist.
+pub fn read_if_any(path: &Path) -> Result<Lines, ReadError> {
+    if matches!(path.try_exists(), Ok(false)) { Ok(Lines::new()) } else { read(path) }
+}
+
 /// Adds the lines of the file at `path` to `all`, following its `#INCLUDE` lines, whose relative names start from this
 /// file's folder. Each file is added to `totals`. Fails if those exceed the limits, or a file is missing or unreadable.
 fn read_into(path: &Path, all: &mut Lines, totals: &mut ReadTotals) -> Result<(), ReadError> {
@@ -83,6 +88,15 @@ pub fn sections<'a>(mut lines: &'a [(Place, String)], name: &str) -> Vec<Section
     sections
 }
 
+/// Finds the last `KEY = value` line for `key` in one of the `lsb.*` files, ignoring the key's case. Returns its place
+/// and its value, which keeps its quotes, since it may be a shell command.
+pub fn parameter<'a>(lines: &'a [(Place, String)], key: &str) -> Option<(&'a Place, &'a str)> {
+    lines.iter().rev().find_map(|(place, line)| {
+        let (name, value) = line.split_once('=')?;
+        name.trim().eq_ignore_ascii_case(key).then(|| (place, value.trim()))
+    })
+}
+
 /// Splits a table's row into cells at white space. White space inside brackets or parentheses does not end a
 /// cell.
 pub fn cells(line: &str) -> Vec<&str> {
@@ -103,15 +117,25 @@ impl<'a> Section<'a> {
             .unwrap_or_default()
     }
 
-    /// Finds the first row whose `RESOURCENAME` is exactly `name`, and returns its place and its cells. A table without
-    /// that column has no such row.
-    pub fn row(&self, name: &str) -> Option<(&'a Place, Vec<&'a str>)> {
-        let column = self.headings().iter().position(|heading| heading == "RESOURCENAME")?;
-        self.body
-            .iter()
-            .skip(1)
-            .map(|(place, line)| (place, cells(line)))
-            .find(|(_, cells)| cells.get(column) == Some(&name))
+    /// Returns the place and the cells of each row below the headings.
+    pub fn rows(&self) -> impl Iterator<Item = (&'a Place, Vec<&'a str>)> {
+        self.body.iter().skip(1).map(|(place, line)| (place, cells(line)))
+    }
+
+    /// Returns the cell of `row` under `heading`, which must be in upper case. It is `None` if the table has no such
+    /// column, or the row is too short.
+    pub fn cell(&self, row: &[&'a str], heading: &str) -> Option<&'a str> {
+        row.get(self.headings().iter().position(|own| own == heading)?).copied()
+    }
+
+    /// Returns the cells under `heading`, which must be in upper case, from the top down.
+    pub fn column(&self, heading: &str) -> impl Iterator<Item = &'a str> {
+        self.rows().filter_map(move |(_, row)| self.cell(&row, heading))
+    }
+
+    /// Finds the first row whose cell under `heading` is exactly `name`, and returns its place and its cells.
+    pub fn row(&self, heading: &str, name: &str) -> Option<(&'a Place, Vec<&'a str>)> {
+        self.rows().find(|(_, row)| self.cell(row, heading) == Some(name))
     }
 }
 
@@ -126,7 +150,7 @@ mod tests {
         std::fs::write(folder.path().join("main"), main).unwrap();
         std::fs::write(folder.path().join("rows"), "\nNumeric gres_t4 \\\n (a (small) GPU)\n").unwrap();
         let lines = read(&folder.path().join("main")).unwrap();
-        let (place, cells) = sections(&lines, "Resource")[0].row("gres_t4").unwrap();
+        let (place, cells) = sections(&lines, "Resource")[0].row("RESOURCENAME", "gres_t4").unwrap();
         assert_eq!(
             (place.line, place.last_line, cells),
             (2, 3, vec!["Numeric", "gres_t4", "(a (small) GPU)"])
