@@ -10,7 +10,7 @@ use engine::offers::{choose_free_units, free_units};
 use engine::{Objection, Refusal};
 use model::config::TypeName;
 use model::grant::Grant;
-use model::inventory::{Inventory, Unit, UnitKind};
+use model::inventory::{Gpu, Inventory, Unit, UnitKind};
 
 use super::resources::{self, ANY_TYPE, NATIVE};
 
@@ -49,7 +49,8 @@ impl Share {
     /// Works out what `reservations` ask of `node`. `gres_gpu` prefers the type with the least memory. LSF's own GPUs are
     /// units of the host's types among `gpu_types` or, if it has none, whole GPUs.
     ///
-    /// It fails if the host has too few of those, busy and unhealthy ones included, and has other partitions.
+    /// It fails if the host has too few of those, busy and unhealthy ones included, and has other partitions. It does
+    /// not fail while a GPU's units cannot be listed, since those may be the missing ones.
     pub fn new(
         reservations: &[Reservation],
         node: &Inventory,
@@ -62,7 +63,9 @@ impl Share {
         let typed: Counts = typed.map(|found| (found.resource.clone(), found.count)).collect();
         let (mut totals, mut so_far) = (Vec::new(), typed.values().sum());
 
-        let mut units: Vec<_> = node.units().map(|found| found.unit).collect();
+        let is_for_jobs = |gpu: &Gpu| gpu.is_offered() || gpu.problem().is_some();
+        let mut units: Vec<_> =
+            node.units().filter(|found| is_for_jobs(found.gpu)).map(|found| found.unit).collect();
         units.sort_by_key(|unit| unit.memory_bytes);
         if count_of(ANY_TYPE) > so_far {
             so_far = count_of(ANY_TYPE);
@@ -72,10 +75,11 @@ impl Share {
         if count > so_far {
             let native = native_units(&units, gpu_types);
             let candidates = resources_of(&native);
+            let is_unlisted = |gpu: &Gpu| gpu.units.is_empty() && gpu.problem().is_some();
             let mut partitions =
                 units.iter().rev().filter(|unit| unit.kind != UnitKind::Whole).map(|unit| resource_of(unit));
             match partitions.find(|resource| !candidates.contains(resource)) {
-                Some(resource) if native.len() < count - so_far => {
+                Some(resource) if native.len() < count - so_far && !node.gpus.iter().any(is_unlisted) => {
                     return Err(NeedsPartitions { resource, count });
                 }
                 _ => totals.push(Total { resource: NATIVE, count, candidates }),
@@ -180,6 +184,17 @@ mod tests {
             types_for(&[(ANY_TYPE, 99)], &[]),
             format!("it reserved 99 of gres_gpu, and {all} are free here")
         );
+    }
+
+    #[test]
+    fn no_job_is_ended_for_gpus_that_cannot_be_listed_now() {
+        let mut node = mixed_node();
+        let wanted = [Reservation { resource: NATIVE.to_owned(), count: 2, lapse: None }];
+        let whole = node.gpus.iter().position(|gpu| gpu.units[0].kind == UnitKind::Whole).unwrap();
+        node.gpus[whole].units.clear();
+        assert!(Share::new(&wanted, &node, &[]).is_err());
+        node.gpus[whole].fault = Some("NVML does not answer".to_owned());
+        assert!(Share::new(&wanted, &node, &[]).unwrap().choose(&node, &[]).is_err());
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The ways in which a job ends, and what each may do to its processes.
 
 use gpufence_engine::admission::Place;
-use gpufence_engine::ledger::{Job, RunNumber};
+use gpufence_engine::ledger::{Job, Marker, RunNumber};
 use gpufence_engine::{Blame, Ending, Units};
 use kernel::fence::Version::{V1, V2};
 
@@ -20,6 +20,21 @@ fn a_confirmed_end_kills_the_jobs_leftovers_and_no_other_process() {
         assert_eq!(host.engine.release(&job(1), Ending::Confirmed).unwrap(), Units::Free);
         assert!(!host.is_alive(&child) && host.is_alive(&neighbour) && host.is_alive(&heir_of_the_id));
         assert!(host.entry(&job(1)).is_none());
+    }
+}
+
+#[test]
+fn a_job_that_lasts_until_it_is_released_keeps_its_units_between_tasks() {
+    for host in VERSIONS.map(Host::new) {
+        let share = Job { marker: Some(Marker::UntilReleased), ..job(1) };
+        let task = host.start(&share, "gpu0").unwrap();
+        host.machine().exit(&task);
+        host.engine.reconcile().unwrap();
+        assert_eq!(host.engine.release(&share, Ending::IfVacant).unwrap(), Units::StillHeld);
+        assert_eq!(host.engine.live_entries().unwrap()[0].job, share);
+        assert_eq!(host.start(&job(2), "gpu0").unwrap_err().blame, RESERVED);
+        assert_eq!(host.engine.release(&share, Ending::Confirmed).unwrap(), Units::Free);
+        host.assert_clean();
     }
 }
 
