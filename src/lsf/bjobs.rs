@@ -115,7 +115,11 @@ impl Commands {
         let (exec_host, requirement) = volclava::hosts(&long_form)
             .zip(volclava::requirement(&long_form))
             .ok_or(CommandError::NoRequirement)?;
-        Ok(Some(Record { exec_host, effective_resreq: requirement.to_owned(), ..record }))
+        Ok(Some(Record {
+            exec_host,
+            effective_resreq: volclava::with_unit_of_duration(requirement),
+            ..record
+        }))
     }
 
     /// Returns the given output `fields` of one job, or `None` if LSF does not know it. It fails if the answer has

@@ -87,9 +87,11 @@ pub struct Claim<'a> {
     pub current: Cgroup,
     /// The cgroup that LSF has made for the job, if the starter is in it. Its name proves the id.
     pub lsf_cgroup: Option<Cgroup>,
-    /// Whether the starter may leave another job's fence. Only a task of res may, since eexec may have taken it for a
-    /// task of its user's other job.
-    may_change_jobs: bool,
+    /// Whether eexec has named the job itself.
+    pub is_named_by_eexec: bool,
+    /// The child of res that has started the task, if it is in the fence of another job. eexec has then gone by a list of the
+    /// user's jobs that was out of date. Both processes may leave that fence, and must, or that job's end would kill them.
+    pub misplaced_parent: Option<Pinned>,
 }
 
 impl<'a> Claim<'a> {
@@ -129,8 +131,26 @@ impl<'a> Claim<'a> {
                 ref ids => return Err(role.refuse(ClaimError::NoSingleJob(ids.len()))),
             },
         };
-        let may_change_jobs = matches!(request, Request::Task(_)) && lineage.is_remote_task();
-        Ok(Self { id, role, caller, cluster, machine, starter, current, lsf_cgroup, may_change_jobs })
+        let is_in_another_job = |parent: &&Process| {
+            let job = hierarchy.cgroup_of(parent.pid).ok().and_then(|cgroup| Job::of_cgroup(&cgroup));
+            job.is_some_and(|job| job.id != id.to_string()) && acts_for(parent, caller)
+        };
+        let parent =
+            lineage.starter().filter(|_| matches!(request, Request::Task(_)) && lineage.is_remote_task());
+        let misplaced_parent = parent.filter(is_in_another_job).and_then(|parent| pin(parent, caller));
+        let is_named_by_eexec = matches!(request, Request::Eexec(Some(_)));
+        Ok(Self {
+            id,
+            role,
+            caller,
+            cluster,
+            machine,
+            starter,
+            current,
+            lsf_cgroup,
+            is_named_by_eexec,
+            misplaced_parent,
+        })
     }
 
     /// Whether `job` is a run of the job that is claimed.
@@ -145,7 +165,9 @@ impl<'a> Claim<'a> {
         for job in [&self.current, &callers_cgroup].into_iter().filter_map(Job::of_cgroup) {
             match self.is_for(&job) {
                 true if self.role == Role::Start => return Err(self.role.refuse(ClaimError::AlreadyStarted)),
-                false if !self.may_change_jobs => return Err(self.role.refuse(ClaimError::OfAnotherJob)),
+                false if self.misplaced_parent.is_none() => {
+                    return Err(self.role.refuse(ClaimError::OfAnotherJob));
+                }
                 _ => {}
             }
         }

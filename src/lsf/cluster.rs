@@ -94,7 +94,8 @@ impl Cluster {
     /// Reads the site's methods: `ReservationUsage`, which volclava ignores, and `RESOURCE_RESERVE_PER_TASK` from
     /// `bparams`. An installation without that program counts per host, as LSF does by default.
     fn read_methods(&self, engine: &Engine) -> Result<Methods, Refusal> {
-        let parameters = match self.commands.run("bparams", &["-a"], engine.time_for(COMMAND_TIMEOUT)) {
+        let all = if self.commands.is_volclava { "-l" } else { "-a" };
+        let parameters = match self.commands.run("bparams", &[all], engine.time_for(COMMAND_TIMEOUT)) {
             Err(CommandError::CannotRun { cause, .. }) if cause.kind() == ErrorKind::NotFound => {
                 String::new()
             }

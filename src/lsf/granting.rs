@@ -43,7 +43,9 @@ impl Claim<'_> {
             return entry.refusal.map_or(Ok(()), |reason| Err(Refused::Never(reason)));
         }
         self.require_no_other_fence(hierarchy)?;
-        let owners_run = || self.held_run().filter(|entry| entry.owner == Some(self.caller.user));
+        let owners_run = || {
+            self.held_run().filter(|entry| entry.owner == Some(self.caller.user) || self.lsf_cgroup.is_some())
+        };
         if let Some(entry) = (self.role == Role::Task).then(owners_run).flatten() {
             return self.join(&entry);
         }
@@ -88,6 +90,7 @@ impl Claim<'_> {
     /// job running here and the caller may speak for it.
     ///
     /// A job whose reservation can never be granted is admitted to no unit, with a note that its job starter shows.
+    /// A task of such a job is ended.
     fn grant_by_lsf(&self, Inquiry { record, time, node, holders }: Inquiry) -> Result<(), Refused> {
         let engine = self.engine();
         let part = self.role.part_in(&record).map_err(|error| self.role.refuse(error))?;
@@ -102,6 +105,11 @@ impl Claim<'_> {
             Err(Refused::Never(reason)) if role == Role::Start => {
                 self.admit(&self.as_start(), &node, &Grant::of_nothing(&node))?;
                 engine.record_refusal(&self.as_start(), &Refusal::blaming_job(reason.as_str()))?;
+                return Err(Refused::Never(reason));
+            }
+            Err(Refused::Never(reason)) if self.is_named_by_eexec => {
+                // LSF would start the task whatever eexec does, and the rest of its job must run on.
+                self.starter.kill();
                 return Err(Refused::Never(reason));
             }
             found => found?,
@@ -175,8 +183,10 @@ impl Claim<'_> {
             Some((grants_then, holders)) if grants_then == *grants => holders,
             _ => self.engine().live_entries()?,
         };
-        let other_runs: Vec<_> =
-            holders.iter().filter(|holder| self.is_for(&holder.job) && holder.job != *job).collect();
+        let other_runs: Vec<_> = holders
+            .iter()
+            .filter(|holder| self.is_for(&holder.job) && (holder.job != *job || job.lasts_until_released()))
+            .collect();
         if let Some(run) = other_runs.first().filter(|_| job.lasts_until_released()) {
             return self.enter(run).map(|()| None);
         }
@@ -236,12 +246,13 @@ impl Claim<'_> {
     /// cgroup beside the denial or the fence that it is in now.
     fn admit(&self, job: &Job, node: &Inventory, grant: &Grant) -> Result<(), Refusal> {
         let above_fence = Job::of_cgroup(&self.current).and_then(|_| self.current.parent());
-        let place = match self.lsf_cgroup.clone() {
-            Some(cgroup) => Place::Existing(cgroup),
-            None => Place::Below(above_fence.unwrap_or_else(|| denial::outside(self.current.clone()))),
-        };
-        let task = Task::Process(&self.starter);
-        self.engine().admit(&Request { node, job, grant, progress: Progress::New, place, task })
+        let home = above_fence.unwrap_or_else(|| denial::outside(self.current.clone()));
+        for process in [&self.starter].into_iter().chain(&self.misplaced_parent) {
+            let place = self.lsf_cgroup.clone().map_or_else(|| Place::Below(home.clone()), Place::Existing);
+            let task = Task::Process(process);
+            self.engine().admit(&Request { node, job, grant, progress: Progress::New, place, task })?;
+        }
+        Ok(())
     }
 
     /// Returns the name that the job has in the ledger if the starter is its first process.

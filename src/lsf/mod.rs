@@ -11,7 +11,6 @@ mod cluster;
 mod commands;
 pub mod daemons;
 mod earlier;
-pub mod eexec;
 pub mod elim;
 #[allow(unsafe_code)]
 mod entry;
@@ -20,10 +19,12 @@ mod granting;
 pub mod hooks;
 pub mod protocol;
 mod record;
+mod refused_job;
 pub mod requirement;
 pub mod resources;
 pub mod service;
 mod share;
+pub mod starter;
 mod volclava;
 mod waiting;
 
@@ -36,6 +37,9 @@ use protocol::JobId;
 
 /// The name under which LSF's jobs are in the ledger.
 pub const SCHEDULER: SchedulerName = SchedulerName::new("lsf");
+/// The texts by which our `PRE_EXEC` and our job starter are recognised among the settings of a queue.
+pub const PRE_EXEC_MARKER: &str = "gpufence lsf pre-exec";
+pub const STARTER_MARKER: &str = "lsf/starter.sh";
 /// How long we wait for one of LSF's commands.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
 

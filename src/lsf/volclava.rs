@@ -33,6 +33,13 @@ pub fn requirement(long_form: &str) -> Option<&str> {
     effective.strip_prefix(" Effective: ")
 }
 
+/// Returns `requirement` with an `s` after its `duration`. volclava prints seconds there, where a bare number means minutes.
+pub fn with_unit_of_duration(requirement: &str) -> String {
+    let Some((before, rest)) = requirement.rsplit_once(":duration=") else { return requirement.to_owned() };
+    let after = rest.trim_start_matches(|c: char| c.is_ascii_digit());
+    format!("{before}:duration={}s{after}", &rest[..rest.len() - after.len()])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -42,6 +49,14 @@ mod tests {
         let started = "Fri Jan  1 03:05:51: Started 3 Task(s) on Host(s) <a> <a> <b>, Allocated 3 Slot(s) on Host(s) <a> <a> <b>;\n";
         assert_eq!(hosts(started).unwrap(), "a:a:b");
         assert_eq!(hosts(&format!("Job Name <9 Task(s) on Host(s) <9*a>, x>\n{started}")), None);
+    }
+
+    #[test]
+    fn a_duration_is_in_seconds() {
+        assert_eq!(
+            with_unit_of_duration("rusage[a=1.00:duration=300:decay=1.00]"),
+            "rusage[a=1.00:duration=300s:decay=1.00]"
+        );
     }
 
     #[test]

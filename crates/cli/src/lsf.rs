@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 use engine::node::Caller;
 use gpufence::lsf::service::Service;
-use gpufence::lsf::{daemons, eexec, esub, hooks};
+use gpufence::lsf::{daemons, esub, hooks, starter};
 use gpufence::machine::Machine;
 use kernel::fence::denial;
 use model::grant::Variable;
@@ -15,6 +15,9 @@ use model::grant::Variable;
 use crate::{output, run};
 
 mod test;
+
+/// The exit status with which `PRE_EXEC` has LSF end a job instead of trying it again.
+const END_THE_JOB: u8 = 99;
 
 // The subcommands of `gpufence lsf`.
 #[derive(clap::Subcommand)]
@@ -55,7 +58,7 @@ pub fn main(part: &Part, machine: impl FnOnce() -> Result<Machine>) -> Result<Ex
     match part {
         Part::Service => {
             log::set_max_level(log::LevelFilter::Info);
-            let service = Service::start(|_| Ok(Default::default()))?;
+            let service = Service::start(advisor::setup::lsf::reservation_methods)?;
             // LSF's unit is ordered after ours, so systemd must know when we are ready.
             if let Some(systemd) = std::env::var_os("NOTIFY_SOCKET") {
                 UnixDatagram::unbound()?.send_to(b"READY=1", systemd)?;
@@ -68,11 +71,15 @@ pub fn main(part: &Part, machine: impl FnOnce() -> Result<Machine>) -> Result<Ex
             daemons::deny_all(&machine.engine, &machine.node().for_new_job()?)?;
         }
         Part::Allow => daemons::allow_all(&machine()?.engine)?,
-        Part::Eexec => eexec::run(),
+        Part::Eexec => hooks::eexec(),
         Part::Esub => esub::run().context("cannot change the submission")?,
-        Part::PreExec => hooks::pre_exec(&machine()?)?,
+        Part::PreExec => {
+            if let hooks::Verdict::End = hooks::pre_exec(&machine()?)? {
+                return Ok(END_THE_JOB.into());
+            }
+        }
         Part::Variables => {
-            output::print(&hooks::variables(&machine()?)?.iter().map(shell_command).collect::<String>())?
+            output::print(&starter::variables(&machine()?)?.iter().map(shell_command).collect::<String>())?
         }
         Part::Test(arguments) => return test::main(arguments, &machine()?),
     }
@@ -85,9 +92,8 @@ pub fn start_task() -> ExitCode {
     output::show_logged_errors();
     let mut arguments = std::env::args_os().skip(1);
     let mut task = Command::new(arguments.next().unwrap_or_default());
-    let variables =
-        hooks::enter_job().and_then(|()| hooks::variables(&Machine::with_site_config(Caller::Person)));
-    match variables {
+    let machine = &Machine::with_site_config(Caller::Person);
+    match hooks::enter_job(machine).and_then(|()| starter::variables(machine)) {
         Ok(variables) => run::set_variables(&mut task, variables),
         Err(refusal) => {
             output::complain(&refusal.to_string());

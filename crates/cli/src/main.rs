@@ -111,7 +111,7 @@ fn main() -> ExitCode {
     if program.file_stem().is_some_and(|name| name == "elim") {
         return elim::main();
     }
-    if program.file_name().is_some_and(|name| name == gpufence::lsf::hooks::TASK_STARTER) {
+    if program.file_name().is_some_and(|name| name == gpufence::lsf::starter::TASK_STARTER) {
         return lsf::start_task();
     }
     if std::env::args_os().nth(1).is_some_and(|first| first == launcher::SUBCOMMAND) {

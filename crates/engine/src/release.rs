@@ -96,7 +96,7 @@ impl Engine {
 
     /// Takes the ledger's lock, and ends a job if it has no entry or [`Self::vacate`] succeeds. Otherwise it returns
     /// `StillHeld`, even for a job without units. Nothing is killed, and a damaged entry is an error.
-    fn release_if_vacant(&self, job: &Job) -> Result<Units, Refusal> {
+    pub(crate) fn release_if_vacant(&self, job: &Job) -> Result<Units, Refusal> {
         let lock = self.ledger().lock()?;
         if self.ledger().find(job)?.is_some_and(|entry| !self.vacate(&entry)) {
             return Ok(Units::StillHeld);

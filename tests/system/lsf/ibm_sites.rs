@@ -100,6 +100,10 @@ fn no_refusal_depends_on_the_queue_or_the_profile(site: &Site) {
     );
     assert_contains(&machine.ok("cat /tmp/posted"), "is a fraction; reserve whole units 5");
 
+    // If eexec could not reach the service, PRE_EXEC ends the job.
+    let missed = launch(&machine, "sbatchd", "export LSB_JOBID=5; EEXEC=true STARTER=true", "open-probe");
+    assert_eq!(missed.outcome(&machine).status, 99);
+
     machine.ok("daemon.sh stop gpufence");
     let [with_units, without] = [(7, reserving("1.00")), (8, "-".to_owned())]
         .map(|(id, asked)| dispatch(&machine, id, &asked, bare, "open-probe"));
@@ -180,6 +184,24 @@ fn blaunch_tasks_get_this_hosts_share(site: &Site) {
     Probe::one(&stranger.stdout).assert("", "CUDA= ROCR=");
     assert_contains(&stranger.stderr, "the caller is not its owner");
 
+    // eexec takes a task for the only job that bjobs lists, and the task starter puts that right.
+    machine.ok("mv /run/lsf/jobs/1 /run/lsf/hidden");
+    let as_res_does =
+        "LSB_JOBID=1 /opt/gpufence/lib/gpufence/lsf/task open-probe; cat /proc/$BASHPID/cgroup; exit";
+    let moved =
+        task(&format!("LS_EXEC_T=START $as_owner $EEXEC; $as_owner open-probe; $as_owner env {as_res_does}"));
+    let moved = moved.outcome(&machine).stdout;
+    Probe::all(&moved)[0].assert("renderD130", "");
+    Probe::all(&moved)[1].assert("renderD128 renderD129", "ROCR=0,1");
+    assert_contains(&moved, "gpufence-lsf-1-");
+    machine.ok("mv /run/lsf/hidden /run/lsf/jobs/1");
+
+    // A task that can never have its units ends, and its job does not.
+    schedule(&machine, 3, &format!("{OTHER_HOST}:n1"), &native(1));
+    let ended = task("export LSB_JOBID=3").outcome(&machine);
+    assert_eq!((ended.status, ended.stdout.as_str()), (137, ""));
+    machine.wait_until("grep -q 'GPUs are partitioned' /tmp/posted");
+
     // A task waits for a service that is down, and its job is not requeued for that.
     machine.ok("daemon.sh stop gpufence");
     let held = task("export LSB_JOBID=1");
@@ -202,7 +224,9 @@ fn a_share_keeps_its_units_between_tasks_in_lsfs_cgroup(site: &Site) {
         schedule(&machine, id, &format!("{OTHER_HOST}:n1"), &reserving(count));
     }
     task(1).assert("renderD128", "ROCR=0");
-    machine.ok(&format!("daemon.sh stop gpufence; {START_SERVICE}"));
+    machine.ok("daemon.sh stop gpufence");
+    task(1).assert("renderD128", "ROCR=0");
+    machine.ok(START_SERVICE);
     task(2).assert("renderD129", "ROCR=0");
     task(1).assert("renderD128", "ROCR=0");
     machine.ok("sed -i s/RUN/DONE/ /run/lsf/jobs/1");

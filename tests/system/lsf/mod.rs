@@ -3,6 +3,7 @@
 mod elim;
 mod ibm;
 mod ibm_sites;
+mod several_hosts;
 pub mod stand_in;
 mod volclava;
 
@@ -33,6 +34,7 @@ pub fn register(suite: &mut Suite) {
         }
         let platform = Platform { root: Root::Host, cgroups, in_guest: false };
         suite.in_sandbox_unless(lack(), "lsf", &platform, volclava::TESTS);
+        suite.in_sandbox_unless(lack(), "lsf", &platform, several_hosts::TESTS);
     }
     let platform = Platform { root: Root::Debian13, cgroups: Cgroups::SystemdOnV1, in_guest: true };
     suite.in_sandbox("lsf_stand_in", &platform, stand_in::UNDER_SYSTEMD);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use testbed::hardware::pci_folder;
-use testbed::lsf::{Lsf, START_SERVICE};
+use testbed::lsf::{Lsf, Options, START_SERVICE};
 use testbed::machine::as_user;
 use testbed::nodes;
 use testbed::probe::Probe;
@@ -29,7 +29,11 @@ fn reserving(count: &str) -> String {
 }
 
 fn cluster(site: &Site) -> Lsf {
-    let lsf = Lsf::start(site.machine(&nodes::partitioned()));
+    cluster_with(site, &Options::default())
+}
+
+fn cluster_with(site: &Site, options: &Options) -> Lsf {
+    let lsf = Lsf::start_with(site.machine(&nodes::partitioned()), options);
     lsf.wait_for_index("gres_mi355x_qpx", "32.0");
     lsf
 }
@@ -205,19 +209,17 @@ fn units_of_any_type_are_counted_with_the_esub(site: &Site) {
 }
 
 fn no_unit_is_given_twice_without_the_esub(site: &Site) {
-    let lsf = cluster(site);
-    lsf.ok("rm $LSF_SERVERDIR/esub.gpufence");
+    let lsf = cluster_with(site, &Options { without_esub: true, ..Options::default() });
     assert_each_unit_is_given_once(&lsf);
     // Two jobs of a type hold 21 units that LSF does not count as gres_gpu.
     lsf.wait_for_index("gres_gpu", "11.0");
 }
 
 fn a_queues_duration_ends_no_job_and_gives_no_unit_twice(site: &Site) {
-    let lsf = cluster(site);
-    lsf.ok("sed -i '/QUEUE_NAME = normal/a RES_REQ = rusage[mem=100:duration=1:decay=1]' $LSF_ENVDIR/lsb.queues; badmin reconfig");
-    lsf.wait_until("bqueues -l normal | grep -q decay");
+    let normal_queue = "RES_REQ = rusage[mem=100:duration=1:decay=1]";
+    let lsf = cluster_with(site, &Options { normal_queue, ..Options::default() });
     let holder = lsf.hold(&reserving("32"));
-    lsf.wait_for(&holder, "Effective: .*gres_mi355x_qpx=32.*duration=1");
+    lsf.wait_for(&holder, "Effective: .*gres_mi355x_qpx=32.*duration=60");
     assert_eq!(Probe::one(&lsf.output(&holder)).open.len(), 32);
     let next = lsf.submit(&reserving("1"), "open-probe");
     lsf.wait_for_index("gres_mi355x_qpx", "0.0");

@@ -66,7 +66,7 @@ start() {
 	# shellcheck disable=SC2086 # These are several words, or none.
 	[[ $1 != res ]] || exec $as_owner $LSF_JOB_STARTER sh -c "$COMMAND"
 	if [[ $LSB_QUEUE == normal ]]; then
-		$as_owner sh -c 'gpufence lsf pre-exec && true' || exit 75
+		$as_owner sh -c 'gpufence lsf pre-exec && true' || exit $(($? == 99 ? 99 : 75))
 	else
 		STARTER=true
 	fi
@@ -83,7 +83,7 @@ start_daemon() {
 case ${0##*/} in
 bjobs) bjobs "$@" ;;
 bpost) echo "$@" >>/tmp/posted ;;
-bparams) echo "  RESOURCE_RESERVE_PER_TASK = $(cat $top/per-task)" ;;
+bparams) [[ $1 != -a ]] || echo "  RESOURCE_RESERVE_PER_TASK = $(cat $top/per-task)" ;;
 bqueues)
 	echo "QUEUE: $2"
 	[[ $2 != normal ]] || printf '%s\n' 'PRE_EXEC:  /opt/gpufence/bin/gpufence lsf pr' '   e-exec' "JOB_STARTER:  . $ours/starter.sh"

@@ -8,7 +8,7 @@ use kernel::process::ProcessId;
 
 use super::{Place, Request};
 use crate::ledger::{Entry, Job, JobCgroup, Reservation};
-use crate::{Blame, Ending, Engine, JobState, Objection, Refusal};
+use crate::{Blame, Engine, JobState, Objection, Refusal};
 
 /// How long a later task of a running job waits to have its leader recorded. It starts either way.
 const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -19,8 +19,9 @@ impl Engine {
     ///
     /// After a failure it tries to undo the reservation, unless that was being made and failed as `NotYetKnown`.
     pub(super) fn admit_by_the_ledger(&self, request: &Request, home: &Cgroup) -> Result<(), Refusal> {
-        match self.ledger().find(request.job) {
-            Ok(Some(entry)) if self.try_later_task(request, &entry) => return Ok(()),
+        let earlier = self.ledger().find(request.job);
+        match &earlier {
+            Ok(Some(entry)) if self.try_later_task(request, entry) => return Ok(()),
             Ok(None) => self.require_usable(request, &Vec::new)?,
             // The job was admitted before, even if its entry is damaged now.
             _ => {}
@@ -32,7 +33,7 @@ impl Engine {
             Ok(_starting_mark) => self.prove_and_enter(request),
         };
         if outcome.is_err() {
-            let _ = self.undo_reservation(request);
+            let _ = self.undo_reservation(request, earlier.ok().flatten());
         }
         outcome
     }
@@ -137,12 +138,19 @@ impl Engine {
 
     /// Takes a refused task's leader out of its job's entry, and ends the job unless it has a process or a task that is
     /// starting. Neither of those is an error. It takes the ledger's lock, and removes the empty cgroups made for the job.
-    fn undo_reservation(&self, request: &Request) -> Result<(), Refusal> {
+    ///
+    /// A job that lasts until it is released is kept if its `earlier` entry has a cgroup of the scheduler's, since that still
+    /// opens its units to the next task.
+    fn undo_reservation(&self, request: &Request, earlier: Option<Entry>) -> Result<(), Refusal> {
         if let Some(leader) = self.leader_to_record(request) {
             self.ledger()
                 .amend(request.job, |entry| entry.leaders.retain(|known| known.pid != leader.pid))?;
         }
-        self.release(request.job, Ending::IfVacant).map(drop)
+        let is_in_schedulers_cgroup = |entry: Entry| self.cgroups_of(&entry).any(|own| !own.is_ours);
+        if request.job.lasts_until_released() && earlier.is_some_and(is_in_schedulers_cgroup) {
+            return Ok(());
+        }
+        self.release_if_vacant(request.job).map(drop)
     }
 
     /// Notes in an admitted job's entry why its command must not run, for a hook that can tell the job's owner. It

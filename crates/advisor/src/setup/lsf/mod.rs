@@ -39,8 +39,8 @@ impl Hook {
     /// Returns the text by which we recognise our hook in the setting's value, also in that of release 0.2.0.
     pub fn marker(self) -> &'static str {
         match self {
-            Self::PreExec => "gpufence lsf pre-exec",
-            Self::JobStarter => "lsf/starter.sh",
+            Self::PreExec => gpufence::lsf::PRE_EXEC_MARKER,
+            Self::JobStarter => gpufence::lsf::STARTER_MARKER,
         }
     }
 
