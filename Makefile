@@ -106,6 +106,7 @@ soak: portable
 	GPUFENCE_TEST_SOAK=1 cargo test --locked --test system -- stress::
 	GPUFENCE_TEST_SOAK=1 cargo test --locked --test system -- garbage_on_the_socket
 	GPUFENCE_TEST_SOAK=1 cargo test --locked --test system -- slurm::debian12
+	GPUFENCE_TEST_SOAK=1 cargo test --locked --test system -- cluster::lsf_seeded
 
 # Runs each target in FUZZ_TARGETS, or else every target, for FUZZ_SECONDS.
 fuzz:

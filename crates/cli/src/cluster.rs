@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use advisor::cluster::avail::{self, Availability, Counts, TypeSummary};
 use advisor::cluster::model::{Cluster, Scheduler};
-use advisor::cluster::read::{Reader, Wanted};
+use advisor::cluster::read::{Reader, Submission, Wanted};
 use advisor::cluster::why::{self, Explanation, Job, Verdict};
 use anyhow::{Context, Result};
 use gpufence::config::Config;
@@ -51,13 +51,30 @@ pub struct AvailArguments {
 #[derive(clap::Args)]
 pub struct WhyArguments {
     /// A job's id, or a pod's NAME or NAMESPACE/NAME
-    #[arg(required_unless_present = "gres")]
+    #[arg(required_unless_present_any = ["gres", "bsub"])]
     job: Option<String>,
     /// Instead of a job, a request that Slurm refuses to accept, such as gpu:h100:2
     #[arg(long, conflicts_with = "job")]
     gres: Option<String>,
     #[command(flatten)]
+    bsub: BsubOptions,
+    #[command(flatten)]
     source: Source,
+}
+
+// The options with which `gpufence why` describes an LSF job that has not been submitted.
+#[derive(clap::Args)]
+#[group(id = "bsub", multiple = true, conflicts_with_all = ["job", "gres"])]
+struct BsubOptions {
+    /// Instead of a job, an LSF request for this many tasks [default: 1]
+    #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..))]
+    tasks: Option<u32>,
+    /// Instead of a job, an LSF request with this resource requirement, as for bsub
+    #[arg(short = 'R', long)]
+    requirement: Vec<String>,
+    /// The queue of that LSF request [default: LSF's default queue]
+    #[arg(short, long)]
+    queue: Option<String>,
 }
 
 impl Source {
@@ -84,11 +101,15 @@ pub fn avail(arguments: &AvailArguments, config: &Config) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs `gpufence why`, which explains why a job or a `--gres` request waits. It exits with 0 if that fits now or is
+/// Runs `gpufence why`, which explains why a job or an imaginary request waits. It exits with 0 if that fits now or is
 /// not waiting, and otherwise with 1.
 pub fn why(arguments: &WhyArguments, config: &Config) -> Result<ExitCode> {
+    let BsubOptions { tasks, requirement, queue } = &arguments.bsub;
+    let requirement = requirement.join(" ");
+    let submission =
+        Submission { tasks: tasks.unwrap_or(1), requirement: &requirement, queue: queue.as_deref() };
     let wanted = arguments.job.as_deref().map(Wanted::Job).or(arguments.gres.as_deref().map(Wanted::Gres));
-    let (cluster, job) = arguments.source.read(wanted.unwrap_or(Wanted::None), config)?;
+    let (cluster, job) = arguments.source.read(wanted.unwrap_or(Wanted::Submission(submission)), config)?;
     let explanation = why::explain(&cluster, &job.context("no job was named")?);
     if arguments.source.json {
         output::print_json(&explanation)

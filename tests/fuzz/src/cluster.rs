@@ -1,7 +1,7 @@
 //! The targets for the saved output that `avail` and `why` read. An input holds one or more files.
 
 use advisor::cluster::avail::{self, Counts};
-use advisor::cluster::read::{Reader, Wanted};
+use advisor::cluster::read::{Reader, Submission, Wanted};
 use advisor::cluster::why;
 use gpufence::config::PbsConfig;
 
@@ -26,6 +26,14 @@ pub fn pbs_output(input: &[u8]) -> Outcome {
     let text = String::from_utf8_lossy(input);
     let job = PBS_JOBS.into_iter().find(|id| text.contains(id));
     answer(&contents, job.map_or(Wanted::None, Wanted::Job))
+}
+
+/// Reads the output of LSF's commands, and explains a request for tasks on several hosts and job 103.
+pub fn lsf_output(input: &[u8]) -> Outcome {
+    let contents: Vec<_> = files::split(input).collect();
+    let requirement = "select[ib] rusage[gres_h100=2:mem=4] span[ptile=2]";
+    answer(&contents, Wanted::Submission(Submission { tasks: 3, requirement, queue: None }))?;
+    answer(&contents, Wanted::Job("103"))
 }
 
 /// Reads the output of `kubectl`, and explains the pod called `late`.

@@ -29,6 +29,7 @@ const TARGETS: &[(&str, Target)] = &[
     ("kubernetes_output", cluster::kubernetes_output),
     ("ledger_entry", stored::ledger_entry),
     ("lsf_conf", lsf::conf_file),
+    ("lsf_output", cluster::lsf_output),
     ("lsf_requirement", lsf::requirement),
     ("pbs_exec_vnode", pbs::exec_vnode),
     ("pbs_output", cluster::pbs_output),

@@ -1,6 +1,9 @@
 //! `gpufence avail` and `gpufence why`: on saved output, and against the real schedulers.
 
 mod kubernetes;
+mod lsf;
+mod lsf_saved;
+mod lsf_seeded;
 mod pbs;
 mod saved;
 mod slurm;
@@ -13,11 +16,14 @@ use crate::suite::Suite;
 
 pub fn register(suite: &mut Suite) {
     suite.plain("cluster", saved::TESTS);
+    suite.plain("cluster::lsf_saved", lsf_saved::TESTS);
     let here = |root| Platform::for_slurm(root, Cgroups::for_slurm_here());
     let no_kubernetes =
         supplies::kubernetes().is_none().then_some("etcd and Kubernetes are not in target/kubernetes/bin");
     suite.in_sandbox_unless(no_kubernetes, "cluster::kubernetes", &here(Root::Debian13), kubernetes::TESTS);
     suite.in_sandbox_unless(crate::pbs::lack(), "cluster::pbs", &here(Root::Host), pbs::TESTS);
+    suite.in_sandbox_unless(crate::lsf::lack(), "cluster::lsf", &here(Root::Host), lsf::TESTS);
+    suite.in_sandbox_unless(crate::lsf::lack(), "cluster::lsf_seeded", &here(Root::Host), lsf_seeded::TESTS);
     for root in crate::slurm::roots() {
         suite.in_sandbox("cluster::slurm", &here(root), slurm::TESTS);
     }

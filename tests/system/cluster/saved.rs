@@ -26,7 +26,7 @@ pub const TESTS: &[Named<fn()>] = named![
 
 const TICKET: [&str; 4] = ["pbsnodes-av.json", "qstat-f.as-user.json", "qstat-Qf.json", "qstat-Bf.json"];
 
-fn sample(name: &str) -> PathBuf {
+pub fn sample(name: &str) -> PathBuf {
     testbed::supplies::project().join("tests/scheduler_output").join(name)
 }
 
@@ -38,7 +38,7 @@ fn run(command: &[&str], files: impl IntoIterator<Item = PathBuf>) -> Output {
     )
 }
 
-fn run_on<T: AsRef<[u8]>>(command: &[&str], contents: &[T]) -> Output {
+pub fn run_on<T: AsRef<[u8]>>(command: &[&str], contents: &[T]) -> Output {
     let folder = Folder::empty();
     let save = |(number, content): (usize, &T)| {
         let path = folder.join(&format!("file{number}"));

@@ -112,7 +112,7 @@ pub fn availability(cluster: &Cluster) -> Availability {
                     counts: Counts::default(),
                     causes: Vec::new(),
                 });
-                let (counts, unusable) = count_gpus(part, gpus, shortage);
+                let (counts, unusable) = count_gpus(cluster.scheduler, part, gpus, shortage);
                 tally.counts.add(counts);
                 row.counts.add(counts);
                 for (cause, count) in unusable {
@@ -151,15 +151,22 @@ impl TypeTally {
 /// Counts the GPUs of one type on one part, and says how many of the free ones are unusable for each cause. Unhealthy
 /// GPUs count as present, and as barred unless a job holds them. `shortage` says what the part's node has run out of.
 /// A free GPU gets at most one cause, which [`why_unusable`] picks.
-fn count_gpus(part: &Part, gpus: &Gpus, shortage: Option<&str>) -> (Counts, Vec<(Cause, u64)>) {
+fn count_gpus(
+    scheduler: Scheduler,
+    part: &Part,
+    gpus: &Gpus,
+    shortage: Option<&str>,
+) -> (Counts, Vec<(Cause, u64)>) {
     let stock = part.stock_of(&gpus.resource);
     let present = stock.total.saturating_add(gpus.unhealthy);
     // A pod may still hold a GPU that has become unhealthy, so `used` may exceed the healthy total.
     let busy = stock.used.min(present);
     let free = present - busy;
 
-    let mut unusable = Vec::from_iter(why_unusable(part, shortage).map(|cause| (cause, stock.free())));
-    let unhealthy = Cause::new(UnusableState::Barred, "unhealthy, according to the device plugin");
+    let mut unusable =
+        Vec::from_iter(why_unusable(scheduler, part, shortage).map(|cause| (cause, stock.free())));
+    let reporter = if scheduler == Scheduler::Lsf { "the elim" } else { "the device plugin" };
+    let unhealthy = Cause::new(UnusableState::Barred, &format!("unhealthy, according to {reporter}"));
     unusable.push((unhealthy, free - stock.free()));
     unusable.retain(|&(_, count)| count > 0);
 
@@ -172,9 +179,17 @@ fn count_gpus(part: &Part, gpus: &Gpus, shortage: Option<&str>) -> (Counts, Vec<
 
 /// Returns why jobs cannot use a part's free, healthy GPUs, or `None` if they can. If the part has bars, the GPUs are
 /// barred by all of them. Otherwise they are stranded by the node's `shortage`, or else by the part's being occupied.
-fn why_unusable(part: &Part, shortage: Option<&str>) -> Option<Cause> {
+/// Under LSF, being occupied comes first.
+fn why_unusable(scheduler: Scheduler, part: &Part, shortage: Option<&str>) -> Option<Cause> {
     if part.bars.is_empty() {
-        let text = shortage.or(part.is_occupied.then_some("a job has the vnode to itself"))?;
+        let text = match scheduler {
+            // An occupied host has nothing free, so a shortage would name the wrong cause.
+            Scheduler::Lsf if part.is_occupied && part.stock_of(&Resource::Slots).free() > 0 => {
+                "a job has the host to itself"
+            }
+            Scheduler::Lsf if part.is_occupied => "no job slot is free",
+            _ => shortage.or(part.is_occupied.then_some("a job has the vnode to itself"))?,
+        };
         return Some(Cause::new(UnusableState::Stranded, text));
     }
     let taints =
@@ -194,9 +209,9 @@ impl Cause {
     }
 }
 
-/// Returns a message if the node has less than one CPU, 256 MiB of memory or one pod slot free, naming the first that
-/// applies. Barred and occupied parts have nothing free. Each limit is capped at the node's total, so a resource that
-/// the node does not have never runs out.
+/// Returns a message if the node has less than one CPU, one job slot, 256 MiB of memory or one pod slot free,
+/// naming the first that applies. Barred and occupied parts have nothing free. Each limit is capped at the node's
+/// total, so a resource that the node does not have never runs out.
 fn exhausted_resource(node: &Node) -> Option<&'static str> {
     let is_exhausted = |resource: &Resource, least: u64| {
         let all = node.parts.iter().map(|part| part.stock_of(resource).total).fold(0, u64::saturating_add);
@@ -205,6 +220,7 @@ fn exhausted_resource(node: &Node) -> Option<&'static str> {
     };
     let limits = [
         (Resource::Cpu, MIN_FREE_CPU, "no CPU is free"),
+        (Resource::Slots, 1, "no job slot is free"),
         (Resource::Memory, MIN_FREE_MEMORY, "no memory is free"),
         (Resource::Other("pods".to_owned()), 1, "no pod slot is free"),
     ];

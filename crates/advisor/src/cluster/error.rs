@@ -6,6 +6,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use gpufence::lsf::requirement::RequirementError;
+
 use super::input::{MAX_BYTES, MAX_RECORD_BYTES};
 use super::model::Scheduler;
 use crate::text::lines;
@@ -57,7 +59,7 @@ pub enum Error {
     #[error("{:.200}", without_position(.0))]
     Json(serde_json::Error),
     #[error(
-        "it is not the output of `scontrol show`, `pbsnodes -av`, `qstat -f`, `qmgr` or `kubectl get -o json`"
+        "it is not the output of `scontrol show`, `pbsnodes -av`, `qstat -f`, `qmgr`, `bhosts -l`, `bjobs -UF` or `kubectl get -o json`"
     )]
     UnknownFormat,
     #[error("it is from {}, and what came before from {}", found.name(), earlier.name())]
@@ -68,11 +70,15 @@ pub enum Error {
     NoSuchJob(String),
     #[error("--gres is for Slurm")]
     GresWithoutSlurm,
+    #[error("-n, -R and -q are for LSF")]
+    SubmissionWithoutLsf,
 
     #[error(transparent)]
     Slurm(#[from] SlurmError),
     #[error(transparent)]
     Pbs(#[from] PbsError),
+    #[error(transparent)]
+    Lsf(#[from] LsfError),
     #[error(transparent)]
     Kubernetes(#[from] KubernetesError),
 }
@@ -123,6 +129,35 @@ pub enum PbsError {
     InvalidChunkCount { text: String, cause: std::num::ParseIntError },
     #[error("{resource}={value:.40} is no amount")]
     InvalidAmount { resource: String, value: String },
+}
+
+/// A problem in the output of LSF's commands, or in the job or request that the user named.
+#[derive(Debug, thiserror::Error)]
+pub enum LsfError {
+    #[error("it is LSF's JSON; give the plain output of `bhosts -l` and `bjobs -UF`")]
+    JsonOutput,
+    #[error("it is one of LSF's short tables; give `bhosts -l`, `bjobs -UF`, `bqueues -l` and `lshosts -w`")]
+    ShortForm,
+    #[error(
+        "there is no host in the input; add the output of `bhosts -l`, before any jobs or in a file of its own"
+    )]
+    NoHosts,
+    #[error("the record of the host {0:.64} is incomplete")]
+    IncompleteHost(String),
+    #[error("this row does not have a value for each column")]
+    UnevenRow,
+    #[error("`{value:.40}` in the column {column:.40} is no number")]
+    InvalidNumber { column: String, value: String },
+    #[error("its record is not as `bjobs -UF` prints it, or a job's name or command imitates part of it")]
+    UnclearJob,
+    #[error(
+        "`{0:.64}` is not the id of an LSF job, such as 12 or 12[3]; for a pod, add --scheduler kubernetes"
+    )]
+    NotAJobId(String),
+    #[error("there is no queue {0:.64}")]
+    NoSuchQueue(String),
+    #[error("{0}")]
+    InvalidRequirement(RequirementError),
 }
 
 /// A problem in the output of `kubectl get` or `oc get`, or in finding the named pod there.

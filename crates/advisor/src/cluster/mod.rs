@@ -9,6 +9,7 @@ pub mod error;
 mod fit;
 pub(crate) mod input;
 mod kubernetes;
+mod lsf;
 pub mod model;
 pub(crate) mod pbs;
 pub mod read;

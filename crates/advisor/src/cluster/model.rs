@@ -14,6 +14,7 @@ use super::resource::{Amounts, Resource};
 pub enum Scheduler {
     Slurm,
     Pbs,
+    Lsf,
     Kubernetes,
 }
 
@@ -47,7 +48,7 @@ pub struct Part {
     pub gpus: Vec<Gpus>,
     /// The states, such as a drain, that keep new jobs off this part.
     pub bars: Vec<Bar>,
-    /// Whether any job runs here. Only set for PBS, where it matters to exclusive placement.
+    /// Whether any job runs here. Only set for PBS and LSF, where it matters to exclusive placement.
     pub has_jobs: bool,
     /// Whether the running jobs leave no room for another, even if `stock` shows free resources.
     pub is_occupied: bool,
@@ -109,6 +110,10 @@ pub enum BarKind {
     Drained,
     Offline,
     Cordoned,
+    /// An administrator of LSF has closed the host.
+    Closed,
+    /// LSF has closed the host for another cause, such as its load or a time window.
+    Unavailable,
     Down,
     Reserved,
     /// The site has set the node aside for certain pods. This is the only kind that is meant to stay.
@@ -150,6 +155,7 @@ impl Scheduler {
         match self {
             Self::Slurm => "Slurm",
             Self::Pbs => "PBS",
+            Self::Lsf => "LSF",
             Self::Kubernetes => "Kubernetes",
         }
     }

@@ -10,16 +10,17 @@ use std::time::Duration;
 use gpufence::config::PbsConfig;
 use kernel::command;
 
-use super::error::{Error, Result, SlurmError};
+use super::error::{Error, LsfError, Result, SlurmError};
 use super::input::{self, Input};
 use super::model::{Cluster, Scheduler};
 use super::request::Job;
-use super::{kubernetes, pbs, slurm};
+use super::{kubernetes, lsf, pbs, slurm};
 
 /// The programs that we look for, in order. Slurm comes first because it ships a `pbsnodes` of its own.
-const CLIENTS: [(Scheduler, &str); 4] = [
+const CLIENTS: [(Scheduler, &str); 5] = [
     (Scheduler::Slurm, "scontrol"),
     (Scheduler::Pbs, "pbsnodes"),
+    (Scheduler::Lsf, lsf::CLIENT),
     (Scheduler::Kubernetes, "kubectl"),
     (Scheduler::Kubernetes, "oc"),
 ];
@@ -41,6 +42,19 @@ pub enum Wanted<'a> {
     Job(&'a str),
     /// An imaginary Slurm job with this `--gres`, for a request that Slurm would refuse to accept.
     Gres(&'a str),
+    /// An imaginary LSF job.
+    Submission(Submission<'a>),
+}
+
+/// The options of `bsub` with which an imaginary LSF job would be submitted.
+#[derive(Clone, Copy)]
+pub struct Submission<'a> {
+    /// The number of tasks, which must not be zero.
+    pub tasks: u32,
+    /// The resource requirement, which may be empty.
+    pub requirement: &'a str,
+    /// `None` stands for the default queue.
+    pub queue: Option<&'a str>,
 }
 
 /// Collects the output of one scheduler from several files or commands, and builds the cluster from it.
@@ -50,16 +64,18 @@ pub struct Reader<'a> {
     scheduler: Option<Scheduler>,
     slurm: slurm::Reports<'a>,
     pbs: pbs::Reports<'a>,
+    lsf: lsf::Reports<'a>,
     kubernetes: kubernetes::Reports<'a>,
 }
 
 impl Wanted<'_> {
-    /// Returns the only scheduler that the job can belong to, if that is clear: Slurm for `--gres`, and Kubernetes for
-    /// a name that does not start with a digit, as job ids do.
+    /// Returns the only scheduler that the job can belong to, if that is clear: Slurm for `--gres`, LSF for a
+    /// submission, and Kubernetes for a name that does not start with a digit, as job ids do.
     fn implied_scheduler(self) -> Option<Scheduler> {
         match self {
             Self::Job(name) if !name.starts_with(|c: char| c.is_ascii_digit()) => Some(Scheduler::Kubernetes),
             Self::Gres(_) => Some(Scheduler::Slurm),
+            Self::Submission(_) => Some(Scheduler::Lsf),
             _ => None,
         }
     }
@@ -71,7 +87,14 @@ impl<'a> Reader<'a> {
     pub fn new(wanted: Wanted<'a>, resources: &'a PbsConfig) -> Self {
         let job = if let Wanted::Job(name) = wanted { Some(name) } else { None };
         let (slurm, pbs) = (slurm::Reports::new(job), pbs::Reports::new(job, resources));
-        Self { wanted, scheduler: None, slurm, pbs, kubernetes: kubernetes::Reports::new(job) }
+        Self {
+            wanted,
+            scheduler: None,
+            slurm,
+            pbs,
+            lsf: lsf::Reports::new(job),
+            kubernetes: kubernetes::Reports::new(job),
+        }
     }
 
     /// Reads saved output from files, in any order, and returns the cluster and the job, which is `None` only if no job
@@ -102,13 +125,35 @@ impl<'a> Reader<'a> {
     ///
     /// The next client is tried only if the first command fails before any output is recognised. After that, a required
     /// command's failure is an error and an optional one's is ignored. It is also an error if the wanted job is not
-    /// found.
+    /// found. Where LSF is installed, Kubernetes is asked only if it is chosen or a pod is named, and its failure is
+    /// reported only if it is chosen.
     pub fn query_scheduler(
-        mut self,
+        self,
         chosen: Option<Scheduler>,
         timeout: Duration,
     ) -> Result<(Cluster, Option<Job>)> {
-        let only = chosen.or(self.wanted.implied_scheduler());
+        let implied = self.wanted.implied_scheduler();
+        match (self.wanted, implied) {
+            (Wanted::Job(name), Some(Scheduler::Kubernetes)) => {
+                let not_an_id = || LsfError::NotAJobId(name.to_owned()).into();
+                match chosen {
+                    Some(Scheduler::Lsf) => Err(not_an_id()),
+                    None if find_program_folder(lsf::CLIENT).is_some() => {
+                        self.query_clients(implied, timeout).map_err(|error| match error {
+                            Error::NoClientFound(_) | Error::AllClientsFailed(_) => not_an_id(),
+                            other => other,
+                        })
+                    }
+                    _ => self.query_clients(chosen.or(implied), timeout),
+                }
+            }
+            _ => self.query_clients(chosen.or(implied), timeout),
+        }
+    }
+
+    /// Tries the installed clients of the scheduler `only`, or else of all, as [`Self::query_scheduler`] describes. No
+    /// client is tried after LSF's.
+    fn query_clients(mut self, only: Option<Scheduler>, timeout: Duration) -> Result<(Cluster, Option<Job>)> {
         let clients = CLIENTS.into_iter().filter(|&(scheduler, _)| only.is_none_or(|only| only == scheduler));
         let mut failures = Vec::new();
         for (scheduler, client) in clients.clone() {
@@ -116,6 +161,10 @@ impl<'a> Reader<'a> {
             let queries = match scheduler {
                 Scheduler::Slurm => self.slurm.queries(),
                 Scheduler::Pbs => self.pbs.queries(),
+                Scheduler::Lsf => {
+                    self.lsf.read_local_settings();
+                    self.lsf.queries(!matches!(self.wanted, Wanted::None))
+                }
                 Scheduler::Kubernetes => self.kubernetes.queries(client),
             };
             match self.run_query(&folder, &queries[0], timeout) {
@@ -123,6 +172,9 @@ impl<'a> Reader<'a> {
                 // Nothing has been parsed yet, so the next client can still start afresh.
                 Err(failure) if self.scheduler.is_none() => {
                     failures.push(failure);
+                    if scheduler == Scheduler::Lsf {
+                        break;
+                    }
                     continue;
                 }
                 Err(failure) => return Err(failure),
@@ -169,6 +221,10 @@ impl<'a> Reader<'a> {
                 self.set_scheduler(Scheduler::Slurm)?;
                 self.slurm.read(&mut input)?;
             }
+            Some(_) if lsf::recognises(input.rest()) => {
+                self.set_scheduler(Scheduler::Lsf)?;
+                self.lsf.read(&mut input)?;
+            }
             Some(_) if pbs::recognises(input.rest()) => {
                 self.set_scheduler(Scheduler::Pbs)?;
                 self.pbs.read_text(&mut input)?;
@@ -179,7 +235,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Consumes one top-level JSON object, tells from its members whether PBS or Kubernetes wrote it, and stores what
-    /// it lists. A single pod or node is accepted too. Slurm's JSON is an error, as is any other object.
+    /// it lists. A single pod or node is accepted too. Slurm's or LSF's JSON is an error, as is any other object.
     fn read_json(&mut self, input: &mut Input) -> Result<()> {
         let mut other_members = serde_json::Map::new();
         let mut has_list = false;
@@ -199,6 +255,7 @@ impl<'a> Reader<'a> {
                 (_, Some(b'[')) if ["nodes", "jobs"].contains(&key.as_str()) => {
                     return Err(SlurmError::JsonOutput.into());
                 }
+                (_, Some(b'[')) if key == "RECORDS" => return Err(LsfError::JsonOutput.into()),
                 _ => {
                     other_members.insert(key, input.read_record(|input| kubernetes::parse_json(input))?);
                     if other_members.len() > MAX_UNKNOWN_MEMBERS {
@@ -229,10 +286,12 @@ impl<'a> Reader<'a> {
     }
 
     /// Builds the cluster and the wanted job from all the input that has been parsed. The job is `None` only if none is
-    /// wanted. Fails if there is no node, if the wanted job is missing, or if `--gres` is used with a scheduler other
-    /// than Slurm.
+    /// wanted. Fails if there is no node, if the wanted job is missing, or if an imaginary job is for another
+    /// scheduler.
     fn finish(mut self) -> Result<(Cluster, Option<Job>)> {
         match (self.scheduler.ok_or(Error::NoInput)?, self.wanted) {
+            (Scheduler::Lsf, Wanted::Submission(submission)) => self.lsf.finish(Some(submission)),
+            (_, Wanted::Submission(_)) => Err(Error::SubmissionWithoutLsf),
             (Scheduler::Slurm, wanted) => {
                 if let Wanted::Gres(gres) = wanted {
                     self.slurm.set_imaginary_job(gres)?;
@@ -241,16 +300,18 @@ impl<'a> Reader<'a> {
             }
             (_, Wanted::Gres(_)) => Err(Error::GresWithoutSlurm),
             (Scheduler::Pbs, _) => self.pbs.finish(),
+            (Scheduler::Lsf, _) => self.lsf.finish(None),
             (Scheduler::Kubernetes, _) => self.kubernetes.finish(),
         }
     }
 }
 
-/// Returns the first absolute folder that contains `program`. It searches `PATH` and then PBS's own folder,
-/// because PBS's commands are often not on `PATH`.
+/// Returns the first absolute folder that contains `program`. It searches `PATH`, `LSF_BINDIR` and then PBS's own
+/// folder, because those schedulers' commands are often not on `PATH`.
 fn find_program_folder(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path)
+        .chain(std::env::var_os("LSF_BINDIR").map(PathBuf::from))
         .chain(std::iter::once_with(crate::setup::pbs_conf::commands).flatten())
         .find(|folder| folder.is_absolute() && folder.join(program).is_file())
 }

@@ -45,6 +45,8 @@ pub struct Request {
     pub unmodelled: Vec<String>,
     /// If the job might start even where we see no room, the reason, worded for the user.
     pub may_overbook: Option<String>,
+    /// If we cannot tell whether the job could run on the idle cluster, what that depends on, worded for the user.
+    pub outlook_depends_on: Option<String>,
 }
 
 /// How the pieces of a job may be spread over nodes.
@@ -68,6 +70,8 @@ pub struct Chunk {
     pub count: u64,
     /// The resources that each piece needs.
     pub amounts: Amounts,
+    /// The resources in `amounts` that the pieces on one node need only once between them, as with LSF's `rusage[]`.
+    pub once_per_node: Vec<Resource>,
     /// The resources of which a piece needs all that the node has, as with Slurm's `--exclusive`.
     pub whole: Vec<Resource>,
     /// The conditions on labels that a part must all meet.
@@ -219,6 +223,11 @@ impl Toleration {
 }
 
 impl Chunk {
+    /// Returns how many times this many `pieces` on one node need the chunk's amount of `resource`.
+    pub fn times_needed(&self, resource: &Resource, pieces: u64) -> u64 {
+        if self.once_per_node.contains(resource) { pieces.min(1) } else { pieces }
+    }
+
     /// Whether a piece of this chunk needs at least one GPU.
     pub fn wants_gpus(&self) -> bool {
         self.amounts.iter().any(|(resource, &amount)| resource.is_gpu() && amount > 0)

@@ -12,12 +12,14 @@ pub const MIB: u64 = 1 << 20;
 /// Something that a node has a limited amount of, and that jobs consume.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Resource {
-    /// GPUs of any type, in Slurm and PBS. In Slurm a typed GPU counts both here and under its type.
+    /// GPUs of any type, in Slurm, PBS and LSF. In Slurm and LSF a typed GPU counts both here and under its type.
     AnyGpu,
-    /// GPUs of one Slurm type, such as `h100`, or one Kubernetes resource, such as `nvidia.com/gpu`.
+    /// GPUs of one Slurm or LSF type, such as `h100`, or one Kubernetes resource, such as `nvidia.com/gpu`.
     Gpu(String),
     Cpu,
     Memory,
+    /// LSF's job slots. Each task of a job takes one.
+    Slots,
     /// Any other resource, by the scheduler's name for it.
     Other(String),
 }
@@ -37,7 +39,7 @@ impl Resource {
         matches!(self, Self::AnyGpu | Self::Gpu(_))
     }
 
-    /// Returns the name of a GPU type or of an `Other` resource. CPUs, memory and untyped GPUs have none.
+    /// Returns the name of a GPU type or of an `Other` resource. CPUs, memory, slots and untyped GPUs have none.
     pub fn name(&self) -> Option<&str> {
         if let Self::Gpu(name) | Self::Other(name) = self { Some(name) } else { None }
     }
@@ -54,6 +56,7 @@ impl Resource {
             Self::Gpu(name) => counted(amount, &format!("{name} GPU")),
             Self::Cpu => counted(amount as f64 / CPU as f64, "CPU"),
             Self::Memory => format!("{} of memory", describe_size(amount)),
+            Self::Slots => counted(amount, "job slot"),
             Self::Other(name) if name == "pods" => counted(amount, "pod slot"),
             Self::Other(name) if is_size(name) => format!("{} of {name}", describe_size(amount)),
             Self::Other(name) => format!("{amount} {name}"),
@@ -66,6 +69,7 @@ impl Resource {
             Self::AnyGpu => "GPUs",
             Self::Cpu => "CPUs",
             Self::Memory => "memory",
+            Self::Slots => "job slots",
             Self::Other(name) if name == "pods" => "pod slots",
             Self::Gpu(name) | Self::Other(name) => name,
         }
@@ -81,14 +85,31 @@ pub fn prefer_gpu_types<T>(mut items: Vec<T>, resource: impl Fn(&T) -> Option<&R
     items
 }
 
-/// Describes a request's amounts, such as `1 GPU and 4 CPUs`. Leaves out zeros, the slot that every pod needs, and the
-/// untyped count of GPUs if a GPU type is mentioned. The text is empty if nothing remains.
+/// Returns the sum of the GPUs that `amounts` has by type.
+pub fn typed_gpus(amounts: &Amounts) -> u64 {
+    let typed = amounts.iter().filter(|(resource, _)| matches!(resource, Resource::Gpu(_)));
+    typed.map(|(_, &amount)| amount).fold(0, u64::saturating_add)
+}
+
+/// Returns how many of the GPUs in `amounts` may be of any type: the untyped count, less the typed ones in it.
+pub fn untyped_gpus(amounts: &Amounts) -> u64 {
+    amounts.get(&Resource::AnyGpu).map_or(0, |all| all.saturating_sub(typed_gpus(amounts)))
+}
+
+/// Describes a request's amounts, such as `1 GPU and 4 CPUs`. Leaves out zeros and the slot that every pod needs. If a
+/// GPU type is mentioned, only the GPUs beyond the typed ones are counted without a type. The text is empty
+/// if nothing remains.
 pub fn describe_all(amounts: &Amounts) -> String {
     let wanted = amounts
         .iter()
         .filter(|(resource, amount)| **amount > 0 && **resource != Resource::Other("pods".into()));
     let wanted = prefer_gpu_types(wanted.collect(), |(resource, _)| Some(resource));
-    crate::text::words::all_of(wanted.into_iter().map(|(resource, &amount)| resource.describe(amount)))
+    let mut phrases: Vec<_> =
+        wanted.into_iter().map(|(resource, &amount)| resource.describe(amount)).collect();
+    if typed_gpus(amounts) > 0 && untyped_gpus(amounts) > 0 {
+        phrases.push(format!("{} of any type", counted(untyped_gpus(amounts), "more GPU")));
+    }
+    crate::text::words::all_of(phrases)
 }
 
 /// Describes a number of bytes in the largest binary unit, up to TiB, that it fills, such as `1.5 GiB`. The number is

@@ -247,13 +247,15 @@ impl Scenario {
         for (resource, need) in &needs {
             let available =
                 usable.iter().map(|part| unclaimed(claims, part, resource)).fold(0, u64::saturating_add);
-            count = count.min(available / need);
+            if available / need < chunk.times_needed(resource, count) {
+                count = available / need;
+            }
         }
         if count == 0 {
             return (0, Vec::new());
         }
         for (resource, need) in &needs {
-            let mut remaining = need * count;
+            let mut remaining = need * chunk.times_needed(resource, count);
             for part in &usable {
                 let amount = remaining.min(unclaimed(claims, part, resource));
                 if amount > 0 {

@@ -127,6 +127,7 @@ fn parse_request(record: &Record, site: &Site) -> Result<Request> {
         unmodelled,
         may_overbook: may_share_cpus.then(|| "its partition may oversubscribe".to_owned()),
         exclusivity: None,
+        outlook_depends_on: None,
     })
 }
 

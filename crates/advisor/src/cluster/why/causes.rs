@@ -39,9 +39,10 @@ pub fn describe_shortage(candidates: &[Candidate], chunk: &Chunk, placed: u64) -
     let Some(nearest) = nearest else {
         return format!("{room}, counting what the rest of the job takes");
     };
-    let is_cpu_or_memory = |lack: &Lack| matches!(lack.resource(), Some(Resource::Cpu | Resource::Memory));
+    let strands_gpus =
+        |lack: &Lack| matches!(lack.resource(), Some(Resource::Cpu | Resource::Memory | Resource::Slots));
     let (name, lacks) = (&nearest.node.name, all_of(nearest.describe()));
-    if chunk.wants_gpus() && nearest.lacks.iter().all(is_cpu_or_memory) {
+    if chunk.wants_gpus() && nearest.lacks.iter().all(strands_gpus) {
         format!("{room}; the free GPUs of {name} are stranded, as it {lacks}")
     } else {
         format!("{room}; the nearest, {name}, {lacks}")
@@ -94,7 +95,10 @@ fn describe_too_many_pieces(qualifying: &[&Node], request: &Request, chunk: &Chu
     let parts: Vec<&Part> =
         qualifying.iter().flat_map(|node| BEST_CASE.usable_parts(node, request, chunk)).collect();
     let excesses = chunk.amounts.iter().filter_map(|(resource, amount)| {
-        let (need, total) = (amount.saturating_mul(chunk.count), BEST_CASE.free_in(&parts, resource));
+        let (need, total) = (
+            amount.saturating_mul(chunk.times_needed(resource, chunk.count)),
+            BEST_CASE.free_in(&parts, resource),
+        );
         (total < need).then_some((resource, need, total))
     });
     let excesses = resource::prefer_gpu_types(excesses.collect(), |(resource, ..)| Some(resource));

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::cluster::fit::{self, Load, Obstacle, Placement, Scenario};
 use crate::cluster::model::{BarKind, Node, Part};
 use crate::cluster::request::{Change, Chunk, Condition, Request};
-use crate::cluster::resource::{Amounts, CPU, MIB, Resource};
+use crate::cluster::resource::{self, Amounts, CPU, MIB, Resource};
 use crate::text::words::{all_of, respelling, some_of};
 
 /// Returns the changes that would let the job use `placements`, which were found under a scenario that ignores bars or
@@ -83,8 +83,8 @@ pub fn node_names<'a>(placements: &[Placement<'a>]) -> Vec<&'a str> {
 }
 
 /// Reduces the only chunk of a job that does not fit, so that it fits under `scenario`. If some pieces fit, only their
-/// number is reduced. Otherwise the result is one piece, cut down for the node that can take the most of it. Returns
-/// `None` for a job with several chunks, or if nothing fits.
+/// number is reduced. Otherwise the result is one piece, cut down for the node that can take the most of it. Pieces
+/// that share amounts on a node stay as many as then fit. Returns `None` for a job with several chunks, or if nothing fits.
 pub fn largest_that_fits(nodes: &[&Node], request: &Request, scenario: Scenario) -> Option<Chunk> {
     let [chunk] = &request.chunks[..] else { return None };
     if let fit::Fit::No { placed: count @ 1.., .. } = scenario.fit_chunks(nodes, request) {
@@ -93,7 +93,16 @@ pub fn largest_that_fits(nodes: &[&Node], request: &Request, scenario: Scenario)
     let pieces = nodes.iter().filter_map(|node| shrink_to_node(node, request, chunk, scenario));
     // Among equals `max_by` returns the last, and we want the first.
     let best = pieces.rev().max_by(|first, second| first.fraction_kept.total_cmp(&second.fraction_kept))?;
-    Some(best.chunk)
+    if chunk.once_per_node.is_empty() {
+        return Some(best.chunk);
+    }
+    let reduced =
+        Request { chunks: vec![Chunk { count: chunk.count, ..best.chunk.clone() }], ..request.clone() };
+    let count = match scenario.fit_chunks(nodes, &reduced) {
+        fit::Fit::No { placed, .. } => placed,
+        _ => chunk.count,
+    };
+    Some(Chunk { count, ..best.chunk })
 }
 
 /// One piece of a chunk, reduced to fit on a certain node.
@@ -104,8 +113,8 @@ struct ShrunkPiece {
 }
 
 /// Reduces one piece of the chunk to what is free on `node`, rounding down each amount that it cuts. A request for all
-/// of a resource that others use becomes one for the free amount. Returns `None` if the node is unusable, or if a
-/// needed amount would become zero.
+/// of a resource that others use becomes one for the free amount. Returns `None` if the node is unusable, if a
+/// needed amount would become zero, or if it has fewer GPUs free in all than the typed ones that remain.
 fn shrink_to_node(node: &Node, request: &Request, chunk: &Chunk, scenario: Scenario) -> Option<ShrunkPiece> {
     let usable = scenario.usable_parts(node, request, chunk);
     if usable.is_empty() {
@@ -130,6 +139,13 @@ fn shrink_to_node(node: &Node, request: &Request, chunk: &Chunk, scenario: Scena
         }
         fraction_kept *= amount as f64 / need as f64;
         amounts.insert(resource, amount);
+    }
+    // The count of all GPUs includes the typed ones, so it falls with them and cannot be below them.
+    let typed = resource::typed_gpus(&amounts);
+    if let Some(all) = amounts.get_mut(&Resource::AnyGpu).filter(|_| typed > 0) {
+        *all = Some(*all)
+            .filter(|&all| all >= typed)?
+            .min(typed.saturating_add(resource::untyped_gpus(&chunk.amounts)));
     }
     Some(ShrunkPiece { chunk: Chunk { count: 1, amounts, whole, ..chunk.clone() }, fraction_kept })
 }

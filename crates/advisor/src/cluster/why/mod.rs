@@ -10,7 +10,7 @@ use super::fit::{Fit, Load, Placement, Scenario};
 use super::model::{Cluster, Node, Scheduler};
 use super::request::{Change, Chunk, PendingReason, Request};
 pub use super::request::{Fix, Job};
-use super::resource::{self, Resource};
+use super::resource::{self, Amounts, Resource};
 use crate::text::words::{all_of, some_of};
 pub use nearest::Group;
 
@@ -165,7 +165,8 @@ impl Explanation {
     /// pieces did.
     ///
     /// The verdict is `Never` if the job would not fit even with all nodes idle and in service. Otherwise it is
-    /// `MustWait`, or `Unknown` if the scheduler may overbook.
+    /// `MustWait`, or `Unknown` if the scheduler may overbook. It is also `Unknown` if the request says that we cannot
+    /// tell those two apart.
     fn explain_lack_of_room(
         &mut self,
         cluster: &Cluster,
@@ -197,11 +198,15 @@ impl Explanation {
                 .extend(needed.iter().filter_map(|change| job.fix_writer.fix_for(change)).take(MAX_FIXES));
             self.fixes.dedup();
         }
-        let largest = changes::largest_that_fits(&nodes, request, AS_IT_IS);
+        // Under LSF, what we do not model is often part of the request's size, so no smaller size is sure to fit.
+        let is_size_known = cluster.scheduler != Scheduler::Lsf || request.unmodelled.is_empty();
+        let largest = changes::largest_that_fits(&nodes, request, AS_IT_IS).filter(|_| is_size_known);
         self.largest_now = largest.as_ref().map(describe_chunk);
 
         let (verdict, cause, new_request) = if can_ever_run {
-            self.notes.push(causes::whether_waiting_helps(cluster.scheduler, &nodes, request));
+            if request.outlook_depends_on.is_none() {
+                self.notes.push(causes::whether_waiting_helps(cluster.scheduler, &nodes, request));
+            }
             let is_only_barred =
                 !needed.is_empty() && needed.iter().all(|change| matches!(change, Change::RemoveBar(..)));
             let cause = if is_only_barred {
@@ -220,10 +225,18 @@ impl Explanation {
             (Verdict::Never, causes::describe_oversized_job(&candidates, request, chunk), smaller)
         };
         self.fixes.extend(new_request.and_then(|chunk| job.fix_writer.fix_for(&Change::Request(&chunk))));
-        if let Some(overbooking) = request.may_overbook.as_ref().filter(|_| can_ever_run) {
+        let may_ever_run = can_ever_run || request.outlook_depends_on.is_some();
+        if let Some(overbooking) = request.may_overbook.as_ref().filter(|_| may_ever_run) {
             return self.unknown_verdict(&format!("{cause}, but {overbooking}"));
         }
         self.fits_now = Some(false);
+        if let Some(doubt) = &request.outlook_depends_on {
+            let outlook = format!("gpufence cannot tell whether it ever will, as that depends on {doubt}");
+            return (
+                Verdict::Unknown,
+                format!("does not fit now: {cause}. {outlook}. {}", self.quote_scheduler()),
+            );
+        }
         (verdict, format!("{}: {cause}", if can_ever_run { "must wait" } else { "can never run as asked" }))
     }
 }
@@ -241,12 +254,18 @@ fn tolerates_node_role(change: &Change) -> bool {
 }
 
 /// Describes what a chunk asks for, such as `2 times 1 GPU and 4 CPUs, where partition=p`. Only conditions
-/// that require a single value are mentioned.
+/// that require a single value are mentioned. What several pieces need only once on a node is named apart.
 fn describe_chunk(chunk: &Chunk) -> String {
     let whole = chunk.whole.iter().map(|resource| {
         if *resource == Resource::Cpu { "all of a node's CPUs" } else { "all of a node's memory" }
     });
-    let amounts = [resource::describe_all(&chunk.amounts)].into_iter().chain(whole.map(str::to_owned));
+    let (once, each): (Amounts, Amounts) = chunk
+        .amounts
+        .clone()
+        .into_iter()
+        .partition(|(resource, _)| chunk.times_needed(resource, chunk.count) < chunk.count);
+    let once = (!once.is_empty()).then(|| format!("{} on each node", resource::describe_all(&once)));
+    let amounts = [resource::describe_all(&each)].into_iter().chain(whole.map(str::to_owned)).chain(once);
     let amounts = amounts.filter(|text| !text.is_empty()).collect::<Vec<_>>().join(", with ");
     let times = if chunk.count == 1 { String::new() } else { format!("{} times ", chunk.count) };
     let conditions = all_of(

@@ -75,7 +75,7 @@ pub fn rank<'a>(cluster: &'a Cluster, request: &Request, chunk: &'a Chunk) -> Ve
 
 /// Returns what keeps a node, which must have a part, from taking one piece of the chunk now. It is empty if the piece
 /// fits. It leaves out obstacles on parts that would not help, and what another entry says already: a shortage of
-/// untyped GPUs beside one of a type, and being occupied beside a shortage of CPUs.
+/// untyped GPUs beside one of a type, and being occupied beside a shortage of CPUs or slots.
 fn find_lacks<'a>(node: &'a Node, request: &Request, chunk: &'a Chunk) -> Vec<Lack<'a>> {
     let now = Scenario::default();
     let labels_copied = Scenario { shares_labels: true, ..now };
@@ -117,7 +117,10 @@ fn find_lacks<'a>(node: &'a Node, request: &Request, chunk: &'a Chunk) -> Vec<La
     });
     let shortages = resource::prefer_gpu_types(shortages.collect(), Lack::resource);
     // PBS marks a vnode as occupied when all its CPUs are in use, so reporting both would say the same twice.
-    if is_only_occupied && shortages.iter().any(|lack| lack.resource() == Some(&Resource::Cpu)) {
+    // LSF does the same with a host's job slots.
+    if is_only_occupied
+        && shortages.iter().any(|lack| matches!(lack.resource(), Some(Resource::Cpu | Resource::Slots)))
+    {
         lacks.retain(|lack| !matches!(lack, Lack::Obstacle(..)));
     }
     lacks.extend(shortages);
