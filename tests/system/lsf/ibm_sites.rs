@@ -179,7 +179,7 @@ fn blaunch_tasks_get_this_hosts_share(site: &Site) {
     Probe::one(&task(&of_job(2)).outcome(&machine).stdout).assert("renderD130", "ROCR=0");
     Probe::one(&task("").outcome(&machine).stdout).assert("", "");
     let stranger =
-        task(&format!("{}; as_owner='setpriv --reuid daemon --regid daemon --clear-groups'", of_job(1)));
+        task(&format!("{}; as_owner='setpriv --reuid daemon --regid nogroup --clear-groups'", of_job(1)));
     let stranger = stranger.outcome(&machine);
     Probe::one(&stranger.stdout).assert("", "CUDA= ROCR=");
     assert_contains(&stranger.stderr, "the caller is not its owner");

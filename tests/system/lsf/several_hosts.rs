@@ -12,7 +12,7 @@ pub const TESTS: &[Named<fn(&Site)>] =
 /// A job's script that probes its first host, and each host in a remote task. It runs until /tmp/home/end exists.
 const ON_EACH_HOST: &str = r#"{
     open-probe
-    for host in n1 n2; do lsrun -m $host sh -c 'open-probe; gpufence verify >/dev/null || echo wrong' </dev/null; done
+    for host in n1 n2; do lsrun -m $host -- sh -c 'open-probe; gpufence verify >/dev/null || echo wrong' </dev/null; done
     lsrun -m n2 printf '<%s>' 'a b;' '$x' </dev/null
 } >/tmp/home/$LSB_JOBID.part 2>&1; cat /tmp/home/$LSB_JOBID.part
 until [[ -e /tmp/home/end ]]; do sleep 0.2; done"#;
@@ -25,7 +25,10 @@ fn wait_for_both_hosts(lsf: &Lsf) {
 fn probes(lsf: &Lsf, options: &str) -> (String, Vec<Probe>) {
     let job = lsf.submit(options, ON_EACH_HOST);
     let output = lsf.wait_for_output(&job);
-    assert!(output.ends_with("<a b;><$x>") && !output.contains("wrong"), "{output}");
+    assert!(
+        output.ends_with("<a b;><$x>") && !output.contains("wrong") && Probe::all(&output).len() == 3,
+        "{output}"
+    );
     (job, Probe::all(&output))
 }
 
@@ -35,7 +38,6 @@ fn each_host_gives_its_share_to_the_jobs_own_tasks(site: &Site) {
     let spread = "-n 8 -R 'span[ptile=4] rusage[gres_mi355x_qpx=4]'";
     let first_gpu = "renderD128 renderD129 renderD130 renderD131";
     let (job, first) = probes(&lsf, spread);
-    assert_eq!(first.len(), 3);
     first.iter().for_each(|probe| probe.assert(first_gpu, "ROCR=0,1,2,3"));
 
     let as_user = |user: &str, script: &str| {

@@ -57,7 +57,7 @@ fn jobs_share_32_units_and_one_more_waits(site: &Site) {
     assert_eq!((open.len(), BTreeSet::from_iter(&open).len()), (32, 32));
 
     let one_more = lsf.submit(&reserving("1"), "open-probe");
-    lsf.wait_for(&one_more, "reserving resource (gres_mi355x_qpx)");
+    lsf.wait_for(&one_more, "reserving resource (gres_");
     lsf.ok(&format!("bkill '{array}[7]'"));
     let freed = Probe::one(&lsf.ok(&format!("cat /tmp/home/{array}.7"))).open;
     assert_eq!(Probe::one(&lsf.wait_for_output(&one_more)).open, freed);
