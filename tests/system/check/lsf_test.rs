@@ -18,7 +18,8 @@ const NATIVE_RESOURCE: &str = "sed -i '/^End Resource/i ngpus_physical Numeric (
 
 /// Runs the test as an ordinary user, and checks that it has left no job behind.
 fn test(lsf: &Lsf, options: &str) -> Output {
-    let output = lsf.run(&as_user(&format!("cd /tmp/home; HOME=$PWD gpufence lsf test {options}")));
+    let output =
+        lsf.run(&as_user(&format!("cd /tmp/home; HOME=$PWD timeout 200 gpufence lsf test {options}")));
     assert_eq!(lsf.run("bjobs -u all").stdout.lines().skip(1).count(), 0, "{output:?}");
     output
 }
@@ -48,7 +49,7 @@ fn all_claims_hold_on_two_hosts(site: &Site) {
 
     // A launcher with IBM's options, which hands the arguments to a shell. The site gives -gpu jobs no partitions.
     lsf.configure_gpufence("");
-    lsf.write("/tmp/bin/blaunch", "#!/bin/sh\nhost=$2; shift 3; exec lsrun -m $host sh -c \"$*\"\n");
+    lsf.write("/tmp/bin/blaunch", "#!/bin/sh\nhost=$2; shift 3; exec lsrun -m $host -- sh -c \"$*\"\n");
     lsf.ok("chmod +x /tmp/bin/blaunch; echo 'PATH=/tmp/bin:$PATH' >>/etc/sandbox-environment");
     let output = test(&lsf, "--host n1 --host n2");
     assert_verdicts(&output, 1, "++++++-!+-");
@@ -93,9 +94,9 @@ fn a_stopped_service_is_told_from_a_running_one(site: &Site) {
     assert_verdicts(&test(&lsf, stopped), 1, "+!!!");
     lsf.ok("daemon.sh stop gpufence");
     assert_verdicts(&test(&lsf, stopped), 0, "++++");
-    let output = test(&lsf, "--timeout 10");
+    let output = test(&lsf, "--timeout 8");
     assert_verdicts(&output, 1, "+++!------");
-    assert_contains(&output.stdout, "has not got its units within 10 s");
+    assert_contains(&output.stdout, "has not got its units within 8 s");
 
     lsf.ok("gpufence lsf allow");
     let output = test(&lsf, &format!("{stopped} --queue bare"));

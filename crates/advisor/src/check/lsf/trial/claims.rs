@@ -25,8 +25,9 @@ const TASKS_WITHOUT_UNITS: &str = "The tasks of a job on two hosts that reserves
 const SERVICE_STOPPED: &str = "With the service stopped, a job that reserves a unit does not run";
 
 const RUN_CHECK: &str = "Run `gpufence check lsf` as root on that host.";
-/// How long LSF gets to release the reservation of a job that it shows as suspended, if it is going to.
-const RELEASE_DELAY: Duration = Duration::from_secs(5);
+/// How long the reservation of a suspended job is watched. volclava adds the reservations up anew at its first
+/// scheduling round after each 15 s, and shows a release only then.
+pub const RELEASE_DELAY: Duration = Duration::from_secs(30);
 
 /// Tests that some host reports a unit, and that each such host has a value for all of our resources. The temperature
 /// is left out, since it may be unknown.
@@ -186,7 +187,10 @@ impl Trial<'_> {
                 format!("the reserved {resource} on {host} fell from {before} to {after}"),
                 "Set its RELEASE to N in lsf.shared. If another job ended there just then, run this again.",
             ),
-            None => Ok(format!("{before} of {resource} stayed reserved on {host}")),
+            None => Ok(format!(
+                "{before} of {resource} stayed reserved on {host} for {} s",
+                RELEASE_DELAY.as_secs()
+            )),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Submits the test jobs, waits for them, and kills them.
 
+use std::cell::RefCell;
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use kernel::files;
 
+use super::claims::RELEASE_DELAY;
 use super::cluster::{self, COMMAND_TIMEOUT};
 use super::probe::{self, Report};
 use super::{Miss, Options, TrialError, failed, not_tried, one_line};
@@ -17,8 +19,10 @@ use crate::text::words::quoted;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the output of a job that has ended may take to appear in a shared folder.
 const OUTPUT_DELAY: Duration = Duration::from_secs(10);
-/// How long we wait for a job that we have killed to end.
-const KILL_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long we try to kill a job.
+const KILL_TIMEOUT: Duration = Duration::from_secs(45);
+/// The pause between two of those tries.
+const KILL_INTERVAL: Duration = Duration::from_millis(300);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
 /// What a test job does.
@@ -26,7 +30,8 @@ const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 pub enum Work {
     /// It runs the probe, and ends.
     Probe,
-    /// It runs the probe, and stays until it is killed. If nobody kills it, it ends after three timeouts.
+    /// It runs the probe, and stays until it is killed. If nobody kills it, it ends once the test of suspension
+    /// must be over.
     ProbeAndStay,
     /// It runs the probe as a remote task on each of its hosts, with `blaunch` or else with `lsrun`, and ends.
     ProbeInTasks,
@@ -36,6 +41,8 @@ pub enum Work {
 pub struct Workplace<'a> {
     /// The folder's absolute path.
     pub folder: PathBuf,
+    /// The ids of the jobs that were killed, and were not seen to end.
+    pub left_over: RefCell<Vec<String>>,
     options: &'a Options,
     is_interrupted: &'a AtomicBool,
 }
@@ -59,7 +66,7 @@ impl<'a> Workplace<'a> {
             std::path::absolute(&name)
         };
         let folder = create().map_err(|cause| TrialError::CannotWrite { path: name.clone(), cause })?;
-        Ok(Self { folder, options, is_interrupted })
+        Ok(Self { folder, left_over: RefCell::default(), options, is_interrupted })
     }
 
     /// Returns a command that runs one of LSF's programs in the folder, without the variables that change how `bsub`
@@ -120,7 +127,8 @@ impl<'a> Workplace<'a> {
 done"#
             ),
         };
-        let stay = if matches!(work, Work::ProbeAndStay) { 3 * self.options.timeout.as_secs() } else { 0 };
+        let longest_test = 3 * self.options.timeout + 2 * RELEASE_DELAY;
+        let stay = if matches!(work, Work::ProbeAndStay) { longest_test.as_secs() } else { 0 };
         format!(
             "set -- $LSB_MCPU_HOSTS\n{{\n{probing}\n}} </dev/null >{name}.new 2>&1\nmv {name}.new {name}.out\nexec sleep {stay}\n"
         )
@@ -201,10 +209,10 @@ impl Job<'_> {
 
     /// Returns the job's state, such as `RUN`, or `None` if `bjobs` does not give one.
     pub fn state(&self) -> Option<String> {
-        let printed = cluster::ask("bjobs", &["-json", "-o", "stat", &self.id]).ok()?;
-        let listing: serde_json::Value =
-            serde_json::Deserializer::from_str(&printed).into_iter().next()?.ok()?;
-        Some(listing["RECORDS"][0]["STAT"].as_str()?.to_owned())
+        // The rows begin with JOBID, USER and STAT.
+        let printed = cluster::ask("bjobs", &["-w", &self.id]).ok()?;
+        let row = printed.lines().find(|row| row.split_whitespace().next() == Some(&self.id))?;
+        row.split_whitespace().nth(2).map(str::to_owned)
     }
 
     /// Whether `bjobs` says that the job is over.
@@ -212,10 +220,16 @@ impl Job<'_> {
         self.state().is_some_and(|state| ["DONE", "EXIT"].contains(&state.as_str()))
     }
 
-    /// Whether LSF has dispatched the job, and a hook has sent it back to pending.
+    /// Whether LSF has dispatched the job, and a hook has sent it back to pending. If LSF has dispatched it again by now,
+    /// only its history shows that.
     pub fn is_sent_back(&self) -> bool {
-        let reason = self.pending_reason().to_ascii_lowercase();
-        reason.contains("pre-exec") || reason.contains("requeue")
+        let account = match self.state().as_deref() {
+            Some("RUN") => cluster::ask("bhist", &["-l", &self.id]).unwrap_or_default(),
+            _ => self.pending_reason(),
+        };
+        // bhist wraps its lines at any character.
+        let account = account.replace(char::is_whitespace, "").to_ascii_lowercase();
+        account.contains("pre-execcommandexited") || account.contains("requeue")
     }
 
     /// Returns LSF's reasons why the job is pending, on one line. They are the indented lines of `bjobs -p`.
@@ -233,13 +247,19 @@ impl Job<'_> {
 }
 
 impl Drop for Job<'_> {
-    /// Kills the job, and waits until LSF says that it is over, so that no later task can join it.
+    /// Kills the job, and waits until LSF says that it is over, so that no later task can join it. volclava loses a bkill
+    /// that arrives while a job is being sent back to pending, so it is repeated. A job that outlasts `KILL_TIMEOUT` is
+    /// noted in the workplace.
     fn drop(&mut self) {
-        let _ = cluster::ask("bkill", &[&self.id]);
         let deadline = Instant::now() + KILL_TIMEOUT;
-        while !self.has_ended() && Instant::now() < deadline {
-            std::thread::sleep(POLL_INTERVAL);
+        while Instant::now() < deadline {
+            let _ = cluster::ask("bkill", &[&self.id]);
+            if self.has_ended() {
+                return;
+            }
+            std::thread::sleep(KILL_INTERVAL);
         }
+        self.workplace.left_over.borrow_mut().push(self.id.clone());
     }
 }
 

@@ -59,7 +59,7 @@ pub enum TrialError {
     UnknownResource(String),
     #[error("cannot write to {}: {cause}; run this in a folder that the execution hosts share", path.display())]
     CannotWrite { path: PathBuf, cause: io::Error },
-    #[error("the test was interrupted, and its jobs have been killed")]
+    #[error("the test was interrupted")]
     Interrupted,
 }
 
@@ -90,6 +90,12 @@ pub fn run(
     if let Some(resource) = resource {
         let hosts = loads.hosts_with(resource);
         Trial { options, workplace: &workplace, resource, hosts }.run(&mut note);
+    }
+    let left_over = workplace.left_over.take();
+    if !left_over.is_empty() {
+        has_failed = true;
+        let problem = format!("LSF does not show the end of these jobs: {}", left_over.join(" "));
+        report("The test leaves no job behind", &failed(problem, "Look at them with bjobs, and kill them."));
     }
     if !has_failed {
         // A folder that cannot be removed is no reason to fail the test.
