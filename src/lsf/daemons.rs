@@ -63,7 +63,7 @@ pub fn deny_all(engine: &Engine, node: &Inventory) -> Result<(), Refusal> {
 /// in place, if the service is running, which would put it back, or if a job holds units.
 pub fn allow_all(engine: &Engine) -> Result<(), Refusal> {
     // The service holds this lock for as long as it runs.
-    let _lock = match FileLock::exclusive(&engine.folders().run.join("lsf.lock"), Duration::ZERO) {
+    let _lock = match FileLock::exclusive(&engine.folders().run.join(super::SERVICE_LOCK), Duration::ZERO) {
         Err(error) if error.is_timeout() => {
             return Err(Refusal::blaming_node("the service is running; stop gpufence-lsf first"));
         }

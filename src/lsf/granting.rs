@@ -36,7 +36,9 @@ struct Inquiry {
 impl Claim<'_> {
     /// Admits the starter to the job's units on this host, which the first call for the job asks LSF about and chooses. A
     /// task of the job's owner joins a run that holds units without a question to LSF.
-    pub fn grant(&self, hierarchy: &Hierarchy) -> Result<(), Refused> {
+    ///
+    /// It may call `go_ahead` before it returns `Ok`, once only work is left that the job need not wait for.
+    pub fn grant(&self, hierarchy: &Hierarchy, go_ahead: &dyn Fn()) -> Result<(), Refused> {
         // PRE_EXEC calls after eexec has. LSF may have moved the job meanwhile, or the first proof may have failed.
         if let Some(entry) = self.engine().admitted(&self.as_start()).filter(|_| self.role != Role::Task) {
             self.enter(&entry)?;
@@ -50,7 +52,7 @@ impl Claim<'_> {
             return self.join(&entry);
         }
         let _quick_move = self.lsf_cgroup.is_none().then(|| hierarchy.speed_up_next_move());
-        self.grant_by_lsf(self.inquire()?)
+        self.grant_by_lsf(self.inquire()?, go_ahead)
     }
 
     /// Asks LSF about the job, waiting for an answer that is not out of date, and reads the node meanwhile. It fails if LSF
@@ -91,7 +93,11 @@ impl Claim<'_> {
     ///
     /// A job whose reservation can never be granted is admitted to no unit, with a note that its job starter shows.
     /// A task of such a job is ended.
-    fn grant_by_lsf(&self, Inquiry { record, time, node, holders }: Inquiry) -> Result<(), Refused> {
+    fn grant_by_lsf(
+        &self,
+        Inquiry { record, time, node, holders }: Inquiry,
+        go_ahead: &dyn Fn(),
+    ) -> Result<(), Refused> {
         let engine = self.engine();
         let part = self.role.part_in(&record).map_err(|error| self.role.refuse(error))?;
         let role = self.role_with(part);
@@ -124,6 +130,7 @@ impl Claim<'_> {
             self.choose_and_admit(job, &node, &share, None)
         })?;
         let Some(grant) = grant else { return Ok(()) };
+        go_ahead();
         if !share.is_empty() {
             // The job may run without this note, which the next audit makes.
             engine

@@ -40,6 +40,8 @@ pub const SCHEDULER: SchedulerName = SchedulerName::new("lsf");
 /// The texts by which our `PRE_EXEC` and our job starter are recognised among the settings of a queue.
 pub const PRE_EXEC_MARKER: &str = "gpufence lsf pre-exec";
 pub const STARTER_MARKER: &str = "lsf/starter.sh";
+/// The name of the file that the service keeps locked while it runs.
+const SERVICE_LOCK: &str = "lsf.lock";
 /// How long we wait for one of LSF's commands.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
 

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 use engine::Refusal;
@@ -21,8 +21,8 @@ use super::claim::{Caller, Claim};
 use super::cluster::{Cluster, ReadMethods};
 use super::commands::Commands;
 use super::daemons::{self, Lineage};
-use super::lacks_a_first_process;
 use super::protocol::{self, Refused, Request, SOCKET};
+use super::{SERVICE_LOCK, lacks_a_first_process};
 use crate::ffi;
 use crate::machine::Machine;
 
@@ -61,7 +61,8 @@ impl Service {
     pub fn start(read_methods: ReadMethods) -> Result<Self, Refusal> {
         denial::step_outside()?;
         let machine = Machine::with_site_config(Daemon);
-        let lock = match FileLock::exclusive(&machine.engine.folders().run.join("lsf.lock"), Duration::ZERO) {
+        let lock = match FileLock::exclusive(&machine.engine.folders().run.join(SERVICE_LOCK), Duration::ZERO)
+        {
             Err(error) if error.is_timeout() => {
                 return Err(Refusal::blaming_node("the service is running already"));
             }
@@ -104,10 +105,11 @@ impl Service {
                 }
                 self.calls.fetch_add(1, SeqCst);
                 let call = move || {
-                    protocol::answer(
-                        &stream,
-                        catching_panics(|| self.handle_call(&stream, &caller, &lineage)),
-                    );
+                    let once = Once::new();
+                    let reply = |outcome| once.call_once(|| protocol::answer(&stream, outcome));
+                    reply(catching_panics(|| {
+                        self.handle_call(&stream, &caller, &lineage, &|| reply(Ok(())))
+                    }));
                     self.calls.fetch_sub(1, SeqCst);
                 };
                 if std::thread::Builder::new().spawn_scoped(scope, call).is_err() {
@@ -118,8 +120,15 @@ impl Service {
     }
 
     /// Reads a hook's request from `stream`, and admits the job or the task that it is about. It first denies the daemon
-    /// that started the caller, if that is new. On a host that has never had a GPU it succeeds at once.
-    fn handle_call(&self, stream: &UnixStream, caller: &Caller, lineage: &Lineage) -> Result<(), Refused> {
+    /// that started the caller, if that is new. On a host that has never had a GPU it succeeds at once. `go_ahead` lets the hook
+    /// go on before this returns.
+    fn handle_call(
+        &self,
+        stream: &UnixStream,
+        caller: &Caller,
+        lineage: &Lineage,
+        go_ahead: &dyn Fn(),
+    ) -> Result<(), Refused> {
         let machine = Machine::with_site_config(Daemon);
         let lag = machine.config.lsf.lag();
         let machine = machine.within(CALL_TIMEOUT + lag);
@@ -138,7 +147,9 @@ impl Service {
 
         let cluster = self.cluster(lineage.daemon(), &machine)?;
         let claim = Claim::new(request, caller, lineage, &hierarchy, &cluster, &machine)?;
-        claim.grant(&hierarchy).inspect_err(|refused| log::warn!("job {} cannot start: {refused}", claim.id))
+        claim
+            .grant(&hierarchy, go_ahead)
+            .inspect_err(|refused| log::warn!("job {} cannot start: {refused}", claim.id))
     }
 
     /// Returns the installation that `daemon` runs from. The last one is kept while the daemon that it was found by is

@@ -67,6 +67,7 @@ impl Kernel for Linux {
 
     fn prepare_probe(&self) {
         let _ = cached(&self.device_files, DeviceFiles::find);
+        let _ = cached(&self.hierarchy, Hierarchy::find);
     }
 
     fn impose_denial(
