@@ -20,7 +20,8 @@ const NATIVE_RESOURCE: &str = "sed -i '/^End Resource/i ngpus_physical Numeric (
 fn test(lsf: &Lsf, options: &str) -> Output {
     let output =
         lsf.run(&as_user(&format!("cd /tmp/home; HOME=$PWD timeout 200 gpufence lsf test {options}")));
-    assert_eq!(lsf.run("bjobs -u all").stdout.lines().skip(1).count(), 0, "{output:?}");
+    let left = lsf.run("bjobs -u all").stdout;
+    assert_eq!(left.lines().skip(1).count(), 0, "{left}{output:?}");
     output
 }
 

@@ -92,3 +92,6 @@ printf '%s\n' '#!/bin/sh' 'echo "$LSB_JOBID $LS_EXEC_T" >>/tmp/home/site-eexec' 
 chmod +x $top/sbin/eexec
 install -m 666 /dev/null /tmp/home/site-eexec
 part 'commands to run once' | sh -e
+# The tests of an upgrade begin with release 0.2.0, which prints one list of commands and names the elim as IBM does.
+sed -n '/^### commands$/,$p' $top/printed | sed /systemd/d | sed /systemctl/d | sh -e
+[[ ! -L $top/sbin/elim.gpufence ]] || mv $top/sbin/elim.gpufence $top/sbin/elim

@@ -148,7 +148,14 @@ pub fn has_first_release() -> bool {
 pub fn add_first_release(payload: &Path) {
     let project = project().to_str().unwrap();
     let built = cached("first-release", "make-release.sh", &[project, FIRST_RELEASE], "");
-    run(Command::new("cp").arg("-aT").arg(built.join("opt/gpufence")).arg(payload.join("opt/testbed/0.2.0")));
+    // Tests share a payload, and a program that one of them is running cannot be overwritten.
+    static COPY: Once = Once::new();
+    COPY.call_once(|| {
+        run(Command::new("cp")
+            .arg("-aT")
+            .arg(built.join("opt/gpufence"))
+            .arg(payload.join("opt/testbed/0.2.0")));
+    });
 }
 
 pub fn make(arguments: &[&str]) {
