@@ -6,9 +6,9 @@ use kernel::fence::{Cgroup, Hierarchy};
 use kernel::process::{Pinned, Process};
 use kernel::users;
 
-use super::SCHEDULER;
 use super::cluster::Cluster;
 use super::daemons::{self, Lineage};
+use super::is_run_of;
 use super::protocol::{JobId, Refused, Request};
 use super::record::{Part, Record};
 use crate::machine::Machine;
@@ -153,17 +153,12 @@ impl<'a> Claim<'a> {
         })
     }
 
-    /// Whether `job` is a run of the job that is claimed.
-    pub fn is_for(&self, job: &Job) -> bool {
-        job.scheduler == SCHEDULER && job.id == self.id.to_string()
-    }
-
     /// Fails if the starter or the caller is in the fence of another job, and may not leave it. A job's command must not
     /// start inside the fence of an earlier run either.
     pub fn require_no_other_fence(&self, hierarchy: &Hierarchy) -> Result<(), Refused> {
         let callers_cgroup = hierarchy.cgroup_of(self.caller.process.pid).map_err(Refusal::from)?;
         for job in [&self.current, &callers_cgroup].into_iter().filter_map(Job::of_cgroup) {
-            match self.is_for(&job) {
+            match is_run_of(&job, self.id) {
                 true if self.role == Role::Start => return Err(self.role.refuse(ClaimError::AlreadyStarted)),
                 false if self.misplaced_parent.is_none() => {
                     return Err(self.role.refuse(ClaimError::OfAnotherJob));

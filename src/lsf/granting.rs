@@ -15,7 +15,7 @@ use super::claim::{Claim, ClaimError, Role, require_owner};
 use super::protocol::Refused;
 use super::record::{Part, Record};
 use super::share::Share;
-use super::{earlier, lacks_a_first_process, ledger_job, ledger_share, requirement};
+use super::{earlier, is_run_of, lacks_a_first_process, ledger_job, ledger_share, requirement};
 use crate::ffi;
 
 /// The number of grants so far. Its lock keeps two jobs from choosing among the same free units, and the number
@@ -192,7 +192,9 @@ impl Claim<'_> {
         };
         let other_runs: Vec<_> = holders
             .iter()
-            .filter(|holder| self.is_for(&holder.job) && (holder.job != *job || job.lasts_until_released()))
+            .filter(|holder| {
+                is_run_of(&holder.job, self.id) && (holder.job != *job || job.lasts_until_released())
+            })
             .collect();
         if let Some(run) = other_runs.first().filter(|_| job.lasts_until_released()) {
             return self.enter(run).map(|()| None);

@@ -56,6 +56,11 @@ fn ledger_share(id: JobId, first: &Process) -> Job {
     Job { marker: Some(Marker::UntilReleased), ..Job::new(SCHEDULER, id, RunNumber(first.started)) }
 }
 
+/// Whether `job` is a run of LSF's job `id`.
+fn is_run_of(job: &Job, id: JobId) -> bool {
+    job.scheduler == SCHEDULER && job.id == id.to_string()
+}
+
 /// Returns how long ago a run began on this host. Its number is the start time of its first process.
 fn age_of(job: &Job) -> Duration {
     process::age(job.run.0)

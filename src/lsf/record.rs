@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::{ToSocketAddrs, UdpSocket};
 
+use kernel::host_name::{is_same_host, short_host_name};
 use serde::Deserialize;
 
 /// What `bjobs` reports about one job. The fields have the names of its output columns, and are empty unless asked for.
@@ -61,10 +62,9 @@ impl Record {
     /// Returns whether any of the job's hosts is this one. A name is this host's if it matches the kernel's host name,
     /// ignoring case and domain. Only if none does are the names resolved, which has no timeout of ours.
     pub fn location(&self) -> Location {
-        let short = |name: &str| name.split('.').next().unwrap_or_default().to_ascii_lowercase();
-        let own_name = short(&rustix::system::uname().nodename().to_string_lossy());
+        let own_name = short_host_name();
         let names: BTreeSet<_> = self.tasks().map(|(host, _)| host).collect();
-        let mut local: Vec<_> = names.iter().filter(|name| short(name) == own_name).collect();
+        let mut local: Vec<_> = names.iter().filter(|name| is_same_host(name, &own_name)).collect();
         let mut is_certain = !names.is_empty();
         if local.is_empty() {
             for name in &names {

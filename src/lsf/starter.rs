@@ -7,7 +7,7 @@ use engine::Refusal;
 use kernel::fence::proof::{self, DeviceFiles};
 use model::grant::{Grant, Variable};
 
-use super::SCHEDULER;
+use super::is_run_of;
 use super::protocol::JobId;
 use crate::machine::Machine;
 
@@ -57,9 +57,7 @@ pub(super) fn has_units_of(id: JobId, machine: &Machine) -> bool {
     let engine = &machine.engine;
     let own_cgroup = engine.kernel().cgroup_of(std::process::id()).ok();
     let entry = own_cgroup.and_then(|cgroup| engine.entry_enclosing(&cgroup).ok()?);
-    entry.is_some_and(|entry| {
-        entry.job.scheduler == SCHEDULER && entry.job.id == id.to_string() && entry.holds_units()
-    }) && variables(machine).is_ok()
+    entry.is_some_and(|entry| is_run_of(&entry.job, id) && entry.holds_units()) && variables(machine).is_ok()
 }
 
 /// Returns the variables that have res start a job's remote tasks through our task starter, which names the job and sets

@@ -1,6 +1,8 @@
 //! Parses two attributes of a PBS job: `schedselect`, which is what it asked for, and `exec_vnode`, which is
 //! what the scheduler gave it. Both are lists of chunks, the sets of resources that must come from one host.
 
+use kernel::host_name::is_same_host;
+
 use crate::config::PbsConfig;
 
 /// Returns the name of a unit's vnode, such as `host[gpu0]`. A bare number would not do, since PBS's own
@@ -38,8 +40,8 @@ pub fn used_unit_vnodes(exec_vnode: &str) -> Vec<&str> {
 /// Returns the vnodes of `exec_vnode` that are on `host`, going by `exec_host`, which names the host of each chunk, as in
 /// `a.example:15002/0*4+b.example:15002/0`. The case and the domain of a name do not matter.
 pub fn vnodes_on<'a>(host: &str, exec_vnode: &'a str, exec_host: &str) -> Vec<&'a str> {
-    let short_name = |name: &str| name.split(['.', ':', '/']).next().map(str::to_ascii_lowercase);
-    let is_here = |chunk_host: &str| short_name(chunk_host) == short_name(host);
+    let is_here =
+        |chunk_host: &str| is_same_host(chunk_host.split([':', '/']).next().unwrap_or_default(), host);
     let local_chunks =
         exec_vnode.split(")+").zip(exec_host.split('+')).filter(|(_, chunk_host)| is_here(chunk_host));
     local_chunks

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use gpufence::lsf::requirement::Method;
 use gpufence::lsf::{daemons, resources};
 use kernel::files::{self, ReadError};
-use kernel::host_name::short_host_name;
+use kernel::host_name::{is_same_host, short_host_name};
 
 use super::conf::{self, Lines};
 use crate::text::lines;
@@ -152,8 +152,7 @@ impl Site {
 /// Whether a `Host` table among the lines of a cluster's file has a row for this host, ignoring case and domain.
 fn lists_this_host(lines: &Lines) -> bool {
     let host = short_host_name();
-    let is_this_host =
-        |name: &str| name.split('.').next().is_some_and(|name| name.eq_ignore_ascii_case(&host));
+    let is_this_host = |name: &str| is_same_host(name, &host);
     conf::sections(lines, "Host").iter().any(|table| table.column("HOSTNAME").any(is_this_host))
 }
 

@@ -7,6 +7,8 @@ use std::time::Duration;
 use gpufence::lsf::resources::{self, ANY_TYPE, TYPE_PREFIX};
 use kernel::command;
 
+use kernel::host_name::is_same_host;
+
 use super::{TrialError, one_line};
 
 /// How long we wait for one of LSF's commands. They try for ever to reach a master that is down.
@@ -67,13 +69,11 @@ impl Loads {
     /// Keeps only the `wanted` hosts, or all if none is named. Case and domains are ignored. It fails if `lsload` has
     /// listed hosts, and one that is wanted is not among them.
     pub fn of_hosts(mut self, wanted: &[String]) -> Result<Self, TrialError> {
-        let short = |name: &str| name.split('.').next().unwrap_or_default().to_ascii_lowercase();
-        let is_listed = |name: &&String| self.hosts.keys().any(|host| short(host) == short(name));
+        let is_listed = |name: &&String| self.hosts.keys().any(|host| is_same_host(host, name));
         if let Some(unknown) = wanted.iter().find(|name| !self.hosts.is_empty() && !is_listed(name)) {
             return Err(TrialError::UnknownHost(unknown.clone()));
         }
-        self.hosts
-            .retain(|host, _| wanted.is_empty() || wanted.iter().any(|name| short(name) == short(host)));
+        self.hosts.retain(|host, _| wanted.is_empty() || wanted.iter().any(|name| is_same_host(name, host)));
         Ok(self)
     }
 
