@@ -12,6 +12,7 @@ mod library;
 mod list;
 mod logins;
 mod lsf;
+mod manual;
 mod nvidia_mock;
 mod packages;
 mod pbs;

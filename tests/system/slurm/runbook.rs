@@ -3,8 +3,9 @@
 use testbed::cluster::Cluster;
 use testbed::hardware::pci_folder;
 use testbed::machine::as_user;
-use testbed::{load, nodes, supplies};
+use testbed::{load, nodes};
 
+use crate::manual::blocks;
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const TESTS: &[Named<fn(&Site)>] = named![
@@ -12,14 +13,6 @@ pub const TESTS: &[Named<fn(&Site)>] = named![
     the_runbook_turns_gpufence_off,
     the_runbook_finds_an_idle_job_and_the_users_page_works,
 ];
-
-/// Returns the blocks in `language` under a heading of a page. The tests run as root, so `sudo` is left out.
-fn blocks(page: &str, heading: &str, language: &str) -> Vec<String> {
-    let text = std::fs::read_to_string(supplies::project().join("docs").join(page)).unwrap();
-    let section = text.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
-    let fenced = section.split("```").filter_map(|block| block.strip_prefix(&format!("{language}\n")));
-    fenced.map(|block| block.replace("sudo ", "")).collect()
-}
 
 /// Returns the first block of commands under a heading, for the job `job`.
 fn commands(page: &str, heading: &str, job: &str) -> String {
