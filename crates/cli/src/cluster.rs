@@ -9,6 +9,7 @@ use advisor::cluster::avail::{self, Availability, Counts, TypeSummary};
 use advisor::cluster::model::{Cluster, Scheduler};
 use advisor::cluster::read::{Reader, Submission, Wanted};
 use advisor::cluster::why::{self, Explanation, Job, Verdict};
+use advisor::text::words::counted;
 use anyhow::Result;
 use gpufence::config::Config;
 use tabwriter::TabWriter;
@@ -23,13 +24,13 @@ const MAX_CHUNKS_SHOWN: usize = 5;
 // The options that both commands have. This is not a doc comment, because clap would print it as help.
 #[derive(clap::Args)]
 pub struct Source {
-    /// Read the scheduler's saved output instead of asking it
+    /// Read the scheduler's saved output from these files, instead of asking the scheduler
     #[arg(long, value_name = "FILE", num_args = 1..)]
     from: Vec<PathBuf>,
     /// Ask this scheduler [default: the first that answers]
     #[arg(long, conflicts_with = "from")]
     scheduler: Option<Scheduler>,
-    /// How long each of its commands may take
+    /// How long each of the scheduler's commands may take
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     timeout: u16,
     /// Print JSON
@@ -40,7 +41,7 @@ pub struct Source {
 // The options of `gpufence avail`.
 #[derive(clap::Args)]
 pub struct AvailArguments {
-    /// One row for each node and type
+    /// Print one row for each node and type of GPU
     #[arg(short, long)]
     nodes: bool,
     /// Count only the GPUs of this Slurm partition, or of this PBS or LSF queue
@@ -55,10 +56,10 @@ pub struct AvailArguments {
 pub struct WhyArguments {
     /// A job's id, or a pod's NAME or NAMESPACE/NAME [default under Slurm: your pending jobs]
     job: Option<String>,
-    /// Instead of a job, a request that Slurm refuses to accept, such as gpu:h100:2
+    /// Instead of a job, explain a Slurm request such as gpu:h100:2, even one that sbatch refuses
     #[arg(long, conflicts_with = "job")]
     gres: Option<String>,
-    /// The partition of that Slurm request [default: Slurm's default partition]
+    /// The Slurm partition for --gres [default: Slurm's default partition]
     #[arg(short, long, requires = "gres", conflicts_with = "job")]
     partition: Option<String>,
     #[command(flatten)]
@@ -71,13 +72,13 @@ pub struct WhyArguments {
 #[derive(clap::Args)]
 #[group(id = "bsub", multiple = true, conflicts_with_all = ["job", "gres"])]
 struct BsubOptions {
-    /// Instead of a job, an LSF request for this many tasks [default: 1]
+    /// Instead of a job, explain an LSF request for this many tasks [default: 1]
     #[arg(short = 'n', long, value_parser = clap::value_parser!(u32).range(1..))]
     tasks: Option<u32>,
-    /// Instead of a job, an LSF request with this resource requirement, as for bsub
+    /// Instead of a job, explain an LSF request with this resource requirement, as for bsub
     #[arg(short = 'R', long)]
     requirement: Vec<String>,
-    /// The queue of that LSF request [default: LSF's default queue]
+    /// The LSF queue for -n and -R [default: LSF's default queue]
     #[arg(short, long)]
     queue: Option<String>,
 }
@@ -102,7 +103,7 @@ pub fn avail(arguments: &AvailArguments, config: &Config) -> Result<ExitCode> {
     if arguments.source.json {
         output::print_json(&report)
     } else {
-        output::print(&format_availability(&report, arguments.nodes)?)
+        output::print(&format_availability(&report, arguments.nodes, arguments.partition.as_deref())?)
     }?;
     Ok(ExitCode::SUCCESS)
 }
@@ -138,13 +139,17 @@ pub fn why(arguments: &WhyArguments, config: &Config) -> Result<ExitCode> {
 
 /// Formats the report of `avail` as a table and the notes below it. With `by_node` the table has a row for each node
 /// and type, and otherwise one for each type. Only the latter is followed by the main causes of unusable GPUs. If there
-/// is no GPU, a sentence replaces the table.
-fn format_availability(report: &Availability, by_node: bool) -> Result<String> {
+/// is no GPU, a sentence replaces the table, and names the `partition` or queue to which the count was limited.
+fn format_availability(report: &Availability, by_node: bool, partition: Option<&str>) -> Result<String> {
     const COLUMNS: &str = "TYPE\tPRESENT\tFREE\tUSABLE\tBUSY\tSTRANDED\tBARRED";
     let mut table = TabWriter::new(Vec::new());
     let mut lines = Vec::new();
     if report.types.is_empty() {
-        writeln!(table, "The scheduler knows of no GPU.")?;
+        writeln!(
+            table,
+            "The scheduler knows of no GPU{}.",
+            partition.map(|name| format!(" in {}", printable(name))).unwrap_or_default()
+        )?;
     } else if by_node {
         writeln!(table, "NODE\t{COLUMNS}\tCAUSE")?;
         for row in &report.nodes {
@@ -182,7 +187,7 @@ fn format_unusable(summary: &TypeSummary) -> Vec<String> {
         lines.extend(group.cause.tolerations.iter().map(|toleration| format!("  toleration: {toleration}")));
     }
     if let Some(more @ 1..) = summary.unusable.len().checked_sub(MAX_CAUSES_SHOWN) {
-        lines.push(format!("{}: --nodes shows {more} more causes", summary.name));
+        lines.push(format!("{}: --nodes shows {}", summary.name, counted(more, "more cause")));
     }
     lines
 }
@@ -195,8 +200,11 @@ fn format_explanation(explanation: &Explanation) -> String {
     if explanation.verdict == Verdict::NotWaiting {
         return text;
     }
-    let mut lines =
-        vec![format!("It asks for {}.", asks[..asks.len().min(MAX_CHUNKS_SHOWN)].join("; and for "))];
+    let (shown, hidden) = asks.split_at(asks.len().min(MAX_CHUNKS_SHOWN));
+    let mut lines = vec![format!("It asks for {}.", shown.join("; and for "))];
+    if !hidden.is_empty() {
+        lines.push(format!("It has {}, which --json lists.", counted(hidden.len(), "more chunk")));
+    }
     lines.extend((!nearest.is_empty() || other_nodes.is_some()).then(|| "Nearest nodes:".to_owned()));
     for group in nearest {
         lines.push(format!("  {}", group.describe()));

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use testbed::machine::{Machine, as_user};
 use testbed::nodes;
 
-use super::{assert_agreement, counts, cure, why, why_json};
+use super::{assert_agreement, counts, last_fix, why, why_json};
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const TESTS: &[Named<fn(&Site)>] = named![
@@ -46,12 +46,12 @@ pub fn pod(name: &str, resources: Value, mut spec: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
 }
 
-/// Explains a pod that the scheduler has turned down, pastes the cure, and waits until the pod is bound.
+/// Explains a pod that the scheduler has turned down, pastes the fix, and waits until the pod is bound.
 #[track_caller]
-fn explain_and_cure(machine: &Machine, name: &str) -> String {
+fn explain_and_fix(machine: &Machine, name: &str) -> String {
     machine.wait_until(&format!("kubectl get pod {name} -o json | grep -q Unschedulable"));
     let explanation = why(machine, name);
-    machine.ok(cure(&explanation));
+    machine.ok(last_fix(&explanation));
     let changed =
         if explanation.contains("in a copy of the pod") { format!("{name}-changed") } else { name.into() };
     machine.wait_until(&format!("[[ -n $(kubectl get pod {changed} -o jsonpath={{.spec.nodeName}}) ]]"));
@@ -78,7 +78,7 @@ fn gpus_behind_a_taint_are_counted_and_the_toleration_is_given(site: &Site) {
         r#"toleration: {"effect":"NoSchedule","key":"notebooksonly","operator":"Equal","value":"yes"}"#,
     );
     let headline = "Pod default/notebook can never run as asked: it does not tolerate the taint notebooksonly of gpu-1.\n";
-    assert_contains(&explain_and_cure(&machine, "notebook"), headline);
+    assert_contains(&explain_and_fix(&machine, "notebook"), headline);
     assert_eq!(
         why(&machine, "default/notebook"),
         "Pod default/notebook does not wait: it is bound to gpu-1, where the kubelet has yet to start it.\n"
@@ -102,10 +102,10 @@ fn gpus_behind_a_taint_are_counted_and_the_toleration_is_given(site: &Site) {
         ],
     );
     assert_contains(
-        &explain_and_cure(&machine, "misspelt"),
-        "no node has nvidia.com/gpus; the nearest is nvidia.com/gpu.",
+        &explain_and_fix(&machine, "misspelt"),
+        "no node has nvidia.com/gpus; the most similar name is nvidia.com/gpu.",
     );
-    assert_contains(&explain_and_cure(&machine, "mislabelled"), "the nearest is NVIDIA-L40S.");
+    assert_contains(&explain_and_fix(&machine, "mislabelled"), "the most similar name is NVIDIA-L40S.");
     // A corrected name is a guess, so the pods that had the mistakes are still there.
     machine.ok("kubectl delete pod misspelt mislabelled; kubectl cordon gpu-2");
     create(
@@ -115,9 +115,9 @@ fn gpus_behind_a_taint_are_counted_and_the_toleration_is_given(site: &Site) {
             pod("large", json!({"limits": {GPU: "8"}}), json!({})),
         ],
     );
-    assert_contains(&explain_and_cure(&machine, "late"), "must wait: gpu-2 is cordoned.");
+    assert_contains(&explain_and_fix(&machine, "late"), "must wait: gpu-2 is cordoned.");
     assert_contains(
-        &explain_and_cure(&machine, "large"),
+        &explain_and_fix(&machine, "large"),
         "it asks for 8 nvidia.com/gpu on one node, and no node has more than 5",
     );
 
@@ -215,7 +215,7 @@ fn builds_that_cannot_be_placed_learn_what_holds_the_cpus(site: &Site) {
     let machine = start(site, objects);
     machine.ok("kubernetes.sh scheduler");
 
-    let explanation = explain_and_cure(&machine, "cuda-build");
+    let explanation = explain_and_fix(&machine, "cuda-build");
     for part in [
         "Pod default/cuda-build must wait: no node has room; the nearest, worker-1, lacks 0.6 CPUs.\n",
         "  worker-1 and worker-2: each lacks 0.6 CPUs\n",

@@ -4,7 +4,7 @@ use testbed::lsf::Lsf;
 use testbed::machine::as_user;
 use testbed::nodes;
 
-use super::{counts, cure, why};
+use super::{counts, last_fix, why};
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const TESTS: &[Named<fn(&Site)>] =
@@ -27,7 +27,7 @@ fn a_user_is_told_what_is_free_and_the_printed_commands_start_the_job(site: &Sit
         "can never run as asked: it asks for 33 mi355x_qpx GPUs on one node",
     );
 
-    assert_eq!(cure(&why(&lsf, "-n 3 -R 'rusage[gres_gpu=4]'")), "-n 3 -R 'rusage[gres_gpu=2]'");
+    assert_eq!(last_fix(&why(&lsf, "-n 3 -R 'rusage[gres_gpu=4]'")), "-n 3 -R 'rusage[gres_gpu=2]'");
 
     let large = lsf.submit(&reserving(4), "true");
     lsf.wait_for(&large, "reserving resource");
@@ -38,7 +38,7 @@ fn a_user_is_told_what_is_free_and_the_printed_commands_start_the_job(site: &Sit
         "cd /tmp/home; (lsid; bhosts -l; bqueues -l; lshosts -w; bparams -l; bjobs -UF -u all) >saved",
     ));
     assert_eq!(why(&lsf, &format!("{large} --from /tmp/home/saved")), explanation);
-    lsf.ok(&as_user(cure(&explanation)));
+    lsf.ok(&as_user(last_fix(&explanation)));
     lsf.wait_for(&large, "Status <DONE>");
 
     // volclava shows an ended job's reservation for up to 15 seconds.
@@ -48,7 +48,7 @@ fn a_user_is_told_what_is_free_and_the_printed_commands_start_the_job(site: &Sit
     let barred = lsf.submit(&reserving(1), "true");
     let explanation = why(&lsf, &barred);
     assert_contains(&explanation, "must wait: n1 is closed (bad fan).\n");
-    lsf.ok(cure(&explanation));
+    lsf.ok(last_fix(&explanation));
     lsf.wait_for(&barred, "Status <DONE>");
 
     let dependent = lsf.submit(&format!("-w 'done({holder})' -J 'a[1-2]' {}", reserving(1)), "true");

@@ -56,7 +56,7 @@ fn why_json(machine: &Machine, arguments: &str) -> Value {
 }
 
 /// The last thing to paste.
-fn cure(explanation: &str) -> &str {
+fn last_fix(explanation: &str) -> &str {
     explanation.lines().last().unwrap().trim()
 }
 

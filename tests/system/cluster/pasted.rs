@@ -92,8 +92,8 @@ fn a_damaged_record_is_refused() {
         (without_first_line(SLURM_NODES), "none of which begins with `CPUAlloc=4"),
         (format!("{node}\n\n{}", without_first_line(node)), "CPUTot comes twice"),
         (node.split("   State").next().unwrap().to_owned(), "the record has been cut short"),
-        (node.replace("Gres=gpu", "Gres=g\npu"), "line 4: `pu:4` is no part of a record"),
-        (format!("{node}\n\n{PBS_NODE}"), "Mom = g1` is no part of a record"),
+        (node.replace("Gres=gpu", "Gres=g\npu"), "line 4: `pu:4` is not part of a record"),
+        (format!("{node}\n\n{PBS_NODE}"), "Mom = g1` is not part of a record"),
         (format!("{PBS_NODE}{}", without_first_line(PBS_NODE)), "state comes twice"),
         (format!("Job Id: 1.s\n    job_state = Q\n\n{PBS_NODE}"), "something else follows the jobs"),
     ] {

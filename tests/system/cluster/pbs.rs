@@ -5,7 +5,7 @@ use testbed::machine::as_user;
 use testbed::nodes;
 use testbed::pbs::Complex;
 
-use super::{assert_agreement, counts, cure, saved, why, why_json};
+use super::{assert_agreement, counts, last_fix, saved, why, why_json};
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const TESTS: &[Named<fn(&Site)>] =
@@ -56,8 +56,8 @@ fn the_printed_command_starts_a_job_that_a_missing_label_held(site: &Site) {
     let from_the_ticket =
         saved::label_missing(&["pbsnodes-av.json", "qstat-f.as-user.json", "qstat-Qf.json", "qstat-Bf.json"])
             .stdout;
-    assert_eq!(cure(&why(&complex, &job)), cure(&from_the_ticket));
-    complex.ok(cure(&from_the_ticket));
+    assert_eq!(last_fix(&why(&complex, &job)), last_fix(&from_the_ticket));
+    complex.ok(last_fix(&from_the_ticket));
     complex.wait_for_job(&job, "job_state = R");
 
     complex.ok(r#"qmgr -c 'set node node0115[7] state=offline, comment="bad fan"'"#);
@@ -67,8 +67,8 @@ fn the_printed_command_starts_a_job_that_a_missing_label_held(site: &Site) {
     let large = complex.submit("-q gpu-devel -l select=1:ncpus=4:ngpus=8", "true");
     let explanation = why(&complex, &large);
     assert_contains(&explanation, &format!("held by job {job} (1 GPU)"));
-    assert_contains(cure(&explanation), "select=1:ngpus=6:ncpus=4");
-    complex.ok(&as_user(cure(&explanation)));
+    assert_contains(last_fix(&explanation), "select=1:ngpus=6:ncpus=4");
+    complex.ok(&as_user(last_fix(&explanation)));
     complex.qmgr("set server scheduling=true");
     complex.finish(&large);
     let all_but_one = complex.submit("-q gpu-devel -l select=7:ncpus=1:ngpus=1", "true");

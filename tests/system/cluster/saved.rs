@@ -76,7 +76,10 @@ fn a_busy_type_is_told_from_a_missing_one() {
     let why = |job: &str| run_on(&["why", "49.head.example.org"], &[nodes.as_str(), job, &queues]).stdout;
     assert_contains(&why(&job), "must wait: no node has room; the nearest, node0115, lacks 1 GPU.\n");
     let misspelt = why(&job.replace("gpu_model=a100", "gpu_model=T4"));
-    assert_contains(&misspelt, "can never run as asked: no node has gpu_model=T4; the nearest is t4.\n");
+    assert_contains(
+        &misspelt,
+        "can never run as asked: no node has gpu_model=T4; the most similar name is t4.\n",
+    );
     assert_contains(&misspelt, "qalter -l select=1:ngpus=1:ncpus=1:gpu_model=t4 49.head\n");
     assert_eq!(counts(&run_on(&["avail"], &[&nodes]).stdout, "a100_1g.10gb"), "1 0 0 1 0 0");
 }
@@ -195,7 +198,7 @@ fn a_job_that_is_too_large_is_told_what_the_nodes_have() {
     for (node_count, select, place, expected) in [
         (1, "2:ngpus=8", "free", "it needs 16 GPUs, and the only node that qualifies has 8.\n"),
         (2, "3:ngpus=8", "free", "it needs 24 GPUs, and the 2 nodes that qualify together have 16.\n"),
-        (2, "3:ngpus=1", "scatter", "it needs 3 separate nodes, and only 2 nodes can take a piece of it.\n"),
+        (2, "3:ngpus=1", "scatter", "it needs 3 separate nodes, and only 2 nodes qualify.\n"),
         (2, "3:ngpus=5", "free", "its pieces cannot all be placed on the 2 nodes that qualify"),
     ] {
         let job = format!(

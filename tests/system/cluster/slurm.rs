@@ -5,7 +5,7 @@ use testbed::cluster::{Cluster, Configuration};
 use testbed::machine::Machine;
 use testbed::nodes;
 
-use super::{assert_agreement, counts, cure, why, why_json};
+use super::{assert_agreement, counts, last_fix, why, why_json};
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const TESTS: &[Named<fn(&Site)>] =
@@ -27,15 +27,15 @@ fn each_cause_of_waiting_is_named(site: &Site) {
     let misspelt = why(&cluster, "--gres gpu:a100_1g5gb:2");
     assert_contains(
         &misspelt,
-        "can never run as asked: no node has GPUs of the type a100_1g5gb; the nearest is a100_1g.5gb.\n",
+        "can never run as asked: no node has GPUs of the type a100_1g5gb; the most similar name is a100_1g.5gb.\n",
     );
-    starts(cure(&misspelt));
+    starts(last_fix(&misspelt));
     let too_many = why(&cluster, "--gres gpu:h100:3");
     assert_contains(
         &too_many,
         "it asks for 3 h100 GPUs on one node, and no node has more than 2 h100 GPUs.\n",
     );
-    assert_contains(cure(&too_many), "--gres=gpu:h100:2");
+    assert_contains(last_fix(&too_many), "--gres=gpu:h100:2");
 
     cluster.wait_for_empty_queue();
     cluster.ok("scontrol update nodename=n1 state=drain reason='bad fan'");
@@ -58,7 +58,7 @@ fn each_cause_of_waiting_is_named(site: &Site) {
     assert_contains(&stranded, &format!("on n1, held by job {job} (62 CPUs)\n"));
     assert_contains(&stranded, "The largest request that fits now: 1 a100_40gb GPU and 2 CPUs");
     assert_contains(&stranded, "With 1 a100_40gb GPU and 2 CPUs, it would start now:\n");
-    cluster.user(cure(&stranded));
+    cluster.user(last_fix(&stranded));
     cluster.wait_until(&format!("scontrol show job {second} | grep -q RUNNING"));
     cluster.ok(&format!("scancel {second}"));
 

@@ -85,7 +85,7 @@ fn cancel_all(cluster: &Cluster) {
 /// Runs the last command that `why` prints for the job, as its owner, and sees the job start.
 #[track_caller]
 fn assert_last_fix_starts(cluster: &Cluster, job: &str, explanation: &str) {
-    cluster.user(super::cure(explanation));
+    cluster.user(super::last_fix(explanation));
     wait_for(cluster, job, "%T", "RUNNING");
 }
 

@@ -10,6 +10,8 @@ pub const TESTS: &[Named<fn()>] = named![
     slurms_reason_alone_tells_waiting_from_never,
     what_is_not_modelled_under_slurm_makes_the_answer_unknown,
     the_first_qos_that_sets_a_limit_counts,
+    a_damaged_heading_among_the_limits_is_refused,
+    a_users_limits_are_found_in_each_form_of_the_output,
     a_job_stays_within_one_partition,
     a_held_or_reserved_gpu_is_barred,
     no_command_is_printed_that_changes_nothing,
@@ -17,6 +19,7 @@ pub const TESTS: &[Named<fn()>] = named![
     pbs_compares_numbers_that_it_does_not_consume,
     pbs_jobs_are_hopeless_only_if_that_is_certain,
     avail_keeps_to_a_queue_and_bars_what_none_reaches,
+    what_the_text_leaves_out_is_mentioned,
 ];
 
 /// A Slurm node with four a100, of which `used` are in use. `more` comes before the usual fields, and so overrides them.
@@ -173,6 +176,50 @@ AccountingStorageEnforce = associations,limits,qos\n";
     // With no GPU left under the limit, a job without GPUs is no answer.
     let files = [&*node("n1", 0, "CPUAlloc=30"), site, &limits("3", "N"), &job("CPUs/Task=4")];
     assert!(!assert_answer(&files, "must_wait", "use 3 of its 3 GPUs").contains("scontrol"));
+}
+
+fn a_damaged_heading_among_the_limits_is_refused() {
+    let (nodes, whole) = (node("n1", 0, ""), limits("4", "N"));
+    let (first, record) = ("`Current Association Manager state`", "a record to begin with");
+    let second_user = "        MaxJobsPU=N(0)\nQOS=shared";
+    for (old, new, expected) in [
+        ("Current Association Manager state\n", "", first),
+        ("Current Association", "urrent Association", first),
+        ("Manager state", "Manager state:", first),
+        ("ClusterName=c Account=lab", "Name=c Account=lab", record),
+        ("UserName=ann(1001)", "UserName=ann(10", record),
+        ("QOS=normal(1)\n", "", record),
+        ("QOS=shared(1)\n", "", record),
+        ("QOS=shared(1)", "QOS=shar", record),
+        ("Account Limits", "Account Limit", "`Account Limits`"),
+        ("      lab\n", "", "`Account Limits`"),
+        ("User Limits", "User Limts", "`User Limits`"),
+        ("      ann(1001)\n", "      ann(10\n", "`User Limits`"),
+        ("QOS=shared", second_user, "`User Limits`"),
+    ] {
+        let damaged = whole.replacen(old, new, 1);
+        let after_nodes = format!("{nodes}{damaged}");
+        for files in [&[&nodes, &damaged, &job("")][..], &[&after_nodes, &job("")]] {
+            let output = run_on(&["why", "9"], files);
+            assert_eq!((output.status, output.stdout.as_str()), (2, ""), "{old:?} as {new:?}");
+            assert_contains(&output.stderr, &format!("is missing or damaged here: expected {expected}"));
+        }
+    }
+}
+
+fn a_users_limits_are_found_in_each_form_of_the_output() {
+    let whole = limits("N", "N").replace("MaxTRESPU=cpu=N(1),gres/gpu=N", "MaxTRESPU=cpu=N(1),gres/gpu=4");
+    let (associations, qos) = whole.split_once("QOS Records").unwrap();
+    let qos = format!("Current Association Manager state\n\nQOS Records{qos}");
+    // Slurm 22.05 heads a user's limits with the number alone.
+    let by_number = whole.replace("      ann(1001)", "      1001");
+    let (nodes, job) = (node("n1", 0, ""), job("Reason=QOSMaxGRESPerUser"));
+    for saved in
+        [[&*whole, &*whole], [&*by_number, &*by_number], [&*qos, associations], [associations, &*qos]]
+    {
+        let files = [[&*nodes, &*job], saved].concat();
+        assert_answer(&files, "must_wait", "you use 3 of your 4 GPUs in the QOS normal");
+    }
 }
 
 fn a_job_stays_within_one_partition() {
@@ -375,4 +422,15 @@ fn avail_keeps_to_a_queue_and_bars_what_none_reaches() {
     assert_eq!(counts(&table, "a100"), "8 7 3 1 0 4");
     assert_contains(&table, "Only some users may use q.");
     assert_eq!(counts(&avail(&["-p", "p"], &[&nodes, partitions]).stdout, "a100"), "8 7 0 1 0 7");
+}
+
+fn what_the_text_leaves_out_is_mentioned() {
+    let select = ["1:ncpus=1"; 6].join("+");
+    assert_answer(
+        &[&vnode("a", ""), &pbs_job(&select, "")],
+        "fits_now",
+        "It has 1 more chunk, which --json lists.",
+    );
+    let nodes = node("n1", 0, "") + &node("n2", 0, "Gres=(null) Partitions=q");
+    assert_eq!(run_on(&["avail", "-p", "q"], &[&nodes]).stdout, "The scheduler knows of no GPU in q.\n");
 }

@@ -18,7 +18,7 @@ pub struct Caller {
     groups: OnceCell<Option<Vec<String>>>,
 }
 
-/// A partition or queue.
+/// A Slurm partition, or a queue of PBS or LSF: the way by which a job reaches some nodes.
 pub struct Route {
     pub name: String,
     /// Why it starts no job of the caller's, worded to follow its name, such as `is inactive`. `None` if it does.

@@ -169,7 +169,7 @@ fn note_untyped_use(cluster: &Cluster) -> Option<String> {
     let parts = cluster.nodes.iter().flat_map(|node| &node.parts).filter(has_untyped_use);
     let names = Some(Vec::from_iter(parts.map(|part| &part.name))).filter(|names| !names.is_empty())?;
     Some(format!(
-        "On {}, some of the free GPUs serve shares to jobs. Slurm does not say of which type.",
+        "On {}, some of the free GPUs serve shares to jobs. Slurm does not say of which type they are, so fewer GPUs may be usable than are shown.",
         some_of(&names)
     ))
 }

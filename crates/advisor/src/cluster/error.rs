@@ -36,12 +36,12 @@ pub enum Error {
     InJob { id: String, cause: Box<Error> },
     #[error("vnode {name}: {cause}")]
     InVnode { name: String, cause: Box<Error> },
-    #[error("in the record of {name:.64} before here, {cause}")]
+    #[error("in the record of {name:.64}, which ends here: {cause}")]
     InSlurmRecord { name: String, cause: Box<Error> },
     #[error("{name:.253}: {cause}")]
     InKubernetesObject { name: String, cause: Box<Error> },
 
-    #[error("found none of {} on PATH; --from reads their saved output", .0.join(", "))]
+    #[error("found none of {} on PATH; run this on a host with the scheduler's commands, or give their saved output with --from", .0.join(", "))]
     NoClientFound(Vec<&'static str>),
     #[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "))]
     AllClientsFailed(Vec<Error>),
@@ -53,9 +53,9 @@ pub enum Error {
     TooLarge,
     #[error("a record or line is longer than the limit of {} MiB", MAX_RECORD_BYTES >> 20)]
     RecordTooLong,
-    #[error("the output ends in the middle of this record")]
+    #[error("the output ends in the middle of this record; save it again, whole")]
     TruncatedRecord,
-    #[error("the output ends too early")]
+    #[error("the output ends too early; save it again, whole")]
     Truncated,
     #[error("{}", lines::ONLY_CARRIAGE_RETURNS)]
     OnlyCarriageReturns,
@@ -69,27 +69,29 @@ pub enum Error {
     UnknownText(String),
     #[error(transparent)]
     OtherOutput(#[from] OtherOutput),
-    #[error("`{0:.40}` is no part of a record; was a long line wrapped, or other text added?")]
+    #[error("`{0:.40}` is not part of a record; was a long line wrapped, or other text added?")]
     StrayLine(String),
     #[error("{0} comes twice, so the first line of the next record is missing")]
     MergedRecords(&'static str),
     #[error("{what} has more than the limit of {limit} entries")]
     TooManyEntries { what: &'static str, limit: usize },
-    #[error("it is from {}, and what came before from {}", found.name(), earlier.name())]
+    #[error("it is from {}, and what came before from {}; give the output of one scheduler only", found.name(), earlier.name())]
     MixedSchedulers { found: Scheduler, earlier: Scheduler },
-    #[error("there is nothing to read")]
+    #[error("there is nothing to read; give the scheduler's saved output with --from")]
     NoInput,
-    #[error("there is no job {0} in the input")]
+    #[error(
+        "there is no job {0} in the input; check the id, and with --from that one of the files lists the jobs"
+    )]
     NoSuchJob(String),
     #[error("there is no {noun} {name:.64}; the input has {}", if known.is_empty() { "none".to_owned() } else { some_of(known) })]
     NoSuchRoute { noun: &'static str, name: String, known: Vec<String> },
-    #[error("Kubernetes has no partitions or queues")]
+    #[error("Kubernetes has no partitions or queues; leave out --partition and --queue")]
     RouteWithKubernetes,
-    #[error("name a {}; gpufence finds your own only under Slurm", .0.word_for_job())]
+    #[error("name a {}; only under Slurm can gpufence find your waiting jobs by itself", .0.word_for_job())]
     OwnJobsWithoutSlurm(Scheduler),
-    #[error("--gres is for Slurm")]
+    #[error("--gres is for Slurm; under this scheduler, name a job instead")]
     GresWithoutSlurm,
-    #[error("-n, -R and -q are for LSF")]
+    #[error("-n, -R and -q are for LSF; under this scheduler, name a job instead")]
     SubmissionWithoutLsf,
 
     #[error(transparent)]
@@ -113,22 +115,39 @@ pub enum SlurmError {
     NoNodes,
     #[error("CPUTot is missing; give the output of `scontrol --details show node`, and not slurm.conf")]
     NoCpuCount,
-    #[error("State is missing, so the record has been cut short")]
+    #[error("State is missing, so the record has been cut short; save the output again, whole")]
     NoNodeState,
     #[error(
         "GresUsed is missing, and AllocTRES does not tell which GPUs are in use; run scontrol with --details"
     )]
     NoGresUsed,
-    #[error("the job has no JobState")]
+    #[error(
+        "a heading of `scontrol show assoc_mgr` is missing or damaged here: expected {0}; save that output again, whole and without --oneliner"
+    )]
+    DamagedAccountsHeading(ExpectedHeading),
+    #[error("the job has no JobState, so its record has been cut short; save the output again, whole")]
     NoJobState,
-    #[error("{key}={value:.40} is no number")]
+    #[error("{key}={value:.40} is not a number")]
     InvalidNumber { key: String, value: String },
-    #[error("{key}={value:.40} is no size")]
+    #[error("{key}={value:.40} is not a size")]
     InvalidSize { key: String, value: String },
     #[error("{0}")]
     InvalidHostList(Box<dyn std::error::Error + Send + Sync>),
-    #[error("{0:?} is not like gpu:h100:2")]
+    #[error("--gres {0:?} is not like gpu:h100:2; give NAME, NAME:COUNT or NAME:TYPE:COUNT, without spaces")]
     InvalidGres(String),
+}
+
+/// The line that should have come before some limits in the output of `scontrol show assoc_mgr`.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub enum ExpectedHeading {
+    #[error("`Current Association Manager state` before the first record")]
+    Output,
+    #[error("a record to begin with `ClusterName=NAME Account=NAME UserName=NAME(ID)` or `QOS=NAME(ID)`")]
+    Record,
+    #[error("`Account Limits`, and an account's name before each account's limits")]
+    Account,
+    #[error("`User Limits`, and `NAME(ID)` before each user's limits")]
+    User,
 }
 
 /// A problem in the output of `pbsnodes`, `qstat` or `qmgr`.
@@ -144,15 +163,15 @@ pub enum PbsError {
     NoVnodes,
     #[error("something else follows the jobs; save them last, or in a file of their own")]
     ObjectAfterJobs,
-    #[error("it has no state")]
+    #[error("it has no state, so its record has been cut short; save the output again, whole")]
     NoVnodeState,
-    #[error("it has no job_state")]
+    #[error("it has no job_state, so its record has been cut short; save the output again, whole")]
     NoJobState,
     #[error("its select has more than the limit of {limit} kinds of chunk")]
     TooManyChunks { limit: usize },
-    #[error("`{text:.40}` in its select is no count")]
+    #[error("`{text:.40}` in its select is not a number of chunks")]
     InvalidChunkCount { text: String, cause: std::num::ParseIntError },
-    #[error("{resource}={value:.40} is no amount")]
+    #[error("{resource}={value:.40} is not a number or a size")]
     InvalidAmount { resource: String, value: String },
 }
 
@@ -167,11 +186,11 @@ pub enum LsfError {
         "there is no host in the input; add the output of `bhosts -l`, before any jobs or in a file of its own"
     )]
     NoHosts,
-    #[error("the record of the host {0:.64} is incomplete")]
+    #[error("the record of the host {0:.64} is incomplete; save the output of `bhosts -l` again, whole")]
     IncompleteHost(String),
-    #[error("this row does not have a value for each column")]
+    #[error("this row does not have a value for each column; was a long line wrapped or cut?")]
     UnevenRow,
-    #[error("`{value:.40}` in the column {column:.40} is no number")]
+    #[error("`{value:.40}` in the column {column:.40} is not a number")]
     InvalidNumber { column: String, value: String },
     #[error("its record is not as `bjobs -UF` prints it, or a job's name or command imitates part of it")]
     UnclearJob,
@@ -179,7 +198,7 @@ pub enum LsfError {
         "`{0:.64}` is not the id of an LSF job, such as 12 or 12[3]; for a pod, add --scheduler kubernetes"
     )]
     NotAJobId(String),
-    #[error("there is no queue {0:.64}")]
+    #[error("there is no queue {0:.64}; `bqueues` lists the queues")]
     NoSuchQueue(String),
     #[error("{0}")]
     InvalidRequirement(RequirementError),
@@ -190,11 +209,13 @@ pub enum LsfError {
 pub enum KubernetesError {
     #[error("there is no node in the input; it should be that of `kubectl get nodes,pods -A -o json`")]
     NoNodes,
-    #[error("there is no pod {0}")]
+    #[error("there is no pod {0}; `kubectl get pods -A` lists the pods")]
     NoSuchPod(String),
     #[error("there is no pod {0} in the namespace that you can see; name another as NAMESPACE/NAME")]
     NoSuchPodInNamespace(String),
-    #[error("you may not list the cluster's nodes, so its GPUs cannot be counted")]
+    #[error(
+        "you may not list the cluster's nodes, so its GPUs cannot be counted; ask an administrator for the right to list nodes"
+    )]
     NodesForbidden,
     #[error("this item has no name, so it is not an object of Kubernetes")]
     NotAnObject,
@@ -206,9 +227,9 @@ pub enum KubernetesError {
     InvalidField { pointer: String, cause: serde_json::Error },
     #[error("`{text:.40}` is not a quantity of {resource:.80}")]
     InvalidQuantity { text: String, resource: String },
-    #[error("Gt and Lt need a number")]
+    #[error("the operators Gt and Lt of its node affinity need a number")]
     ComparisonWithoutNumber,
-    #[error("`{0:.40}` is no operator of node affinity")]
+    #[error("`{0:.40}` is not an operator of node affinity")]
     UnknownOperator(String),
 }
 

@@ -36,7 +36,7 @@ pub struct Node {
     pub parts: Vec<Part>,
 }
 
-/// The smallest unit that has resources, labels and a state: a PBS vnode, or else a whole node.
+/// The smallest part of a node that has its own resources, labels and a state: a PBS vnode, or else a whole node.
 #[derive(Default)]
 pub struct Part {
     pub name: String,
@@ -292,7 +292,7 @@ impl Bar {
     }
 
     /// Whether gpufence itself has set the bar for a fault. It would set it again if somebody only removed it.
-    pub fn is_gpufences(&self) -> bool {
+    pub fn was_set_by_gpufence(&self) -> bool {
         self.reason.as_ref().is_some_and(|reason| reason.starts_with(engine::node::outage::PREFIX))
     }
 
@@ -303,7 +303,7 @@ impl Bar {
                 format!("tainted with {key}{}{value}:{effect}", if value.is_empty() { "" } else { "=" })
             }
             (BarKind::Unreachable, _) => return self.reason.clone().unwrap_or_default(),
-            (BarKind::Completing, _) => "waiting for a job to finish ending".to_owned(),
+            (BarKind::Completing, _) => "still cleaning up after a job".to_owned(),
             (kind, _) => format!("{kind:?}").to_lowercase(),
         };
         self.reason.as_ref().map_or(state.clone(), |reason| format!("{state} ({reason:.120})"))

@@ -22,7 +22,7 @@ pub struct Hindrance {
     pub fix: Option<Fix>,
 }
 
-/// What becomes of a hindrance if the user only waits. The gravest comes last.
+/// What becomes of a hindrance if the user only waits. The variants go from the least serious to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outlook {
     /// It may delay the job although there is room, and we cannot tell whether it does. Its cause is worded to follow

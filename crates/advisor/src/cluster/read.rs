@@ -209,7 +209,7 @@ impl<'a> Reader<'a> {
                 }
             }
             match scheduler {
-                Scheduler::Slurm => self.slurm.go_live(&folder, timeout, has_all_listings),
+                Scheduler::Slurm => self.slurm.use_live_commands(&folder, timeout, has_all_listings),
                 _ => self.caller = Some(Caller::of_this_process()),
             }
             return self.finish();
@@ -260,6 +260,7 @@ impl<'a> Reader<'a> {
                 self.skipped.extend(skipped);
                 continue;
             }
+            slurm::refuse_accounts_without_heading(first_line).map_err(|error| input.locate(error))?;
             titles.push((input.line_number(), first_line.to_owned()));
             // A field or a setting is no title, but the rest of a record whose beginning is missing.
             if titles.len() > MAX_TITLE_LINES || first_line.contains('=') {

@@ -1,6 +1,6 @@
 //! Asks the scheduler for the usage notes in its record of a job, which works on any host that has its commands.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use kernel::command;
 
 use super::read::find_program_folder;
 
+/// How long we wait for sacct, qstat or bread.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 
@@ -24,16 +25,18 @@ pub struct StoredUsage {
     pub job: String,
     /// The sum over the nodes that have reported.
     pub summary: Summary,
-    /// How much of the job those are, such as `2 of its 3 nodes`. It is `None` if they are all of it.
+    /// How much of the job the sum covers, such as `2 of its 3 nodes`, or `None` if it covers the whole job.
     pub covered: Option<String>,
 }
 
 /// Why a scheduler gave no figures.
 #[derive(Debug, thiserror::Error)]
 pub enum StoredUsageError {
-    #[error("{0:?} is not a job's id")]
+    #[error("{0:?} is not a job's id, such as 12 or slurm:12")]
     NotAnId(String),
-    #[error("none of sacct, qstat and bread is installed here (volclava has no bread)")]
+    #[error(
+        "the scheduler cannot be asked, because none of sacct, qstat and bread is installed here (volclava has no bread)"
+    )]
     NoClient,
     #[error("{program} failed: {message}")]
     Failed { program: &'static str, message: String },
@@ -48,6 +51,7 @@ pub enum StoredUsageError {
 }
 
 type Result<T> = std::result::Result<T, StoredUsageError>;
+/// Asks one scheduler for a job's figures, given the folder of its commands and the job's id.
 type Reader = fn(&Path, &str, &Config) -> Result<StoredUsage>;
 
 /// Each scheduler with its command. Slurm comes first because it ships a `qstat` of its own.
@@ -64,8 +68,9 @@ pub fn read(job: &str, config: &Config) -> Result<StoredUsage> {
     }
     let mut first_failure = None;
     for (scheduler, program, reader) in CLIENTS {
-        let folder: Option<PathBuf> = find_program_folder(program);
-        let Some(folder) = folder.filter(|_| chosen.is_none_or(|chosen| chosen == scheduler)) else {
+        let Some(folder) =
+            find_program_folder(program).filter(|_| chosen.is_none_or(|chosen| chosen == scheduler))
+        else {
             continue;
         };
         match reader(&folder, id, config) {
@@ -76,17 +81,20 @@ pub fn read(job: &str, config: &Config) -> Result<StoredUsage> {
     Err(first_failure.unwrap_or(StoredUsageError::NoClient))
 }
 
+/// Reads the note in the job's comment in Slurm's accounting.
 fn from_slurm(folder: &Path, id: &str, _: &Config) -> Result<StoredUsage> {
     let printed = run(folder, "sacct", &[&SACCT_OPTIONS[..], &[id]].concat())?;
     let row = Row::find(&printed, id).ok_or_else(|| StoredUsageError::UnknownJob(id.to_owned()))?;
     of_shared_note(format!("slurm:{}", row.name), &row.comment, "Slurm")
 }
 
+/// Reads the note that the job's hosts have posted with `bpost`.
 fn from_lsf(folder: &Path, id: &str, config: &Config) -> Result<StoredUsage> {
     let printed = run(folder, "bread", &bread_arguments(&config.lsf, id).each_ref().map(String::as_str))?;
     of_shared_note(format!("lsf:{id}"), &printed, "LSF")
 }
 
+/// Reads the notes that the job's hosts have stored in a resource of the job.
 fn from_pbs(folder: &Path, id: &str, config: &Config) -> Result<StoredUsage> {
     // A server that keeps no history refuses -x, but still shows a running job.
     let printed = run(folder, "qstat", &["-x", "-f", "-F", "json", id])

@@ -58,8 +58,10 @@ const FAILED_DEPENDENCY: &str = "never satisfied";
 pub fn hindrances(id: &str, lines: &[String]) -> Vec<Hindrance> {
     let says = |phrase| lines.iter().any(|line| line.to_lowercase().contains(phrase));
     let failed = says(FAILED_DEPENDENCY).then(|| {
-        Hindrance::new(Outlook::Never, "its dependency is invalid, or can no longer be met")
-            .with_fix("If it can run without that, drop the dependency", format!("bmod -wn {}", quoted(id)))
+        Hindrance::new(Outlook::Never, "its dependency is invalid, or can no longer be met").with_fix(
+            "If it can run without that job, drop the dependency",
+            format!("bmod -wn {}", quoted(id)),
+        )
     });
     let held = says("while pending").then(|| {
         Hindrance::new(Outlook::NeedsPerson, "it is held")

@@ -46,7 +46,7 @@ pub fn make_job(record: &Record, supply: &Supply, nodes: &mut [Node]) -> Job {
     let has_gpus_for =
         |method| needs.iter().any(|need| need.resource.is_gpu() && need.method == Some(method));
     if span == Span::Free && has_gpus_for(Method::Host) && has_gpus_for(Method::Task) {
-        doubts.may_do_anything("GPUs for each host beside GPUs for each task");
+        doubts.may_do_anything("how LSF combines GPUs for each host with GPUs for each task");
     }
 
     let mut request = divide(record.tasks, span, &needs);

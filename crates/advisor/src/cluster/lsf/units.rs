@@ -201,7 +201,7 @@ impl<'a> Supply<'a> {
             .map(|names| format!("LSF has no GPU counts for {names}, so any GPUs there are left out."));
         let late = names_where(&disagree).map(|names| {
             format!(
-                "On {names}, {ANY_TYPE} has fewer units free than the types have. A job has just taken some."
+                "On {names}, {ANY_TYPE} has fewer units free than the types have. A job has just taken some, so the types' counts are too high until LSF updates them."
             )
         });
         uncounted.into_iter().chain(late).collect()

@@ -22,7 +22,7 @@ impl FixWriter for PbsFixWriter {
     /// for any other change, for a vnode that the hook would take offline again, or if a name or value cannot be written safely for `qmgr`.
     fn fix_for(&self, change: &Change) -> Option<Fix> {
         match change {
-            Change::RemoveBar(vnode, bar) if bar.kind == BarKind::Offline && !bar.is_gpufences() => {
+            Change::RemoveBar(vnode, bar) if bar.kind == BarKind::Offline && !bar.was_set_by_gpufence() => {
                 let command = self.set_node_command(&[vnode], "state -=", "offline")?;
                 Some(Fix::new("As a manager, when the vnode is ready", command))
             }

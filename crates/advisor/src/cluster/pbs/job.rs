@@ -60,9 +60,10 @@ pub fn parse_job(id: &str, job: &Attributes, site: &Site, nodes: &[Node]) -> Res
     if job.get("comment").is_some_and(|comment| comment.starts_with("Can Never Run"))
         && fits_when_idle(&request, nodes)
     {
-        policy
-            .hindrances
-            .push(Hindrance::new(Outlook::Unclear, "the vnodes could run it, yet PBS has given up on it"));
+        policy.hindrances.push(Hindrance::new(
+            Outlook::Unclear,
+            "the vnodes could run it, but PBS has marked it as a job that can never run",
+        ));
     }
 
     let is_scheduling = !site.server.is_some_and(|server| server.is("scheduling", "False"));
@@ -156,11 +157,11 @@ fn parse_request(
         queue_name.strip_prefix(['R', 'S', 'M']).is_some_and(|number| number.parse::<u64>().is_ok());
     let unmodelled = [
         (!select_has_defaults && queue.is_none(), "its queue's defaults (add the output of `qstat -Qf`)"),
-        (place.iter().any(|word| word.starts_with("group=")), "grouping"),
+        (place.iter().any(|word| word.starts_with("group=")), "the grouping in its place="),
         (queue.is_some_and(|queue| queue.get("node_group_key").is_some()), "its queue's placement sets"),
-        (place.contains(&"vscatter"), "vscatter"),
+        (place.contains(&"vscatter"), "place=vscatter"),
         (select.contains("aoe=") || select.contains("eoe="), "provisioning"),
-        (queue.is_some_and(|queue| queue.is("queue_type", "Route")), "routing"),
+        (queue.is_some_and(|queue| queue.is("queue_type", "Route")), "the queue to which it is routed"),
         (is_reservation, "a reservation"),
     ];
     Ok(Request {
@@ -175,7 +176,7 @@ fn parse_request(
                 format!("how PBS counts {name:.60} (add the output of `qmgr -c 'list resource'`)")
             }))
             .collect(),
-        may_overbook: is_reservation.then(|| "it draws on a reservation".to_owned()),
+        may_overbook: is_reservation.then(|| "it may use the resources of its reservation".to_owned()),
         never_depends_on: ignored
             .map(|name| format!("whether the scheduler looks at {name:.60}, which no vnode has")),
         ..Request::default()

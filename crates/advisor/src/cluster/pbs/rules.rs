@@ -48,7 +48,7 @@ fn from_comment(job: &Attributes) -> Option<Hindrance> {
     let cause = comment.strip_prefix("Not Running: ")?;
     let is_known = NO_ROOM_COMMENTS.iter().chain(&PASSING_COMMENTS).any(|phrase| cause.contains(phrase));
     if cause.contains("would exceed") || cause.contains("limit reached on resource") {
-        Some(Hindrance::new(Outlook::AtLimit, "it has met a limit, which it may exceed by itself"))
+        Some(Hindrance::new(Outlook::AtLimit, "it has reached a limit, which it may exceed by itself"))
     } else {
         (!is_known).then(|| {
             Hindrance::new(Outlook::Unclear, "PBS holds it back for a cause that gpufence does not model")

@@ -5,6 +5,8 @@
 
 use std::collections::HashMap;
 
+use crate::cluster::error::ExpectedHeading;
+
 /// The first line of `scontrol show assoc_mgr`.
 pub const HEADING: &str = "Current Association Manager state";
 /// How many levels of accounts we follow upwards.
@@ -47,7 +49,7 @@ pub struct Qos {
 }
 
 /// The QOS that one of the caller's associations may use.
-pub struct Grant {
+pub struct QosAccess {
     pub account: String,
     pub partition: String,
     pub qos: Vec<String>,
@@ -75,51 +77,68 @@ pub struct Accounts {
     /// The flags of each QOS in lower case, if `sacctmgr` has listed them. One that scales the limits of associations
     /// has the flag `limitfactor`, which is ours.
     flags: HashMap<String, Vec<String>>,
-    /// What the caller may use, if `sacctmgr` has said.
-    pub grants: Vec<Grant>,
+    /// The QOS that each of the caller's associations may use, if `sacctmgr` has listed them.
+    pub qos_access: Vec<QosAccess>,
     section: Section,
+    /// The last line without a field. If limits on a user or an account follow, it says whose they are.
+    next_member: Option<String>,
+    /// The key of the first limit under the current heading.
+    first_limit_key: Option<String>,
 }
 
 impl Accounts {
-    /// Reads the next line of `scontrol show assoc_mgr`. Its heading discards what an earlier input had.
-    pub fn add_line(&mut self, line: &str) {
-        let line = line.trim();
-        match (line, self.section) {
-            (HEADING, _) => *self = Self::default(),
-            ("Account Limits", _) => self.section = Section::AccountsOfQos,
-            ("User Limits", _) => self.section = Section::UsersOfQos,
-            _ if line.is_empty() || line.starts_with("No ") || line.ends_with(" Records") => {}
-            _ if !line.contains('=') => self.start_member(line),
-            // An association's comment is free text, and ends its record.
-            _ => line
-                .split(' ')
-                .take_while(|word| !word.starts_with("Comment="))
-                .for_each(|word| self.add_word(word)),
+    /// Reads the next line of `scontrol show assoc_mgr`. A list of associations or of QOS replaces the one that an earlier
+    /// input had. Fails if the line shows that a heading is missing or damaged, because limits would then be lost or
+    /// charged to the wrong owner.
+    pub fn add_line(&mut self, line: &str) -> Result<(), ExpectedHeading> {
+        match line.trim() {
+            HEADING => self.start(Section::Other),
+            "Association Records" => {
+                self.start(Section::Other);
+                self.associations.clear();
+                self.positions.clear();
+            }
+            "QOS Records" => {
+                self.start(Section::Other);
+                self.qos.clear();
+            }
+            "Account Limits" => self.start(Section::AccountsOfQos),
+            "User Limits" => self.start(Section::UsersOfQos),
+            "" => {}
+            line if !line.contains('=') => self.next_member = Some(line.to_owned()),
+            line => {
+                // An association's comment is free text, and ends its record.
+                let mut words = line.split(' ').take_while(|word| !word.starts_with("Comment="));
+                return words.try_for_each(|word| self.add_word(word));
+            }
         }
+        Ok(())
     }
 
-    /// Starts the limits of a user or an account within the QOS that is being read.
-    fn start_member(&mut self, name: &str) {
-        let Some(qos) = self.qos.last_mut() else { return };
-        match self.section {
-            Section::AccountsOfQos => qos.by_account.push((name.to_owned(), Vec::new())),
-            Section::UsersOfQos => qos.by_user.push((split_bracket(name).1.to_owned(), Vec::new())),
-            _ => {}
-        }
+    /// Starts a record, or one of the lists within a QOS.
+    fn start(&mut self, section: Section) {
+        (self.section, self.next_member, self.first_limit_key) = (section, None, None);
     }
 
-    /// Reads one `Key=value`.
-    fn add_word(&mut self, word: &str) {
-        let Some((key, value)) = word.split_once('=') else { return };
+    /// Reads one `Key=value`. Fails as [`Self::add_line`] does.
+    fn add_word(&mut self, word: &str) -> Result<(), ExpectedHeading> {
+        let Some((key, value)) = word.split_once('=') else { return Ok(()) };
         let (name, number) = split_bracket(value);
-        if key == "ClusterName" {
-            self.section = Section::Association;
+        if ["QOS", "UserName"].contains(&key) && !value.is_empty() && number.is_empty() {
+            return Err(ExpectedHeading::Record);
+        } else if key == "ClusterName" {
+            self.start(Section::Association);
             self.associations.push(Association::default());
         } else if key == "QOS" {
-            self.section = Section::Qos;
+            self.start(Section::Qos);
             self.qos.push(Qos { name: name.to_owned(), ..Qos::default() });
         } else if ["Grp", "Max", "MinTRES"].iter().any(|start| key.starts_with(start)) {
-            self.current_limits().into_iter().for_each(|limits| limits.extend(parse_limits(key, value)));
+            let expected = match key {
+                _ if key.ends_with("PA") => ExpectedHeading::Account,
+                _ if key.ends_with("PU") => ExpectedHeading::User,
+                _ => ExpectedHeading::Record,
+            };
+            self.list_for(key, expected).ok_or(expected)?.extend(parse_limits(key, value));
         } else if self.section == Section::Association {
             let position = self.associations.len() - 1;
             let association = &mut self.associations[position];
@@ -135,17 +154,40 @@ impl Accounts {
                 _ => {}
             }
         }
+        Ok(())
     }
 
-    /// Returns the limits of the record that is being read.
-    fn current_limits(&mut self) -> Option<&mut Vec<Limit>> {
-        Some(match self.section {
-            Section::Other => return None,
-            Section::Association => &mut self.associations.last_mut()?.limits,
-            Section::Qos => &mut self.qos.last_mut()?.limits,
-            Section::AccountsOfQos => &mut self.qos.last_mut()?.by_account.last_mut()?.1,
-            Section::UsersOfQos => &mut self.qos.last_mut()?.by_user.last_mut()?.1,
-        })
+    /// Returns the list to which the limit `key` belongs, or `None` if it does not follow the `expected` heading. Slurm
+    /// prints each key once under a heading, so a first key that comes again shows that the next heading is missing.
+    fn list_for(&mut self, key: &str, expected: ExpectedHeading) -> Option<&mut Vec<Limit>> {
+        let new_member = self.next_member.take();
+        if new_member.is_some() && matches!(self.section, Section::AccountsOfQos | Section::UsersOfQos) {
+            self.first_limit_key = None;
+        }
+        match &self.first_limit_key {
+            Some(first) if first == key => return None,
+            Some(_) => {}
+            None => self.first_limit_key = Some(key.to_owned()),
+        }
+        let (members, new_name) = match (expected, self.section) {
+            (ExpectedHeading::Record, Section::Association) => {
+                return Some(&mut self.associations.last_mut()?.limits);
+            }
+            (ExpectedHeading::Record, Section::Qos) => return Some(&mut self.qos.last_mut()?.limits),
+            (ExpectedHeading::Account, Section::AccountsOfQos) => {
+                (&mut self.qos.last_mut()?.by_account, new_member)
+            }
+            (ExpectedHeading::User, Section::UsersOfQos) => {
+                let number = match new_member {
+                    Some(heading) => Some(user_number_in(&heading)?.to_string()),
+                    None => None,
+                };
+                (&mut self.qos.last_mut()?.by_user, number)
+            }
+            _ => return None,
+        };
+        members.extend(new_name.map(|name| (name, Vec::new())));
+        Some(&mut members.last_mut()?.1)
     }
 
     /// Reads the rows `NAME|FLAGS|LIMIT FACTOR` that `sacctmgr` prints for all QOS.
@@ -158,14 +200,14 @@ impl Accounts {
     }
 
     /// Reads the rows `ACCOUNT|PARTITION|QOS,...|DEFAULT QOS` that `sacctmgr` prints for the caller.
-    pub fn add_grants(&mut self, table: &str) {
+    pub fn add_qos_access(&mut self, table: &str) {
         for row in table.lines() {
             let [account, partition, qos, default] = row.split('|').collect::<Vec<_>>()[..] else { continue };
             let qos: Vec<_> = qos.split_terminator(',').map(str::to_owned).collect();
             let fallback = if let [only] = &qos[..] { only } else { "normal" };
             let default_qos =
                 qos.iter().find(|name| *name == if default.is_empty() { fallback } else { default }).cloned();
-            self.grants.push(Grant {
+            self.qos_access.push(QosAccess {
                 account: account.to_owned(),
                 partition: partition.to_owned(),
                 qos,
@@ -226,6 +268,22 @@ impl Qos {
     pub fn limits_on_account(&self, account: &str) -> Option<Vec<Limit>> {
         limits_on(&self.by_account, account)
     }
+}
+
+/// Whether `line` begins an association's or a QOS's record, as only `scontrol show assoc_mgr` prints them.
+pub fn starts_record(line: &str) -> bool {
+    let line = line.trim_ascii_start();
+    let is_qos =
+        |rest: &str| split_bracket(rest.split(' ').next().unwrap_or_default()).1.parse::<u32>().is_ok();
+    (line.starts_with("ClusterName=") && line.contains(" Account="))
+        || line.strip_prefix("QOS=").is_some_and(is_qos)
+}
+
+/// Returns the number in the heading of a user's limits. That is `ann(1001)`, but in Slurm 22.05 only `1001`. Slurm
+/// prints the number with a sign.
+fn user_number_in(heading: &str) -> Option<u32> {
+    let number = if heading.ends_with(')') { split_bracket(heading).1 } else { heading };
+    number.parse::<i64>().ok().map(|number| number as u32)
 }
 
 /// Returns the limits of the member `name`. All members have the same ones, so a member that is not listed gets those

@@ -1,4 +1,4 @@
-//! Changes a Slurm job on paper, and writes the command that would make the same change.
+//! Changes a copy of a Slurm job's record, and writes the command that would make the same change.
 
 use super::job::{self, parse_tres};
 use super::reasons::update_command;

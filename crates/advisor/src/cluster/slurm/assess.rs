@@ -19,7 +19,7 @@ use crate::text::words::{counted, some_of};
 /// The most partitions of one job that we look at.
 const MAX_PARTITIONS: usize = 16;
 
-/// A cluster on which jobs are assessed.
+/// The nodes and the settings of the cluster on which jobs are assessed.
 #[derive(Clone, Copy)]
 pub struct Situation<'a> {
     /// The nodes, sorted by name.
@@ -170,7 +170,8 @@ impl Situation<'_> {
         request.tolerations.push(tolerate(Some(name).filter(|_| !own.has_any(&["MAINT", "OVERLAP"]))));
         if own.is_partial || own.has_any(&["FLEX", "ANY_NODES"]) {
             request.unmodelled.push(format!("how it may use {}", own.title()));
-            request.may_overbook = own.is_partial.then(|| "it draws on a reservation of cores".to_owned());
+            request.may_overbook =
+                own.is_partial.then(|| "it may use the cores of its reservation".to_owned());
         } else {
             request.chunks[0].conditions.push(Condition::one_of(reservation::KEY, [name]));
         }

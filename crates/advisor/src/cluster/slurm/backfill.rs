@@ -27,7 +27,7 @@ struct Booking {
     event: String,
 }
 
-/// What is ahead of a job.
+/// The pending jobs and the reservations that have a claim on nodes before a job does.
 pub struct Ahead {
     /// The pending jobs that go before it and want the same nodes, the first of them first.
     pub rivals: Vec<u64>,

@@ -45,7 +45,7 @@ impl FixWriter for NodeResumer {
         let Change::RemoveBar(node, bar) = change else { return None };
         let command = format!("scontrol update {} state=resume", quoted(&format!("nodename={node}")));
         ([BarKind::Drained, BarKind::Down].contains(&bar.kind)
-            && !bar.is_gpufences()
+            && !bar.was_set_by_gpufence()
             && self.stuck.binary_search_by(|name| name.as_str().cmp(node)).is_err())
         .then(|| Fix::new("As an administrator, when the node is ready", command))
     }
@@ -79,17 +79,17 @@ pub fn make_job(record: &Record, name: &str, situation: Situation, depth: Depth)
 /// Gathers the hindrances of a pending job, its expected start and the advice.
 fn policy_for(record: &Record, mut assessment: Assessment, situation: Situation, depth: Depth) -> Policy {
     let site = situation.site;
-    let standing = reasons::standing(record, site);
+    let lasting = reasons::lasting_hindrances(record, site);
     let unexplained = unexplained_reason(record, &assessment, site);
     let expected_start =
         record.get("StartTime").and_then(Moment::parse).filter(|&start| Some(start) > site.now);
 
     // We cannot tell what a change would do to a hindrance that we know only by Slurm's word for it.
     let is_kept_waiting =
-        !standing.is_empty() || unexplained.as_ref().is_some_and(|reason| reason.outlook > Outlook::Queued);
+        !lasting.is_empty() || unexplained.as_ref().is_some_and(|reason| reason.outlook > Outlook::Queued);
     let is_beyond_advice =
-        standing.iter().chain(&unexplained).any(|hindrance| hindrance.outlook == Outlook::Never);
-    let mut policy = Policy::of(standing.into_iter().chain(unexplained));
+        lasting.iter().chain(&unexplained).any(|hindrance| hindrance.outlook == Outlook::Never);
+    let mut policy = Policy::of(lasting.into_iter().chain(unexplained));
     if depth != Depth::Brief && !is_beyond_advice {
         let is_submitted = depth != Depth::Imaginary;
         let original = &assessment;
@@ -143,13 +143,12 @@ fn unexplained_reason(record: &Record, assessment: &Assessment, site: &Site) -> 
     } else if is_worked_out {
         return Some(Hindrance::new(
             Outlook::Unclear,
-            "its reason does not match the limits as they are now",
+            "the reason that Slurm gives does not match the limits as they are now",
         ));
     } else if is_of_several && meaning.outlook > Outlook::Passes {
         meaning.outlook = Outlook::Unclear;
     } else if reason == "PartitionTimeLimit" {
-        let what =
-            "Lower its time limit to the partition's. A user cannot raise the limit again once the job runs";
+        let what = "Lower its time limit to the partition's maximum. A user cannot raise the limit again once the job runs";
         meaning = meaning.with_fix(what, reasons::time_limit_of_partition(record, &assessment.partition));
     }
     Some(meaning)
@@ -174,12 +173,13 @@ pub fn imagine(gres: &str, partition: Option<&str>, site: &Site) -> Result<Recor
     let default =
         caller.and_then(|caller| site.accounts.of_user(caller.id).find(|association| association.is_default));
     let account = default.map_or("", |association| &association.account);
-    let grants = site
+    let qos_access = site
         .accounts
-        .grants
+        .qos_access
         .iter()
-        .filter(|grant| grant.account == account && ["", partition].contains(&&*grant.partition));
-    let qos = grants.max_by_key(|grant| &grant.partition).and_then(|grant| grant.default_qos.as_deref());
+        .filter(|access| access.account == account && ["", partition].contains(&&*access.partition));
+    let qos =
+        qos_access.max_by_key(|access| &access.partition).and_then(|access| access.default_qos.as_deref());
     Ok(Record::default().with_fields(&[
         ("JobId", "new"),
         ("UserId", &user),

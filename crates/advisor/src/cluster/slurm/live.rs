@@ -12,7 +12,7 @@ use crate::cluster::access::Caller;
 const MAX_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
 
-/// The way to a running Slurm.
+/// What we need in order to run further commands against a running Slurm.
 pub struct Live {
     pub caller: Caller,
     /// Whether each of Slurm's listings has been read to its end.
@@ -58,8 +58,8 @@ impl Live {
         let Some(flags) = table(&["qos", "format=name,flags,limitfactor"]) else { return };
         site.accounts.add_flags(&flags);
         let user = format!("user={}", self.caller.name);
-        let grants = table(&["association", &cluster, &user, "format=account,partition,qos,defaultqos"]);
-        site.accounts.add_grants(&grants.unwrap_or_default());
+        let qos_access = table(&["association", &cluster, &user, "format=account,partition,qos,defaultqos"]);
+        site.accounts.add_qos_access(&qos_access.unwrap_or_default());
     }
 
     /// Asks when a job with these options of `sbatch` would start. Nothing is submitted, but the controller does the

@@ -33,7 +33,7 @@ use gpufence::slurm::gres::Gres;
 use gpufence::slurm::hostlist::HostList;
 
 use super::access::Caller;
-use super::error::{Error, Result, SlurmError};
+use super::error::{Error, ExpectedHeading, Result, SlurmError};
 use super::input::{Input, Query};
 use super::model::{Cluster, Node, Part, Scheduler};
 use super::read::Wanted;
@@ -83,6 +83,14 @@ pub fn recognises(start: &[u8]) -> bool {
     !start.starts_with(b" ") && RECORD_STARTS.iter().any(|known| start.starts_with(known.as_bytes()))
 }
 
+/// Fails if `line`, which is outside the output of `scontrol show assoc_mgr`, begins one of that output's records.
+pub fn refuse_accounts_without_heading(line: &str) -> Result<()> {
+    if accounts::starts_record(line) {
+        return Err(SlurmError::DamagedAccountsHeading(ExpectedHeading::Output).into());
+    }
+    Ok(())
+}
+
 /// Returns whether `line` ends the record `current` and starts another, with the line as it is to be read. Its
 /// indentation cannot tell, since people's copies add or lose that.
 fn find_start_of_record<'a>(line: &'a str, current: &Record) -> (&'a str, bool) {
@@ -125,7 +133,7 @@ impl<'a> Reports<'a> {
 
     /// Notes that the input has come from the commands in `folder`, and asks the database for what they do not show.
     /// `has_all_listings` says that none of them has failed.
-    pub fn go_live(&mut self, folder: &Path, timeout: Duration, has_all_listings: bool) {
+    pub fn use_live_commands(&mut self, folder: &Path, timeout: Duration, has_all_listings: bool) {
         let live = live::Live::new(folder, timeout, has_all_listings);
         live.ask_database(&mut self.site);
         self.site.live = Some(live);
@@ -155,9 +163,9 @@ impl<'a> Reports<'a> {
                 }
             }
             if is_among_accounts {
-                self.site.accounts.add_line(line);
-                return Ok(());
+                return Ok(self.site.accounts.add_line(line).map_err(SlurmError::DamagedAccountsHeading)?);
             }
+            refuse_accounts_without_heading(line)?;
             match record.kind().is_empty().then(|| line.split_once(" = ")).flatten() {
                 Some((key, value)) => _ = self.site.settings.insert(key.trim().to_owned(), value.to_owned()),
                 _ => record.add_line_of_output(line)?,

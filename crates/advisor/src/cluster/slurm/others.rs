@@ -13,9 +13,10 @@ use super::{count_in_list, gres_amounts};
 use crate::cluster::model::{Holder, Lifetime};
 use crate::cluster::resource::{Amounts, CPU, MIB, Resource};
 
-/// How the name of a job begins with which gpufence keeps others off a GPU. The node's comment describes those.
+/// The prefix of the names of gpufence's holds. We skip those jobs, because the node's comment describes them.
 const HOLD_NAME: &str = "gpufence-hold-";
-/// From how many started jobs we take the time. Each one that has never been suspended gives the same.
+/// How many started jobs we use to work out the present time, from their start and run time. Every job that has never
+/// been suspended gives the same time.
 const MAX_CLOCKS: usize = 100;
 
 /// A job that has resources.

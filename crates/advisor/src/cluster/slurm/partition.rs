@@ -21,7 +21,7 @@ const ACCESS_KEYS: [(&str, &str); 6] = [
 ];
 
 /// Says why the partition starts no new job at all, worded to follow its name. Returns `None` if it is up.
-pub fn closure(partition: &Record) -> Option<String> {
+pub fn why_closed(partition: &Record) -> Option<String> {
     match partition.get("State")? {
         "UP" => None,
         "DRAIN" => Some("takes no new jobs".to_owned()),
@@ -66,14 +66,14 @@ pub fn check(job: &Subject, site: &Site, findings: &mut Findings) {
     let name = job.owner.partition;
     let Some(partition) = site.partitions.get(name) else { return };
     if partition.get("MaxCPUsPerSocket").is_some_and(|max| max != "UNLIMITED") {
-        findings.may_delay("the CPUs that its partition's jobs may have on a socket".to_owned());
+        findings.may_delay("its partition's limit on CPUs per socket (MaxCPUsPerSocket)".to_owned());
     }
     // A partition that drains still starts the jobs that it has.
-    if let Some(closure) =
-        closure(partition).filter(|_| job.is_new_here || partition.get("State") != Some("DRAIN"))
+    if let Some(state) =
+        why_closed(partition).filter(|_| job.is_new_here || partition.get("State") != Some("DRAIN"))
     {
         let open = format!("scontrol update {} state=up", quoted(&format!("partitionname={name}")));
-        let hindrance = Hindrance::new(Outlook::NeedsPerson, format!("the partition {name} {closure}"));
+        let hindrance = Hindrance::new(Outlook::NeedsPerson, format!("the partition {name} {state}"));
         findings
             .hindrances
             .push(hindrance.with_fix("As an administrator, when the partition is ready", open));
@@ -103,7 +103,7 @@ fn check_size(job: &Subject, partition: &Record, site: &Site, findings: &mut Fin
             Some(true) => {}
             None if !is_confirmed => findings
                 .hindrances
-                .push(Hindrance::new(Outlook::Unclear, format!("{cause} unless its QOS lifts that"))),
+                .push(Hindrance::new(Outlook::Unclear, format!("{cause}, unless its QOS lifts that limit"))),
             _ => findings.hindrances.push(Hindrance::new(Outlook::Never, cause)),
         }
     };
@@ -155,7 +155,7 @@ fn check_share_of_node(job: &Subject, partition: &Record, findings: &mut Finding
             findings.hindrances.push(Hindrance::new(Outlook::Never, cause));
             findings.caps.lower_on_node(resource, max);
         } else if resource == Resource::Cpu {
-            findings.may_delay("the CPUs that its partition's jobs may have on a node together".to_owned());
+            findings.may_delay("its partition's limit on CPUs per node (MaxCPUsPerNode)".to_owned());
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::text::words::{counted, quoted, some_of};
 
 /// How a job's `Reason` begins if Slurm looked for nodes and found none. Any other reason is policy.
 const NO_ROOM: [&str; 4] = ["Resources", "ReqNodeNotAvail", "Nodes_required", "BadConstraints"];
-/// How the reasons begin that [`standing`] or the ranking of jobs explains.
+/// How the reasons begin that [`lasting_hindrances`] or the ranking of jobs explains.
 const EXPLAINED_ELSEWHERE: [&str; 6] =
     ["None", "Priority", "JobHeld", "Dependency", "BeginTime", "JobArrayTaskLimit"];
 /// How some further reasons begin, with what each means.
@@ -104,7 +104,7 @@ pub fn meaning(reason: &str) -> Option<Hindrance> {
         Hindrance::new(Outlook::Passes, format!("its {source} allows no more jobs at once"))
     } else {
         let figures = "whose figures gpufence does not have, so the job may exceed it by itself";
-        Hindrance::new(Outlook::AtLimit, format!("it has met a limit of its {source}, {figures}"))
+        Hindrance::new(Outlook::AtLimit, format!("it has reached a limit of its {source}, {figures}"))
     })
 }
 
@@ -151,7 +151,7 @@ pub fn is_competing(reason: &str) -> bool {
 }
 
 /// Returns the hindrances that no change to the job's size, time limit or partition would remove.
-pub fn standing(job: &Record, site: &Site) -> Vec<Hindrance> {
+pub fn lasting_hindrances(job: &Record, site: &Site) -> Vec<Hindrance> {
     [hold(job), dependency(job, site), begin_time(job, site), throttle(job, site)]
         .into_iter()
         .flatten()
@@ -168,7 +168,7 @@ fn hold(job: &Record) -> Option<Hindrance> {
             "JobHeldAdmin" => {
                 ("it is held, and only an administrator can release it", "As an administrator, release it")
             }
-            _ => ("Slurm has requeued and held it", "Release it, once the cause of that is gone"),
+            _ => ("Slurm has requeued and held it", "Release it, once the cause of the requeue is gone"),
         };
     let release = format!("scontrol release {}", quoted(&id_for_commands(job)));
     Some(Hindrance::new(Outlook::NeedsPerson, cause).with_fix(who, release))
@@ -196,7 +196,7 @@ fn dependency(job: &Record, site: &Site) -> Option<Hindrance> {
         let cause = format!("its dependency {} has failed, and can no longer be met", some_of(&lost));
         return Some(
             Hindrance::new(Outlook::Never, cause)
-                .with_fix("If it can run without that, drop the dependency", drop),
+                .with_fix("If it can run without that job, drop the dependency", drop),
         );
     }
     let cause = format!("it depends on {}", some_of(&bare(&open)));
@@ -263,7 +263,7 @@ fn throttle(job: &Record, site: &Site) -> Option<Hindrance> {
         return Some(Hindrance::new(Outlook::Passes, "its array may run no more tasks at once"));
     };
     let which =
-        if running.is_empty() { String::new() } else { format!(", and does so as {}", some_of(&running)) };
+        if running.is_empty() { String::new() } else { format!(" (running now: {})", some_of(&running)) };
     let raise = format!("scontrol update jobid={array} arraytaskthrottle={}", max.saturating_mul(2));
     let cause = format!("its array may run {} at once{which}", counted(max, "task"));
     Some(Hindrance::new(Outlook::Passes, cause).with_fix("To let more tasks run at once", raise))

@@ -32,7 +32,7 @@ pub struct Subject<'a> {
     of_whole_nodes: BTreeMap<String, u64>,
 }
 
-/// The most that a job could ask for and break none of the limits that it breaks now.
+/// The largest time limit and size with which a job would keep within the limits that it now exceeds.
 #[derive(Default)]
 pub struct Caps {
     pub minutes: Option<u64>,

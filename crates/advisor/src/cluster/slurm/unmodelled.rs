@@ -40,12 +40,12 @@ pub fn restrictions(job: &Record, amounts: &Amounts, partition: &str, site: &Sit
                 || partition_sets("ExclusiveTopo"),
             "the network's topology",
         ),
-        (is_set("MinTmpDiskNode"), "temporary disk"),
+        (is_set("MinTmpDiskNode"), "free temporary disk space"),
         (
             ["ReqB:S:C:T", "TresPerSocket", "GresEnforceBind"].into_iter().any(is_set)
                 || sets_tasks_per_socket_or_core
                 || allocation.any(|how| how.to_uppercase().contains("SOCKET")),
-            "sockets and cores",
+            "how it is placed on sockets and cores",
         ),
         (shares_gpus, "which GPUs can be shared"),
         (
@@ -75,7 +75,7 @@ pub fn overbooking(job: &Record, partition: &str, site: &Site) -> Option<String>
     let may_preempt =
         site.setting("PreemptType").is_some_and(|kind| !["preempt/none", "(null)"].contains(&kind));
     if sharing.is_some_and(|how| how.starts_with("FORCE")) || job.get("OverSubscribe") == Some("YES") {
-        Some("its partition may oversubscribe".to_owned())
+        Some("its partition may give the same CPUs to several jobs (OverSubscribe)".to_owned())
     } else {
         (may_preempt && job.get("Reason").is_none_or(|reason| reason == "None"))
             .then(|| "it may preempt other jobs".to_owned())

@@ -37,7 +37,7 @@ pub fn narrow(nodes: &mut Vec<Node>, chosen: Option<&str>, site: &Site) -> Resul
             .filter(|&name| site.partitions.get(name).is_some_and(partition::is_restricted))
             .collect();
         let note = format!(
-            "Only some users may use {}. Saved output does not say who asks, so that is not counted.",
+            "Only some users may use {}. Saved output does not say who you are, so those GPUs are counted as if you could use them.",
             some_of(&restricted)
         );
         return Ok(Vec::from_iter((!restricted.is_empty()).then_some(note)));
@@ -48,8 +48,9 @@ pub fn narrow(nodes: &mut Vec<Node>, chosen: Option<&str>, site: &Site) -> Resul
             .label_values(node::OWNER)
             .next()
             .filter(|owner| owner.ends_with(')') && !owner.ends_with(&format!("({})", caller.id)));
-        let bar =
-            owner.map(|owner| Bar::new(BarKind::Unreachable, Some(&format!("{owner} has the node alone"))));
+        let bar = owner.map(|owner| {
+            Bar::new(BarKind::Unreachable, Some(&format!("only {owner} may use the node at present")))
+        });
         part.bars.extend(bar);
         part.quotas = quotas_on(part, &open, site, &mut quotas);
     }
@@ -59,14 +60,15 @@ pub fn narrow(nodes: &mut Vec<Node>, chosen: Option<&str>, site: &Site) -> Resul
 /// Returns each way in which the caller could submit a job to a partition. Without a database there is one, with no
 /// account or QOS.
 fn ways_into<'a>(partition: &'a str, caller: &Caller, site: &'a Site) -> Vec<Owner<'a>> {
-    let (user, grants) = (caller.id, &site.accounts.grants);
-    if grants.is_empty() {
+    let (user, qos_access) = (caller.id, &site.accounts.qos_access);
+    if qos_access.is_empty() {
         return vec![Owner { user, account: "", qos: "", partition }];
     }
-    let grants = grants.iter().filter(|grant| grant.partition.is_empty() || grant.partition == partition);
-    grants
-        .flat_map(|grant| {
-            grant.qos.iter().map(move |qos| Owner { user, account: &grant.account, qos, partition })
+    let qos_access =
+        qos_access.iter().filter(|access| access.partition.is_empty() || access.partition == partition);
+    qos_access
+        .flat_map(|access| {
+            access.qos.iter().map(move |qos| Owner { user, account: &access.account, qos, partition })
         })
         .collect()
 }
@@ -74,7 +76,7 @@ fn ways_into<'a>(partition: &'a str, caller: &Caller, site: &'a Site) -> Vec<Own
 /// Says why a partition starts no job of the caller's, or returns `None` if it does or we cannot tell.
 fn refusal(name: &str, site: &Site) -> Option<String> {
     let record = site.partitions.get(name)?;
-    partition::closure(record).or_else(|| {
+    partition::why_closed(record).or_else(|| {
         let caller = site.caller()?;
         let needs_association = site.setting_has("AccountingStorageEnforce", "associations") == Some(true);
         let ways = ways_into(name, caller, site);

@@ -124,8 +124,9 @@ fn describe_too_many_pieces(qualifying: &[&Node], request: &Request, chunk: &Chu
         let total = if resource.is_gpu() { total.to_string() } else { resource.describe(total) };
         format!("it needs {}, and {nodes} {have} {total}", resource.describe(need))
     } else if request.arrangement == Arrangement::NodeEach && chunk.count > qualifying.len() as u64 {
+        let qualify = if qualifying.len() == 1 { "qualifies" } else { "qualify" };
         format!(
-            "it needs {} separate nodes, and only {} can take a piece of it",
+            "it needs {} separate nodes, and only {} {qualify}",
             chunk.count,
             counted(qualifying.len(), "node")
         )

@@ -252,7 +252,7 @@ fn find_unknown_label(parts: &[&Part], chunk: &Chunk) -> Option<UnknownName> {
 fn suggest_name<'a>(subject: &str, typed: &str, known: BTreeSet<&'a str>) -> (String, Option<&'a str>) {
     let suggestion = respelling(typed, known.iter().copied());
     let hint = match suggestion {
-        Some(name) => format!("; the nearest is {name}"),
+        Some(name) => format!("; the most similar name is {name}"),
         None if known.is_empty() => String::new(),
         None => format!("; the nodes have {}", some_of(&Vec::from_iter(known))),
     };
