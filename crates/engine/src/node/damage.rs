@@ -37,7 +37,7 @@ impl Engine {
     }
 
     /// Adds to the record each GPU of `inventory` that shows damage now and is not yet on it, except those that are
-    /// withheld or set aside. It writes only if there is one, and then replaces a record that cannot be read.
+    /// withheld or set aside. It writes only if there is one, and then fails if the record cannot be read.
     pub fn record_damage(&self, inventory: &Inventory) -> Result<(), WriteError> {
         // A GPU that only awaits a resume may have got it since the inventory was made.
         let damaged: Vec<_> =
@@ -56,7 +56,7 @@ impl Engine {
     }
 
     /// Marks each GPU of `inventory` that is on record as damaged and as awaiting a resume, unless it shows its damage
-    /// by itself. If the record itself is damaged, all GPUs count as unhealthy.
+    /// by itself. If the record cannot be read, all GPUs count as unhealthy.
     pub fn mark_recorded_damage(&self, inventory: &mut Inventory) {
         if inventory.gpus.is_empty() {
             return;

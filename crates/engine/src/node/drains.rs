@@ -15,8 +15,8 @@ use crate::Engine;
 use crate::events::EventKind;
 
 const FORMAT: Format<Vec<DrainedGpu>> = Format::lasting(1);
-/// The start of the text that describes a drain. `gpufence avail` knows a drained unit by it.
-pub const DRAINED_BY: &str = "drained by ";
+/// The start of the text that describes a drain.
+const DRAINED_BY: &str = "drained by ";
 
 /// Who took GPUs out of service, when and why.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,7 +51,8 @@ impl Engine {
     }
 
     /// Keeps new jobs from `gpus`, and records an event for each. A GPU that is drained already for the same reason
-    /// keeps its drain, and one that is drained for another gets the new one. No scheduler is told.
+    /// keeps its drain, and one that is drained for another gets the new one. No scheduler is told. It fails if
+    /// the record cannot be read.
     pub fn drain(&self, gpus: &[&Gpu], drain: &Drain) -> Result<(), WriteError> {
         let changed = self.change_record(&FORMAT, &self.drains_path(), |records| {
             let mut changed = Vec::new();
@@ -81,7 +82,7 @@ impl Engine {
 
     /// Takes the cards that `is_meant` picks off the records of drains and of damage, and returns each with what it
     /// was out for. A card that was on both is returned twice. They stay out until the next discovery, and no scheduler
-    /// is told.
+    /// is told. A record that cannot be read is left as it is.
     pub fn resume(&self, is_meant: impl Fn(&Card) -> bool) -> Result<Vec<(Card, String)>, WriteError> {
         self.forget_readings(|gpu| is_meant(&Card::of(gpu)));
         let mut ended = self.forget_damage(&is_meant)?;
@@ -93,8 +94,8 @@ impl Engine {
         Ok(ended)
     }
 
-    /// Sets the `drain` of each GPU of `inventory` to what the record says now. If the record is damaged, all count as
-    /// drained.
+    /// Sets the `drain` of each GPU of `inventory` to what the record says now. If the record cannot be read, all count
+    /// as drained.
     pub fn mark_drains(&self, inventory: &mut Inventory) {
         if inventory.gpus.is_empty() {
             return;

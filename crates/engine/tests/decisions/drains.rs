@@ -51,16 +51,44 @@ fn a_second_drain_is_an_event_only_with_another_reason() {
     );
 }
 
+const RECORDS: [&str; 2] = ["lasting/drained.json", "lasting/damaged.json"];
+
 #[test]
-fn a_damaged_record_offers_no_gpu_until_it_is_deleted() {
+fn a_record_that_cannot_be_read_offers_no_gpu_until_it_is_deleted() {
     let host = Host::new(V2);
     host.engine.drain(&[&host.node.gpus[0]], &drain("fan")).unwrap();
-    for file in ["lasting/drained.json", "lasting/damaged.json"] {
-        std::fs::write(host.path(file), "{").unwrap();
-        assert_eq!(out_of(&host, node_with(["a", "b", "c", "d"])).len(), 4);
-        std::fs::remove_file(host.path(file)).unwrap();
-        assert_eq!(out_of(&host, node_with(["a", "b", "c", "d"])), [""; 0]);
+    let count_out = || out_of(&host, node_with(["a", "b", "c", "d"])).len();
+    for path in RECORDS.map(|file| host.path(file)) {
+        std::fs::write(&path, "{").unwrap();
+        assert_eq!(count_out(), 4);
+        std::fs::remove_file(&path).unwrap();
+        // A folder in the file's place makes the read itself fail, as a bad disk would.
+        std::fs::create_dir(&path).unwrap();
+        assert_eq!(count_out(), 4);
+        std::fs::remove_dir(&path).unwrap();
+        assert_eq!(count_out(), 0);
     }
+}
+
+#[test]
+fn no_drain_damage_or_resume_replaces_a_record_that_cannot_be_read() {
+    let (host, mut node) = (Host::new(V2), node_with(["a", "b", "c", "d"]));
+    host.engine.drain(&[&node.gpus[0]], &drain("fan")).unwrap();
+    (node.gpus[1].unhealthy, node.gpus[1].outlook) = (Some("errors".into()), Outlook::Damaged);
+    for content in [&b""[..], b"{", b"\xff", br#"{"format":2,"content":[]}"#] {
+        for file in RECORDS {
+            std::fs::write(host.path(file), content).unwrap();
+        }
+        for outcome in [host.engine.drain(&[&node.gpus[2]], &drain("fan")), host.engine.record_damage(&node)]
+        {
+            let message = outcome.unwrap_err().to_string();
+            assert!(message.contains("restore that file, or delete it"), "{message}");
+        }
+        assert_eq!(host.engine.resume(|_| true).unwrap(), []);
+        assert_eq!(RECORDS.map(|file| std::fs::read(host.path(file)).unwrap()), [content; 2]);
+        assert_eq!(out_of(&host, node_with(["a", "b", "c", "d"])).len(), 4);
+    }
+    assert_eq!(host.engine.events().unwrap().len(), 1);
 }
 
 #[test]
