@@ -92,8 +92,8 @@ impl Engine {
     /// Takes the ledger's lock, and records and logs a job that started without a fence. It can open every unit, so
     /// none is granted until it ends. Nothing is done if any run with its id has an entry already, even a damaged one.
     ///
-    /// It counts as live while one of `leaders` is or, if there are none, while it has a marker that does not show its
-    /// end.
+    /// The job counts as live while one of `leaders` is alive. Without leaders, it counts as live while it has a marker
+    /// that does not show its end.
     pub fn record_unfenced(&self, job: Job, leaders: &[Process], node: &Inventory) -> Result<(), Refusal> {
         let _lock = self.ledger().lock()?;
         let runs = self.ledger().runs_of(&job);
@@ -101,7 +101,10 @@ impl Engine {
         if !runs.readable.is_empty() || !runs.damaged.is_empty() {
             return Ok(());
         }
-        log::warn!("{job} started without a fence and may use any GPU, so none is offered while that is so");
+        log::warn!(
+            "{job} started without a fence and may use any GPU, so no GPU is offered until it ends or turns \
+             out to need none"
+        );
         let leaders = leaders.iter().map(|leader| self.kernel.identify(leader)).collect();
         Ok(self.ledger().save(&Entry {
             is_unfenced: true,
@@ -149,8 +152,8 @@ impl Engine {
     }
 }
 
-/// Runs a check of the host in which no job plays a part, and runs it once more if its probe gave no answer. Any
-/// failure is then blamed on the node, except that another `NotYetKnown`, such as a busy lock, keeps its blame.
+/// Runs a check of the host in which no job plays a part, and runs it once more if its probe gave no answer. A failure
+/// is blamed on the node, except that a timeout other than the probe's, such as a busy lock, stays `NotYetKnown`.
 fn as_host_check<T>(check: impl Fn() -> Result<T, Refusal>) -> Result<T, Refusal> {
     let outcome = check().or_else(|first| if first.is_unanswered_probe() { check() } else { Err(first) });
     outcome.map_err(|refusal| {

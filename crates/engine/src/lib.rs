@@ -60,7 +60,7 @@ pub struct Engine {
 pub struct StateFolders {
     /// For what ends with a reboot: the ledger and the snapshot.
     pub run: PathBuf,
-    /// For what must outlast a reboot: damaged GPUs, outages and the last good configuration.
+    /// For what must outlast a reboot: drains, damage, events, outages and the last good configuration.
     pub lasting: PathBuf,
 }
 

@@ -41,9 +41,12 @@ impl Engine {
                 continue;
             }
             match self.restore_job(&entry, denial::outside(denied.clone()), node) {
-                Ok(()) => log::warn!("the fence of {job} had been lifted, and is back in place"),
+                Ok(()) => log::warn!("{job} had been moved out of its fence, and has been moved back"),
                 Err(error) => {
-                    log::error!("the fence of {job} has been lifted, and cannot be put back: {error}")
+                    log::error!(
+                        "{job} is outside its fence and cannot be moved back: {error}; it may open other jobs' GPUs, \
+                         so stop it"
+                    )
                 }
             }
             all_lifted.extend(lifted);

@@ -56,7 +56,7 @@ impl<'a> Logins<'a> {
         self.failures_of(|unit| logins::require_closed(unit, &self.nothing, LOCK_TIMEOUT))
     }
 
-    /// Calls `act` for each unit, and returns the failures. That of a unit which has stopped meanwhile is none.
+    /// Calls `act` for each unit, and returns the failures. A unit that has stopped meanwhile is left out.
     fn failures_of(&self, act: impl Fn(&Cgroup) -> Result<(), FenceError>) -> Vec<(String, FenceError)> {
         let failure = |unit: &Cgroup| {
             let existed = unit.inode().is_some();

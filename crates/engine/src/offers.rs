@@ -49,9 +49,10 @@ impl Offers<'_> {
             .or_else(|| entries.iter().find_map(|entry| self.uncounted_hold(entry, unit)))
     }
 
-    /// Whether the scheduler's total is to include `unit`: it has no obstacle, or its GPU is drained while a job that the
-    /// scheduler counts still holds it. The scheduler subtracts that job, and would otherwise hand out one unit too few
-    /// of the other GPUs.
+    /// Whether the count that is reported to the scheduler includes `unit`. It does if the unit has no obstacle.
+    ///
+    /// It also does if the unit's GPU is drained while one of the scheduler's jobs still holds the unit. The scheduler
+    /// subtracts that job from the count, and would otherwise hand out one unit too few of the other GPUs.
     pub fn is_in_total(&self, unit: UnitRef) -> bool {
         let is_counted_holder = |entry: &Entry| {
             entry.overlap(unit).is_some()

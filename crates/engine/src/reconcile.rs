@@ -88,7 +88,9 @@ impl Engine {
         let open_units =
             node.units().filter(|found| found.unit.own_file().is_some_and(|file| opens(file.number())));
         let grant = Grant::new(node, open_units);
-        log::warn!("the ledger had lost {job}, which holds {grant}");
+        log::warn!(
+            "the ledger's entry for {job} was missing or corrupt, and is rebuilt: the job holds {grant}"
+        );
         let mut entry = Entry::new(job, &grant);
         // The site's setting may have changed since this fence was made.
         for gpu in &mut entry.gpus {

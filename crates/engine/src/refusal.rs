@@ -52,7 +52,7 @@ pub enum GpuProblem {
     Drained,
     /// It has been repartitioned, or its driver reloaded, since it was discovered.
     Changed,
-    /// It is hot, does not answer or lacks its driver. It is usable again when that is over.
+    /// It is hot, does not answer or lacks its driver. It is offered again when that is over.
     Unhealthy,
     /// Its hardware has failed.
     Damaged,
@@ -71,15 +71,17 @@ pub enum Objection {
     Drained { gpu: String, drain: String },
     #[error("{gpu}: {reason}")]
     Unhealthy { gpu: String, reason: String, outlook: Outlook },
-    #[error("{unit} is not among the units that it was first granted")]
+    #[error("{unit} is not among the units that the job was granted when it started on this node")]
     NotGranted { unit: String },
-    #[error("its processes fork too fast to be fenced")]
+    #[error("the job starts new processes faster than they can be moved into its fence")]
     ForksTooFast,
     #[error(
         "{holder} still holds units, which any other job could then open; wait for it to end, or kill it"
     )]
     InUse { holder: Job },
-    #[error("the descendants of process {daemon} fork too fast to be moved out of the denial; try again")]
+    #[error(
+        "the children of process {daemon} start new processes too fast for the GPUs to be opened to them; try again"
+    )]
     StillDenied { daemon: u32 },
 }
 
@@ -100,7 +102,7 @@ impl Refusal {
     }
 
     /// Returns the refusal that a new job gets for `gpu`, or `None` if that GPU is offered. It blames the GPU as
-    /// reserved if the site keeps it from jobs, and otherwise as damaged, drained or unhealthy, in that order.
+    /// damaged, drained, unhealthy or reserved, whichever applies first. Reserved means withheld or set aside.
     pub fn of_gpu(gpu: &Gpu) -> Option<Self> {
         let (name, reason) = (gpu.name.clone(), gpu.why_not_offered()?.to_owned());
         Some(Self::from(match (gpu.drain.clone(), gpu.problem()) {

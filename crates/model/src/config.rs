@@ -90,15 +90,16 @@ impl fmt::Display for Mistake {
     }
 }
 
-/// The `[health]` section: what counts as a fault, and when a node that gpufence has taken out of service for a passing fault is put back.
+/// The `[health]` section: what counts as a fault, and when gpufence puts back a node that it has taken out of service
+/// for a passing fault.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct HealthConfig {
-    /// Whether it is put back at all without a person.
+    /// Whether the node is put back without a person.
     pub auto_resume: bool,
     /// How long the fault must have stayed away.
     pub resume_after_seconds: Bounded<0, 86_400, 300>,
-    /// How often it is put back in 24 hours before it is left to a person.
+    /// How often the node is put back in 24 hours before it is left to a person.
     pub resumes_per_day: Bounded<1, 1000, 3>,
     pub severity: Severities,
 }
@@ -161,7 +162,7 @@ pub struct AmdConfig {
 /// A value that a setting does not allow.
 #[derive(Debug, thiserror::Error)]
 pub enum InvalidSetting {
-    #[error("this release knows only {known}, not {found}")]
+    #[error("this release knows only {known}, not {found}, as the version of this file")]
     UnknownVersion { found: u64, known: u64 },
     #[error("{value} is not between {min} and {max}")]
     OutOfRange { value: u64, min: u64, max: u64 },
@@ -171,9 +172,9 @@ pub enum InvalidSetting {
     TypeName(String),
     #[error("{0:?} names no GPU: use a name (gpu0), a PCI address (0000:05:00.0) or a UUID")]
     GpuSelector(String),
-    #[error("{name:?} is no health rule: use an Xid such as xid_109, or one of {known}")]
+    #[error("{name:?} is not a health rule: use an Xid such as xid_109, or one of {known}")]
     Rule { name: String, known: String },
-    #[error("{0:?} is no severity: use \"fault\", \"warning\" or \"off\"")]
+    #[error("{0:?} is not a severity: use \"fault\", \"warning\" or \"off\"")]
     Severity(String),
 }
 

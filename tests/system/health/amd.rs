@@ -16,7 +16,7 @@ pub const TESTS: &[Named<fn()>] = named![
     a_narrowed_pcie_link_is_a_warning_and_a_narrow_slot_is_not,
     a_site_chooses_a_rules_severity,
 ];
-pub const IN_A_SANDBOX: &[Named<fn(&Site)>] = named![a_sick_gpu_stays_sick_while_it_sleeps];
+pub const IN_A_SANDBOX: &[Named<fn(&Site)>] = named![a_damaged_gpu_stays_out_while_it_sleeps];
 
 const JUNCTION: &str = "hwmon/hwmon0/temp2_input";
 const MEMORY: &str = "hwmon/hwmon0/temp3_input";
@@ -175,14 +175,14 @@ fn a_site_chooses_a_rules_severity() {
         ["warning", "fault", "fine"]
     );
     for (mistake, message) in [
-        ("heat = 'off'", "line 2: \"heat\" is no health rule"),
-        ("xid_13 = 'error'", "line 2: \"error\" is no severity"),
+        ("heat = 'off'", "line 2: \"heat\" is not a health rule"),
+        ("xid_13 = 'error'", "line 2: \"error\" is not a severity"),
     ] {
         assert_contains(&list_with(&folder, &format!("[health.severity]\n{mistake}")).stderr, message);
     }
 }
 
-fn a_sick_gpu_stays_sick_while_it_sleeps(site: &Site) {
+fn a_damaged_gpu_stays_out_while_it_sleeps(site: &Site) {
     let node = node_with(&[
         &[("ras/aca_umc", "ue: 1\nce: 0\nde: 0"), ("power/runtime_status", "active")],
         &[(JUNCTION, "120000"), ("power/runtime_status", "active")],

@@ -9,7 +9,7 @@ use super::schedulers::Scheduler;
 use super::trial::{BUSES, RETURN_AT_ONCE, Trial, halves, quarters};
 use crate::suite::{Named, Site, assert_contains, is_long, named};
 
-/// Ended jobs are cleaned up first, since that would make room.
+/// Fills the state folder. Ended jobs are cleaned up first, since cleaning them up later would make room.
 const FILL: &str = "until gpufence check --health && (($(ls jobs | wc -l) <= 1)); do sleep 0.1; done; cat /dev/zero >filler || true";
 const STEPS_IN_THE_SHORT_FORM: usize = 3;
 
@@ -29,15 +29,15 @@ pub fn tests<S: Scheduler>() -> [Named<fn(&Site)>; 6] {
 
 fn files<S: Scheduler>(site: &Site) {
     let trial = Trial::<S>::begin(site);
-    let is_arbitrated = S::NEEDS_THE_LEDGER;
+    let needs_the_ledger = S::NEEDS_THE_LEDGER;
     for (fault, repair, runs) in [
         ("truncate --size=90 inventory.json", "", true),
         ("cp /run/stale/inventory.json .", "", true),
         ("truncate --size=90 jobs/*", "", true),
         ("rm -f jobs/*; cp /run/stale/run-* jobs", "", true),
         ("rm -r jobs inventory.json", "", true),
-        (FILL, "rm /run/gpufence/filler", !is_arbitrated),
-        ("mount --bind -o ro . .", "umount --lazy /run/gpufence", !is_arbitrated),
+        (FILL, "rm /run/gpufence/filler", !needs_the_ledger),
+        ("mount --bind -o ro . .", "umount --lazy /run/gpufence", !needs_the_ledger),
     ] {
         trial.scheduler.ok(&format!("cd /run/gpufence; {fault}"));
         trial.holder_goes_on(fault);

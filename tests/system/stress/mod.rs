@@ -22,12 +22,12 @@ use testbed::supplies::Root;
 use crate::suite::{Named, Site, Suite, is_long};
 use schedulers::{ByHand, Scheduler};
 
-/// What every scheduler is put through, and what only this one is.
+/// Returns the tests that every scheduler gets, followed by this scheduler's `own`.
 fn under<S: Scheduler>(own: &[Named<fn(&Site)>]) -> Vec<Named<fn(&Site)>> {
     [&faults::tests::<S>(), &reused_ids::tests::<S>()[..], own].concat()
 }
 
-/// Adds the tests of a real scheduler, which are skipped for `lack`.
+/// Adds the tests of a real scheduler, which are skipped if `lack` says what this machine is missing.
 fn add<S: Scheduler>(
     suite: &mut Suite,
     lack: Option<&'static str>,

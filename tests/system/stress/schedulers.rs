@@ -1,4 +1,4 @@
-//! What the faults need of each scheduler. The node has two GPUs of two units each.
+//! How the stress tests drive each scheduler. The node has two GPUs of two units each.
 
 use std::ops::Deref;
 
@@ -8,26 +8,26 @@ use testbed::machine::{Machine, as_user};
 use testbed::pbs::Complex;
 
 pub trait Scheduler: Deref<Target = Machine> + Sized {
-    /// Gives the id of the daemon that runs our code.
+    /// A shell expression for the id of the daemon that runs gpufence's code.
     const DAEMON: &str;
-    /// Whom `kill-at` is to kill, in one series each.
+    /// Which processes `kill-at` kills. Each gets a series of kills of its own.
     const VICTIMS: &[&str] = &["child"];
     /// Whether a job is refused when the ledger cannot be written.
     const NEEDS_THE_LEDGER: bool = true;
-    /// Whether it watches and signals whichever process has the id of a job's first.
+    /// Whether the scheduler mistakes a process that reuses the id of a job's first process for that job.
     const TAKES_A_STRANGER_FOR_THE_JOB: bool = false;
 
     /// What starts a new step or task of a job on this node, if the scheduler has such a command.
     const LAUNCHER: &str = "";
-    /// A condition: a job has been requeued, and must wait although the node is in service.
+    /// A shell condition: a job has been requeued, and must wait although the node is in service.
     const WAS_SENT_BACK: &str = "false";
 
     fn begin(machine: Machine) -> Self;
     fn submit_for(&self, units: u32, script: &str) -> String;
-    /// A condition: the job has ended, has been sent back, or finds no room.
+    /// A shell condition: the job has ended, has been sent back, or finds no room.
     fn is_past(job: &str) -> String;
     fn cancel(&self, job: &str);
-    /// Running jobs go on. The daemon may fail to start under `wrapper`.
+    /// Restarts the daemon while running jobs go on. It may fail to start under `wrapper`.
     fn restart(&self, signal: &str, wrapper: &str);
     /// Lets what runs by itself run: the health check, the hook's round, or the service manager.
     fn make_round(&self);
@@ -40,7 +40,7 @@ pub trait Scheduler: Deref<Target = Machine> + Sized {
         self.restart("TERM", "");
     }
     fn require_daemons(&self);
-    /// So that only jobs take steps.
+    /// Stops the regular checks, so that only jobs cause gpufence to run.
     fn stop_rounds(&self) {}
 }
 

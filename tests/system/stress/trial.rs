@@ -14,7 +14,7 @@ use crate::suite::Site;
 
 pub const BUSES: [u32; 2] = [0x05, 0x85];
 
-/// No test waits minutes for a node to come back, and each has many faults in a row.
+/// Settings under which a node returns without a wait, however many faults it has had.
 pub const RETURN_AT_ONCE: &str = "[health]\nresume_after_seconds = 0\nresumes_per_day = 1000\n";
 
 pub fn halves() -> Hardware {
@@ -71,7 +71,7 @@ impl<S: Scheduler> Trial<S> {
         format!("0000:{:02x}:00.0", BUSES[usize::from(holds_the_first)])
     }
 
-    /// Submits a job, and gives what it saw in each run. `or` ends the wait early.
+    /// Submits a job, and returns what it saw in each run. The shell condition `or` ends the wait early.
     pub fn attempt(&self, or: &str) -> Vec<Probe> {
         let job = self.scheduler.submit_for(3, "/tmp/probe");
         self.scheduler.wait_until(&format!("{or} || {}", S::is_past(&job)));
@@ -85,7 +85,7 @@ impl<S: Scheduler> Trial<S> {
         &probe.open - &names("full")
     }
 
-    /// Gives whether the job ran with its units. If it ran without, it opened nothing.
+    /// Submits a job, and returns whether it ran with its units. If it ran without them, it must have opened no GPU.
     #[track_caller]
     pub fn runs(&self, fault: &str, or: &str) -> bool {
         let opened: Vec<_> = self.attempt(or).iter().map(Self::gpu_files).collect();

@@ -22,7 +22,7 @@ pub use step::{Step, StepFence};
 pub use task::{Share, Task};
 pub use usable::Progress;
 
-/// A job's wish to have a task inside its fence.
+/// A request to start one task of a job inside that job's fence.
 pub struct Request<'a> {
     /// The whole node. It is needed to recheck the job's GPUs, and to rebuild another job's lost entry.
     pub node: &'a Inventory,

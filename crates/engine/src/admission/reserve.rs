@@ -17,7 +17,7 @@ impl Engine {
     /// Admits a task after making sure that its job's units are free, or at once if the job has its fence already. The
     /// GPUs are checked only if the job has no entry. `home` is the cgroup that its place names.
     ///
-    /// After a failure it tries to undo the reservation, unless that was being made and failed as `NotYetKnown`.
+    /// After a failure it tries to undo the reservation, unless making the reservation itself timed out.
     pub(super) fn admit_by_the_ledger(&self, request: &Request, home: &Cgroup) -> Result<(), Refusal> {
         let earlier = self.ledger().find(request.job);
         match &earlier {
@@ -105,8 +105,8 @@ impl Engine {
     /// Fails if a job among `entries` still holds a requested unit, unless the request is that job's own or lies inside
     /// the fence of a holder of that unit. The caller must hold the ledger's lock.
     ///
-    /// What an ended holder has left running is killed first. A vacant holder loses the cgroups that gpufence made, and
-    /// if it still has others, its units are saved as taken back.
+    /// The leftover processes of a holder that has ended are killed first. If a holder has no process, the cgroups that
+    /// gpufence made for it are removed. If it still has one of the scheduler's, its units are noted as taken back.
     fn require_free(&self, request: &Request, mut entries: Vec<Entry>) -> Result<(), Refusal> {
         let cgroup = request.cgroup();
         entries.retain(|other| !other.job.is_same_run(request.job));

@@ -24,7 +24,7 @@ pub struct Step<'a> {
     pub fence: &'a StepFence,
     /// The number by which the scheduler knows each unit of the grant.
     pub unit_numbers: Vec<usize>,
-    /// Returns what speaks against the step's GPUs now. The request's inventory may be as old as the daemon.
+    /// Returns the present reasons to refuse the step's GPUs. The request's inventory may be as old as the daemon.
     pub objections: &'a dyn Fn() -> Vec<Refusal>,
 }
 

@@ -76,7 +76,7 @@ impl Engine {
 
     /// Probes `cgroup` from a child process of root's, and fails unless that can open all files that `grant` needs and
     /// no GPU file outside the grant. It also fails if the probe cannot be made.
-    pub fn prove(&self, cgroup: &Cgroup, grant: &Grant) -> Result<(), Refusal> {
+    fn prove(&self, cgroup: &Cgroup, grant: &Grant) -> Result<(), Refusal> {
         Ok(proof::require_no_breach(grant, &self.kernel.probe(cgroup, grant)?)?)
     }
 

@@ -28,9 +28,11 @@ impl Progress {
 }
 
 impl Engine {
-    /// Fails if the job's GPUs have changed or left the bus, or if something else speaks against them that stops a job
-    /// at its [`Progress`]. `more_objections` gives what only the adapter knows of. A grant of no unit always passes,
-    /// and a driver that does not answer in time counts as unchanged. Who holds the units is not looked at.
+    /// Fails if the job's GPUs have changed or left the bus, or have another problem that is serious enough to stop
+    /// a job at its [`Progress`]. `more_objections` gives the problems that only the adapter knows of.
+    ///
+    /// A grant of no unit always passes, and a driver that does not answer in time counts as unchanged. Who holds the
+    /// units is not looked at.
     pub(super) fn require_usable(
         &self,
         request: &Request,
@@ -45,7 +47,7 @@ impl Engine {
         // An adapter names a drain only if the job has got the GPU in spite of it, and then no step of it may run.
         let of_adapter = more_objections()
             .into_iter()
-            .filter(|one| stops(one) || one.blame == Blame::Gpu(GpuProblem::Drained));
+            .filter(|objection| stops(objection) || objection.blame == Blame::Gpu(GpuProblem::Drained));
         grant.gpus().filter_map(Refusal::of_gpu).filter(stops).chain(of_adapter).next().map_or(Ok(()), Err)
     }
 }

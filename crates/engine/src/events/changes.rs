@@ -70,7 +70,7 @@ impl Engine {
         xid::POSITION_FORMAT.update(&self.folders.run.join(xid::POSITION_FILE), |position| {
             for error in found.logged_errors.iter().filter(|error| error.last_record >= *position) {
                 let kind = if error.is_fault { EventKind::Fault } else { EventKind::Warning };
-                let times = if error.count > 1 { format!(" {} times", error.count) } else { String::new() };
+                let times = if error.count > 1 { format!(", {} times", error.count) } else { String::new() };
                 let text = format!("{}{times}: {}", error.summary, error.details);
                 let gpu = found.gpus.iter().find(|gpu| gpu.pci == error.gpu);
                 self.record_event_since(

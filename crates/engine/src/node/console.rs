@@ -1,4 +1,4 @@
-//! The node as it is closed to logins: every GPU but the console's.
+//! Decides which GPUs are closed to logins: all except one that only drives the console.
 
 use model::inventory::{DeviceFile, Gpu, Inventory};
 
@@ -13,7 +13,7 @@ impl Node<'_> {
     pub fn for_logins(&self) -> Inventory {
         let without_nvml =
             |sources: &Sources| discover::discover(&Sources { nvml: &|_| Default::default(), ..*sources });
-        let mut node = self.configured(self.read_hardware(without_nvml, self.usable_snapshot().as_ref()));
+        let mut node = self.configured(self.read_hardware(without_nvml, self.readable_snapshot().as_ref()));
         let open: Vec<_> =
             node.gpus.iter().filter(|gpu| is_for_the_console(gpu)).flat_map(files_of).collect();
         for guarded in &mut node.guarded {
@@ -28,9 +28,9 @@ impl Node<'_> {
 
 /// Whether `gpu` is an integrated one that is set aside, or is withheld and is the one that the machine booted on.
 fn is_for_the_console(gpu: &Gpu) -> bool {
-    let has_booted_on = || Tree::live().value(&format!("{}/boot_vga", gpu.pci.sysfs())) == Some(1);
+    let is_boot_display = || Tree::live().value(&format!("{}/boot_vga", gpu.pci.sysfs())) == Some(1);
     gpu.set_aside.as_ref().is_some_and(|reason| reason.starts_with(discover::INTEGRATED))
-        || (gpu.withheld && has_booted_on())
+        || (gpu.withheld && is_boot_display())
 }
 
 /// Returns the device files of `gpu`, which need not have a unit.

@@ -67,13 +67,13 @@ impl Engine {
         SNAPSHOT_FORMAT.load(&self.snapshot_path())
     }
 
-    /// Makes the next discovery forget what the last one saw of the GPUs that `is_meant` picks: the damage of one that sleeps, and which of their
-    /// NVLinks have been up. It does nothing without a snapshot, and a failure is only logged.
+    /// Makes the next discovery forget what the last one saw of the GPUs that `is_meant` picks: the damage of one that
+    /// sleeps, and which of their NVLinks have been up. It does nothing without a snapshot, and a failure is only logged.
     fn forget_readings(&self, is_meant: impl Fn(&Gpu) -> bool) {
         let Ok(Some(mut saved)) = self.snapshot() else { return };
         for gpu in saved.gpus.iter_mut().filter(|gpu| is_meant(gpu)) {
             gpu.links_seen_up.clear();
-            // It stays out until the next discovery, which takes damage that only awaits a resume from the record.
+            // The GPU stays out until the next discovery. That one does not carry over damage with this mark.
             gpu.awaits_resume = gpu.outlook == Outlook::Damaged;
         }
         SNAPSHOT_FORMAT.save(&self.snapshot_path(), &saved).unwrap_or_else(|error| log::error!("{error}"));
@@ -104,7 +104,7 @@ impl Node<'_> {
     /// Reads the hardware now, and applies the record of damage and the site's configuration. The snapshot is not
     /// replaced, and a problem that may pass shows at its first sighting. Failures are noted in the inventory.
     pub fn discover(&self) -> Inventory {
-        self.configured(self.read_hardware(discover::discover, self.usable_snapshot().as_ref()))
+        self.configured(self.read_hardware(discover::discover, self.readable_snapshot().as_ref()))
     }
 
     /// Reads the hardware now, saves it as the snapshot, and returns it with the site's configuration applied. Only
@@ -125,12 +125,13 @@ impl Node<'_> {
 
     /// Does the work of [`Self::renew_snapshot`].
     fn renew(&self, is_between_checks: bool) -> Inventory {
-        let mut saved = self.usable_snapshot();
-        saved
-            .iter_mut()
-            .for_each(|saved| second_look::forget_fresh_suspicions(saved, self.engine.age_of_snapshot()));
+        let mut saved = self.readable_snapshot();
+        if let Some(saved) = &mut saved {
+            second_look::forget_fresh_suspicions(saved, self.engine.age_of_snapshot());
+        }
         let mut found = self.read_hardware(discover::discover, saved.as_ref());
-        if let Some(saved) = saved.filter(|saved| second_look::is_needed(&found) && self.is_still_true(saved))
+        if let Some(saved) =
+            saved.filter(|saved| second_look::is_needed(&found) && self.has_same_layout(saved))
         {
             second_look::doubt_first_sightings(&mut found, &saved);
         }
@@ -152,11 +153,11 @@ impl Node<'_> {
         self.configured(found)
     }
 
-    /// Returns the inventory from which a new job is granted: the snapshot if its layout is still true, or else the
+    /// Returns the inventory from which a new job is granted: the snapshot if the layout is unchanged, or else the
     /// result of [`Self::renew_snapshot`]. For a person, a snapshot with faults is renewed too. If a fence closes any
     /// of its units to this process, the snapshot is never renewed, and a changed layout is the error.
     pub fn for_new_job(&self) -> Result<Inventory, LayoutChange> {
-        let Some(saved) = self.usable_snapshot() else { return Ok(self.renew_snapshot()) };
+        let Some(saved) = self.readable_snapshot() else { return Ok(self.renew_snapshot()) };
         // Without a scheduler nothing renews the snapshot regularly, so a fault in it may be long over.
         let may_have_recovered = matches!(self.caller, Caller::Person) && !saved.all_faults().is_empty();
         match self.engine.check_layout(&saved.layout) {
@@ -170,17 +171,17 @@ impl Node<'_> {
     /// numbers that have changed since. No driver is asked, so a fault of another GPU cannot delay the job. Only if no
     /// snapshot can be read is it renewed.
     pub fn for_running_job(&self) -> Inventory {
-        let Some(mut saved) = self.usable_snapshot() else { return self.renew_snapshot() };
+        let Some(mut saved) = self.readable_snapshot() else { return self.renew_snapshot() };
         layout::guard_against_changes(&mut saved);
         self.configured(saved)
     }
 
-    /// Returns the snapshot if its layout is true and it is younger than `max_age`, or if a fence closes any of its
+    /// Returns the snapshot if the layout is unchanged and it is younger than `max_age`, or if a fence closes any of its
     /// units to this process. Otherwise it does what [`Self::discover`] does. The snapshot is never replaced.
     pub fn discover_unless_recent(&self, max_age: Duration) -> Inventory {
         let is_recent = self.engine.age_of_snapshot().is_some_and(|age| age < max_age);
-        self.configured(match self.usable_snapshot() {
-            Some(saved) if (is_recent && self.is_still_true(&saved)) || is_any_unit_closed(&saved) => saved,
+        self.configured(match self.readable_snapshot() {
+            Some(saved) if (is_recent && self.has_same_layout(&saved)) || is_any_unit_closed(&saved) => saved,
             saved => self.read_hardware(discover::discover, saved.as_ref()),
         })
     }
@@ -188,7 +189,7 @@ impl Node<'_> {
     /// Records all that a discovery of this machine reads, so that it can be replayed elsewhere.
     pub fn capture(&self) -> Result<Capture, WatchdogError> {
         let (earlier, nvml) =
-            (self.usable_snapshot().map(|saved| saved.gpus).unwrap_or_default(), self.nvml());
+            (self.readable_snapshot().map(|saved| saved.gpus).unwrap_or_default(), self.nvml());
         watchdog::run(self.discovery_timeout(), || Capture::take(Path::new("/"), &nvml, earlier.clone()))
     }
 
@@ -200,12 +201,12 @@ impl Node<'_> {
     }
 
     /// Returns the snapshot if there is one that can be read. A damaged one is replaced by the next discovery.
-    fn usable_snapshot(&self) -> Option<Inventory> {
+    fn readable_snapshot(&self) -> Option<Inventory> {
         self.engine.snapshot().ok().flatten()
     }
 
     /// Whether the machine still has the layout of `saved`. What cannot be read in time counts as unchanged.
-    fn is_still_true(&self, saved: &Inventory) -> bool {
+    fn has_same_layout(&self, saved: &Inventory) -> bool {
         self.engine.check_layout(&saved.layout).is_ok()
     }
 

@@ -30,7 +30,7 @@ impl Node<'_> {
     /// this process can open, taken from the snapshot if there is one, since the drivers would describe them wrongly
     /// there. A login that is in no job and opens no GPU is shown all of the snapshot.
     pub fn overview(&self) -> Overview {
-        let (found, is_inside_a_job) = match self.usable_snapshot() {
+        let (found, is_inside_a_job) = match self.readable_snapshot() {
             Some(mut saved) if is_any_unit_closed(&saved) => {
                 // The snapshot's readings are old.
                 saved.gpus.iter_mut().for_each(|gpu| gpu.temperature_c = None);
@@ -46,11 +46,12 @@ impl Node<'_> {
         if is_inside_a_job { Overview::of_own_units(inventory) } else { Overview::of(inventory) }
     }
 
-    /// Does what [`Self::overview`] does, but shows the snapshot if that is younger than `max_age` and its layout is true.
+    /// Does what [`Self::overview`] does, but shows the snapshot if that is younger than `max_age` and the layout is
+    /// unchanged.
     pub fn overview_unless_recent(&self, max_age: Duration) -> Overview {
         let is_recent = self.engine.age_of_snapshot().is_some_and(|age| age < max_age);
-        match is_recent.then(|| self.usable_snapshot()).flatten() {
-            Some(saved) if !is_any_unit_closed(&saved) && self.is_still_true(&saved) => {
+        match is_recent.then(|| self.readable_snapshot()).flatten() {
+            Some(saved) if !is_any_unit_closed(&saved) && self.has_same_layout(&saved) => {
                 Overview::of(self.configured(saved))
             }
             _ => self.overview(),

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use model::inventory::{Gpu, Inventory, Outlook};
 
-/// How long after a look between the scheduler's checks the next one counts as a second look.
+/// The time that must pass after a discovery between the scheduler's checks, such as the monitor's, before the next one
+/// can confirm what it saw.
 const SHORTEST_GAP: Duration = Duration::from_secs(20);
 
 /// Takes the suspicions out of the snapshot `saved` if it is from a look between checks, and its `age` is too small.

@@ -1,4 +1,4 @@
-//! The records of what jobs have made of their GPUs, and the way in which they are kept.
+//! The records of how jobs have used their GPUs.
 //!
 //! Only `gpufence monitor` samples GPUs and writes records. Everybody else reads them, so no job depends on the monitor.
 
@@ -24,7 +24,7 @@ pub use summary::Summary;
 
 /// The name of the file, in [`Engine::monitor_folder`], whose creation asks the monitor for a sample.
 pub const SAMPLE_REQUEST: &str = "sample-now";
-/// For how many intervals after its last sample a record counts as being kept up.
+/// For how many intervals after its last sample a record counts as recent.
 const FRESH_INTERVALS: f64 = 1.5;
 /// How often a record is read while the monitor's answer is waited for.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -54,11 +54,12 @@ impl Engine {
     /// running or has ended. It is `None` if there is none, if this process may not read it, or if
     /// `job` has a marker and the record is of another run.
     ///
-    /// If the record has not ended and the monitor is running, root asks that for a sample first, and waits for the
-    /// answer for at most `timeout` or until the engine's deadline. An answer usually takes some tens of milliseconds. Without
-    /// one, the time since the last sample is added as held and not measured, if the ledger still has the job.
-    /// Otherwise the record says that its end is unknown. Other users cannot ask, and get a record that is being kept
-    /// up as of its last sample.
+    /// For a job that is still running, root first asks the monitor for a sample, and waits for it up to `timeout` or
+    /// the engine's deadline. That usually takes some tens of milliseconds. Other users cannot ask, and get the record
+    /// as of the last sample, if that is recent.
+    ///
+    /// If no sample comes, the time since the last one is added as held but not measured. If the ledger no longer has
+    /// the job, the record is marked as having ended at an unknown time instead.
     pub fn job_usage(&self, job: &Job, timeout: Duration) -> Option<JobRecord> {
         let asked = unix_seconds(SystemTime::now());
         let read = || self.usage_records().find(job).ok().flatten().filter(|record| record.may_include(job));

@@ -37,7 +37,7 @@ pub struct JobRecord {
     pub units: Vec<UnitRecord>,
 }
 
-/// What a job has made of one unit.
+/// How a job has used one unit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct UnitRecord {
     pub name: String,

@@ -68,7 +68,9 @@ impl Records {
         let names = files::read_names(&self.running).unwrap_or_default();
         let load = |path: PathBuf| {
             let discard = |error: &ReadError| {
-                log::warn!("a job's record of use is discarded: {error}");
+                log::warn!(
+                    "a running job's usage record is discarded, so its earlier figures are lost: {error}"
+                );
                 let _ = fs::remove_file(&path);
             };
             FORMAT.load(&path).inspect_err(discard).ok().flatten()

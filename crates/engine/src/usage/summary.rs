@@ -5,7 +5,7 @@ use std::ops::Add;
 
 use serde::{Deserialize, Serialize};
 
-/// What a job has made of some units. Each time is added up over the units, so two units held for a minute give 120.
+/// How a job has used some units. Each time is added up over the units, so two units held for a minute give 120.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     /// How many units the job has held.

@@ -81,7 +81,7 @@ pub enum StoreError {
     WouldOverwrite(String),
 }
 
-/// The jobs whose note does not have this node's figures for certain yet.
+/// The jobs whose note is not yet known to include this node's figures.
 pub struct Outbox {
     /// The file that keeps their list through a restart of the monitor.
     path: PathBuf,
@@ -137,8 +137,11 @@ impl Outbox {
         Some(self.waiting.iter().map(|waiting| waiting.due).min()?.max(self.not_before))
     }
 
-    /// Takes the next step for the job that has been due for longest, if any is due. `store_of` gives the records of a job's
-    /// scheduler, or `None` if it is not to be told, and `record_of` this node's own record. Only the first failure for each job is logged.
+    /// Takes the next step for the job that has been due for longest, if any is due. Only the first failure for
+    /// each job is logged.
+    ///
+    /// `store_of` gives the records of a job's scheduler, or `None` if that scheduler is not to be told. `record_of`
+    /// gives this node's own record of the job.
     pub fn deliver_one<'a>(
         &mut self,
         store_of: impl Fn(&Job) -> Option<&'a dyn JobStore>,
@@ -207,9 +210,9 @@ impl Waiting {
             Ok(stored) => stored,
             Err(unreadable) => return self.fail(StoreError::WouldOverwrite(unreadable.to_string())),
         };
-        let is_to_be_added_to =
+        let is_of_this_run =
             |note: &Note| job.node_count > 1 && (note.run, note.node_count) == (job.run, job.node_count);
-        let mut note = stored.filter(is_to_be_added_to).unwrap_or(Note {
+        let mut note = stored.filter(is_of_this_run).unwrap_or(Note {
             summary: Default::default(),
             node_count: job.node_count,
             covered: Default::default(),

@@ -30,13 +30,14 @@ pub fn ensure(daemon: u32, timeout: Duration) {
     }
     match write_drop_in(&drop_in, section) {
         Ok(()) => log::warn!(
-            "{unit} lacks Delegate=, which keeps the fences in place, so {} adds it",
+            "{unit} lacks Delegate=, so a reload of systemd would remove its jobs' fences; wrote {} to add it",
             drop_in.display()
         ),
         Err(error) => {
             let _ = fs::remove_file(&drop_in);
             log::error!(
-                "a reload of systemd would lift the fences of {unit}: cannot write {}: {error}",
+                "cannot write {}: {error}; add Delegate=devices to {unit}, or a reload of systemd will remove its jobs' \
+                 fences",
                 drop_in.display()
             )
         }

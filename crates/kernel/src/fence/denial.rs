@@ -79,7 +79,7 @@ pub fn impose(
         && match require_closed(&denied, nothing) {
             Err(FenceError::DoesNotHold(breaches)) => {
                 log::warn!(
-                    "the denial of process {} had been lifted, and is applied again: {breaches}",
+                    "the cgroup of daemon {} should open no GPU, but {breaches}; the GPUs are being closed again",
                     daemon.pid
                 );
                 false

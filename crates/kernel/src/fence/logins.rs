@@ -26,7 +26,7 @@ const USER_SLICE: &str = "user.slice";
 /// ending. A name also stands for the instances of a template, such as `sshd@1.service`. On cgroup v1 a unit's device
 /// cgroup need not exist yet.
 pub fn units(hierarchy: &Hierarchy, services: &[&str]) -> Vec<Cgroup> {
-    let top = systemds_top(hierarchy);
+    let top = systemd_tree_top(hierarchy);
     let (mut slices, mut found) = (vec![top.clone()], Vec::new());
     while let Some(slice) = slices.pop() {
         for unit in slice.children() {
@@ -47,7 +47,7 @@ pub fn units(hierarchy: &Hierarchy, services: &[&str]) -> Vec<Cgroup> {
 }
 
 /// Returns the top of the tree in which systemd keeps track of its units. On cgroup v1 that is a hierarchy of its own.
-fn systemds_top(hierarchy: &Hierarchy) -> Cgroup {
+fn systemd_tree_top(hierarchy: &Hierarchy) -> Cgroup {
     let top = hierarchy.top();
     let own = top.parent().map(|mounts| mounts.child("systemd"));
     own.filter(|own| top.version == Version::V1 && own.inode().is_some()).unwrap_or(top)
@@ -76,7 +76,7 @@ pub fn close(
     v1::apply(&unit.path, &nothing.rules())?;
     // systemd leaves a unit's processes further up until the unit needs a device cgroup. Once it is closed, a process
     // of root's that is up there has left on purpose.
-    let tracked = systemds_top(hierarchy).child(&hierarchy.relative(unit).to_string_lossy());
+    let tracked = systemd_tree_top(hierarchy).child(&hierarchy.relative(unit).to_string_lossy());
     let is_further_up = |process: &Process| {
         hierarchy.cgroup_of(process.pid).is_ok_and(|own| own != *unit && own.contains(unit))
             && !(was_closed && process.runs_as_root())

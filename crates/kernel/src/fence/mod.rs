@@ -30,19 +30,21 @@ pub enum FenceError {
     Kernel { action: &'static str, path: PathBuf, cause: io::Error },
     #[error(transparent)]
     Unreadable(#[from] ReadError),
-    #[error("neither the devices controller of cgroup v1 nor cgroup v2 is mounted")]
+    #[error(
+        "neither the devices controller of cgroup v1 nor cgroup v2 is mounted; a fence needs one of them"
+    )]
     NoHierarchy,
-    #[error("the cgroup of process {0} is outside what is mounted")]
+    #[error("the cgroup of process {0} is outside the part of the cgroup tree that is mounted here")]
     OutsideMount(u32),
-    #[error("{} is frozen", .0.display())]
+    #[error("the cgroup {} is frozen, so its fence cannot be tested", .0.display())]
     Frozen(PathBuf),
     #[error("the process that checks the fence of {} was killed, or did not answer in time", .0.display())]
     NoAnswer(PathBuf),
     #[error("process {0} has ended")]
     Ended(u32),
-    #[error("{} already has a device filter that allows no other beside it", .0.display())]
+    #[error("{} already has a device filter that allows no other beside it; `bpftool cgroup show` lists it", .0.display())]
     Occupied(PathBuf),
-    #[error("a job runs in {}, and would lose its own GPUs; if its daemon was started from a login, start that with systemctl", .0.display())]
+    #[error("a job runs in {}, and would lose its GPUs if they were closed there; if the scheduler's daemon was started from a login, restart it with systemctl", .0.display())]
     JobInside(PathBuf),
     #[error("the fence does not hold: {0}")]
     DoesNotHold(#[from] proof::Breaches),

@@ -35,7 +35,7 @@ pub fn apply(path: &Path, program: &[Instruction]) -> Result<(), FenceError> {
     };
     let inherited = inherited.filter(|program| !is_our_denial(program));
     for program in inherited.iter().chain([&ours]) {
-        let action = "attach a device filter (which an ancestor's exclusive one would forbid) to";
+        let action = "attach a device filter (a cgroup above may have one that allows no other) to";
         bpf::attach(&cgroup, program, bpf::ALLOW_MULTI).map_err(FenceError::at(action, path))?;
     }
     Ok(())

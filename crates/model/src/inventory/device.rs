@@ -96,7 +96,7 @@ impl From<Option<DeviceFile>> for ComputeFiles {
 
 /// A stored list of a unit's files whose length fits no kind of unit.
 #[derive(Debug, thiserror::Error)]
-#[error("no unit has {0} files")]
+#[error("a unit is stored with {0} device files, but must have 0, 1 or 3")]
 pub struct WrongFileCount(usize);
 
 impl TryFrom<Vec<DeviceFile>> for ComputeFiles {

@@ -184,7 +184,7 @@ impl Gpu {
     }
 
     /// Returns its fault, or else why it is unhealthy. It is `None` for a healthy GPU, and also for one that is
-    /// withheld or set aside, since no job needs that. A drain hides no problem, and is none.
+    /// withheld or set aside, since no job needs that. A drain is not a problem, and does not hide one.
     pub fn problem(&self) -> Option<&str> {
         self.fault
             .as_deref()

@@ -41,7 +41,7 @@ impl LayoutChange {
     fn describe(&self) -> String {
         let [before, now] = [&self.before, &self.now].map(|value| value.as_deref().unwrap_or("absent"));
         match &self.indicator {
-            Indicator::Folder(path) => format!("/{path} has other entries than before"),
+            Indicator::Folder(path) => format!("entries have been added to or removed from /{path}"),
             Indicator::Text(path) | Indicator::Link(path) => format!("/{path} was {before} and is {now}"),
             Indicator::Major(driver) => format!("the major of {driver} was {before} and is {now}"),
         }

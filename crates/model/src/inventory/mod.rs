@@ -28,7 +28,7 @@ pub struct Inventory {
     pub gpus: Vec<Gpu>,
     /// The device majors that a fence closes.
     pub guarded: Vec<GuardedMajor>,
-    /// What to read in order to learn whether this inventory is still true.
+    /// What to read in order to learn whether this inventory still describes the node.
     pub layout: Layout,
     /// Failures that belong to no single GPU. If there are any, GPUs or units may be missing from the list.
     pub faults: Vec<String>,

@@ -1,6 +1,6 @@
 //! Reads the symptoms by which a GPU's health is judged, and words them for an administrator.
 //!
-//! Corrected errors and an application's own faults are no symptoms. A reading that is missing or implausible is
+//! Corrected errors and an application's own faults are ignored. A reading that is missing or implausible is
 //! unknown, and never makes a GPU unhealthy.
 
 mod amd;

@@ -34,7 +34,7 @@ pub fn symptoms(device: &DeviceReport, node: &Report, gpu: &mut Gpu) -> Vec<Symp
     }
     let lost_links = lost_links(device, node, gpu);
     if lost_links.is_none() {
-        gpu.warnings.extend(fewer_links_than_its_like(device, node));
+        gpu.warnings.extend(fewer_links_than_same_model(device, node));
     }
     lost_links.into_iter().chain(fabric.and_then(degradation)).collect()
 }
@@ -87,7 +87,7 @@ fn lost_links(device: &DeviceReport, node: &Report, gpu: &mut Gpu) -> Option<Sym
 
 /// Returns a warning if the GPU has some links up, but fewer than another of the same model. That shows a link which
 /// has been down since the boot.
-fn fewer_links_than_its_like(device: &DeviceReport, node: &Report) -> Option<String> {
+fn fewer_links_than_same_model(device: &DeviceReport, node: &Report) -> Option<String> {
     let links_up = |device: &DeviceReport| device.health.nvlinks.iter().filter(|link| link.is_up).count();
     let most = node.devices.iter().filter(|other| other.device_id == device.device_id).map(links_up).max()?;
     let own = links_up(device);
