@@ -1,16 +1,18 @@
-//! The record of faults and returns, and the processes that have memory on a free GPU.
+//! The records of events, drains and damage, and the processes that have memory on a free GPU.
 
 use serde_json::{Value, json};
 use testbed::machine::{Machine, as_user};
 use testbed::nodes;
 
-use super::{nvidia, verdicts};
+use super::{nvidia, unit_names, verdicts};
+use crate::manual;
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const IN_A_SANDBOX: &[Named<fn(&Site)>] = named![
     each_fault_and_return_is_recorded_once_and_outlasts_a_reboot,
     an_xid_is_recorded_once_with_the_job_that_it_has_ended,
     a_process_on_a_free_unit_is_named,
+    a_corrupt_record_is_named_and_kept_until_the_manuals_steps_are_taken,
 ];
 
 const CHECK: &str = "gpufence check --health >&2 || true";
@@ -79,7 +81,7 @@ fn an_xid_is_recorded_once_with_the_job_that_it_has_ended(site: &Site) {
         events(&machine, ""),
         json!([["warning", "gpu0", []], ["fault", "gpu1", [format!("run:{job}")]]])
     );
-    assert_contains(&machine.ok("gpufence events"), "Xid 31 2 times: pid=7, name= [2J, Ch");
+    assert_contains(&machine.ok("gpufence events"), "Xid 31, 2 times: pid=7, name= [2J, Ch");
 
     let found = verdicts(&machine.run("gpufence list --json").stdout);
     assert_eq!(found[0], "fine");
@@ -109,4 +111,35 @@ fn a_process_on_a_free_unit_is_named(site: &Site) {
     assert_eq!(found, [named("gpu0"), named("gpu1"), "fine".into(), "fine".into()]);
     start_job(&machine, "gpu0,gpu1");
     assert_eq!(after("true"), ["fine"; 4]);
+}
+
+fn a_corrupt_record_is_named_and_kept_until_the_manuals_steps_are_taken(site: &Site) {
+    let machine = site.machine(&nvidia::node_with(&["", "", ""]));
+    machine.ok("gpufence drain gpu2 --reason fan");
+    let corrupt_and_look = |path: &str| {
+        machine.write(path, "{");
+        for command in ["gpufence list", "gpufence check", "gpufence resume gpu0"] {
+            let output = machine.run(&format!("{command} 2>&1 | tr -s ' \\n' ' '")).stdout;
+            assert_contains(&output, &format!("cannot read {path}"));
+            assert_contains(&output, "restore that file, or delete it");
+        }
+        assert_eq!(unit_names(&machine.run("gpufence list --json").stdout), "");
+    };
+
+    let damaged = "/var/lib/gpufence/damaged.json";
+    corrupt_and_look(damaged);
+    machine.ok(&format!(
+        "echo \"4,1,$(cut -d. -f1 /proc/uptime)000000,-;NVRM: Xid (PCI:0000:11:00): 95, x\" >>/dev/kmsg; {CHECK}"
+    ));
+    assert_eq!(machine.ok(&format!("cat {damaged}")), "{");
+    // The Xid could not be recorded, so it is read again once the file is gone.
+    machine.ok(&format!("rm {damaged}; {CHECK}; {CHECK}"));
+    assert_eq!(unit_names(&machine.run("gpufence list --json").stdout), "gpu0=0 ");
+
+    corrupt_and_look("/var/lib/gpufence/drained.json");
+    let refused = machine.run("gpufence drain gpu0 --reason noise");
+    assert_eq!(refused.status, 2, "{refused:?}");
+    assert_contains(&refused.stderr, "restore that file, or delete it");
+    machine.ok(&manual::blocks("faults.md", "Recovering from a corrupt record", "sh").concat());
+    assert_eq!(unit_names(&machine.run("gpufence list --json").stdout), "gpu0=0 ");
 }
