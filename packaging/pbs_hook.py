@@ -104,7 +104,7 @@ def call_library(input_file, output_file, parent):
             servers[:] = [servers[0] if servers and servers[0] is not None else pbs.server()]
             answers.append(text(describe(servers[0], decoded(vnode))))
         except Exception as error:
-            pbs.logmsg(pbs.EVENT_ERROR, "gpufence: cannot ask the server: %s" % error)
+            pbs.logmsg(pbs.EVENT_ERROR, "gpufence: cannot ask the PBS server about a vnode: %s" % error)
             return None
         return pointer.from_buffer(answers[-1]).value
 
@@ -136,10 +136,11 @@ def call_library(input_file, output_file, parent):
 
 def speed_up_next_move():
     # type: () -> None
-    """Starts a process that moves this one to the cgroup that it is in already, for some 30 ms. Failures are ignored.
+    """Makes the library's move of the task into its cgroup faster. Failures are ignored.
 
-    The kernel makes the move of another process wait about 10 ms, unless one came just before. This way that wait
-    passes while the library is loaded and makes the fence, and not afterwards when it moves the task.
+    The kernel delays a move between cgroups by about 10 ms, unless another move came just before. So for some 30 ms a
+    child keeps moving this process into the cgroup that it is in already. The delay then passes while the library is
+    loaded and makes the fence.
     """
     hook = os.getpid()
     if os.fork():
@@ -198,7 +199,8 @@ def get_verdict(event_type, input_file, output_file):
         try:
             return call_library(input_file, output_file, parent)
         except BaseException as error:
-            return encoded("fail\tcannot call the library: " + " ".join(str(error).split()) + "\n")
+            cause = " ".join(str(error).split())
+            return encoded("fail\tcannot call the library: %s; check that gpufence is installed on this host\n" % cause)
 
     seconds = HOST_TIMEOUT if event_type == ROUND else JOB_TIMEOUT
     text, child = run_in_child(call, seconds)
@@ -249,7 +251,7 @@ def results_that_take_offline(names, reason):
 
 def lift_limits(task=None):
     # type: (int | None) -> None
-    """Lifts the job's limits on file size and memory, from this process or else from the refused `task`.
+    """Lifts the job's limits on file size and memory from the refused process `task`, or else from this one.
 
     MoM applies them before it runs a launch hook. A task that logs its refusal beyond its limit would spin for ever.
     """

@@ -53,7 +53,7 @@ def select_with_gpus(select, count, type_name):
     return "+".join(chunks)
 
 
-def mend_old_syntax(job):
+def rewrite_nodes_request(job):
     # type: (Any) -> str
     """Rewrites a request such as `-l nodes=1:ppn=2 -l ngpus=1`, whose GPUs PBS leaves out of its chunks.
 
@@ -86,13 +86,13 @@ def is_short_of_vmem(exec_vnode):
     return any(pbs.size("0b") < size < pbs.size(LEAST_VMEM) for size in by_host.values())
 
 
-def obstacle(job):
+def adjust(job):
     # type: (Any) -> str | None
     """Adjusts the job if need be. Returns why it must not start now, or None if it may."""
     resources = job.Resource_List
     if resources[COUNT_RESOURCE]:
         if resources["nodes"] is not None and ":%s=" % COUNT_RESOURCE not in str(job.exec_vnode):
-            return mend_old_syntax(job)
+            return rewrite_nodes_request(job)
         if is_short_of_vmem(str(job.exec_vnode)):
             return "a GPU job needs a vmem of at least %s on each host; raise it with qalter" % LEAST_VMEM
     hold_back_small_limits(resources)
@@ -104,10 +104,10 @@ def main():
     """Handles one runjob event. A failure of this hook is logged, and stops no job."""
     event = pbs.event()
     try:
-        reason = obstacle(event.job)
+        reason = adjust(event.job)
     except Exception as error:
         reason = None
-        pbs.logmsg(pbs.EVENT_ERROR, "gpufence: the server's hook failed: %r" % error)
+        pbs.logmsg(pbs.EVENT_ERROR, "gpufence: the server's hook failed, so the job runs unadjusted: %r" % error)
     if reason:
         event.reject("gpufence: " + reason)
 

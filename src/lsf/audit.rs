@@ -27,15 +27,18 @@ pub fn audit<'a>(entries: impl IntoIterator<Item = &'a Entry>, cluster: &Cluster
     let answers = cluster.commands.jobs(&ours.iter().map(|(id, _)| *id).collect(), engine);
     for (id, entry) in ours {
         if let Some(record) = answers.get(&id) {
-            audit_job(entry, record.as_ref(), cluster, engine)
-                .unwrap_or_else(|error| log::warn!("cannot check job {id}: {error}"));
+            audit_job(entry, record.as_ref(), cluster, engine).unwrap_or_else(|error| {
+                log::warn!("cannot check whether job {id} is still running, so it keeps its units: {error}")
+            });
         }
     }
 }
 
-/// Ends a job if LSF's `record` shows that it is over, or if it is unknown and without a process, and notes what a
-/// running one has reserved now. A job from before the installation is never killed. If it is over or did not ask for
-/// GPUs, it is moved into the denial and leaves the ledger, which fails without sbatchd.
+/// Acts on LSF's `record` of one job. A job is ended if it is over, or if its state is unknown and it has no process.
+/// For a running job, the ledger notes what it has reserved now.
+///
+/// A job from before the installation is never killed. If it is over or did not ask for GPUs, it is moved into the
+/// denial and leaves the ledger. That fails if sbatchd is not running.
 fn audit_job(
     entry: &Entry,
     record: Option<&Record>,
@@ -64,7 +67,10 @@ fn audit_job(
                 entry,
                 &daemons::sbatchd().ok_or(Refusal::blaming_node("sbatchd is not running"))?,
             )?;
-            log::info!("{} has no claim to a GPU, so they are closed to it", entry.job);
+            log::info!(
+                "{} started without a fence, and has ended or asked for no GPU, so the GPUs are now closed to it",
+                entry.job
+            );
             Ok(())
         }
         (JobState::Running, Some((record, Location::Here(part)))) => {
@@ -74,9 +80,10 @@ fn audit_job(
     }
 }
 
-/// Judges a run by the state and location that LSF gives for its job, which are `None` if LSF does not know it. A job
-/// that is unknown, pending or elsewhere has ended only if the run lacks a first process and is older than any
-/// answer can be. Whatever is neither that, finished nor running here is unknown.
+/// Returns the state of a run. `answer` is its job's state and location in LSF, or `None` if LSF does not know the job.
+///
+/// An answer that the job is unknown, pending or elsewhere may be out of date. So it means that the run has ended only
+/// if the run lacks a first process and is older than any answer can be.
 fn state_by_lsf(answer: Option<(&str, Location)>, run: &Run) -> JobState {
     match answer {
         Some(("DONE" | "EXIT", _)) => JobState::Ended,

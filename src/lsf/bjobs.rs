@@ -45,8 +45,9 @@ impl Commands {
     pub fn jobs(&self, ids: &BTreeSet<JobId>, engine: &Engine) -> Answers {
         if self.is_volclava || ids.len() < 2 {
             let answer = |&id: &JobId| {
-                let record =
-                    self.job(id, engine).inspect_err(|error| log::warn!("cannot check job {id}: {error}"));
+                let record = self
+                    .job(id, engine)
+                    .inspect_err(|error| log::warn!("cannot ask LSF about job {id}: {error}"));
                 Some((id, record.ok()?))
             };
             return ids.iter().filter_map(answer).collect();
@@ -54,7 +55,8 @@ impl Commands {
         let names: Vec<_> = ids.iter().map(JobId::to_string).collect();
         let names: Vec<_> = names.iter().map(String::as_str).collect();
         let listed = self.list(&format!("jobid jobindex {FIELDS}"), &names, engine.time_for(COMMAND_TIMEOUT));
-        let Ok((records, printed)) = listed.inspect_err(|error| log::warn!("cannot check the jobs: {error}"))
+        let Ok((records, printed)) =
+            listed.inspect_err(|error| log::warn!("cannot ask LSF about this host's jobs: {error}"))
         else {
             return Answers::new();
         };
@@ -66,7 +68,10 @@ impl Commands {
         let known = found.into_iter().filter_map(|record| Some((self.id_in(&record)?, Some(record))));
         let answers: Answers = unknown.map(|&id| (id, None)).chain(known).collect();
         if let Some(missing) = ids.iter().find(|id| !answers.contains_key(id)) {
-            log::warn!("cannot check the jobs: {}", printed.lacking(format!("job {missing}")));
+            log::warn!(
+                "cannot ask LSF about this host's jobs: {}",
+                printed.lacking(format!("job {missing}"))
+            );
         }
         answers
     }

@@ -18,21 +18,23 @@ use crate::machine::Machine;
 pub enum ClaimError {
     #[error("only a job that is about to start can be given units")]
     NotStarting,
-    #[error("the job's first process has ended")]
+    #[error("the process that LSF was starting for the job has ended")]
     StarterHasEnded,
     #[error("the caller belongs to another job")]
     OfAnotherJob,
-    #[error("LSF does not know it")]
+    #[error("bjobs was asked about the job, but LSF does not know it")]
     UnknownJob,
-    #[error("LSF does not have it running on this host, but {state} on {hosts}")]
+    #[error(
+        "LSF does not have it running on this host; bjobs shows the state {state:?} and the hosts {hosts:?}"
+    )]
     NotRunningHere { state: String, hosts: String },
-    #[error("the caller is not its owner")]
+    #[error("the caller is not its owner, and only the owner of a job can use its units")]
     NotTheOwner,
-    #[error("it has started already")]
+    #[error("it has started already on this host, and a job is given its units only once")]
     AlreadyStarted,
-    #[error("it names no job, and its user has {0} jobs on this host")]
+    #[error("the task names no job in LSB_JOBID, and its user has {0} jobs on this host, not exactly one")]
     NoSingleJob(usize),
-    #[error("its job started without a fence")]
+    #[error("the task's job started without a fence, so the job's units are not known")]
     Unfenced,
 }
 
@@ -89,8 +91,9 @@ pub struct Claim<'a> {
     pub lsf_cgroup: Option<Cgroup>,
     /// Whether eexec has named the job itself.
     pub is_named_by_eexec: bool,
-    /// The child of res that has started the task, if it is in the fence of another job. eexec has then gone by a list of the
-    /// user's jobs that was out of date. Both processes may leave that fence, and must, or that job's end would kill them.
+    /// The child of res that has started the task, if it is in the fence of another job. That happens when eexec has
+    /// guessed the job from an outdated list. This parent and the task must both leave that fence, or the other job's
+    /// end would kill them.
     pub misplaced_parent: Option<Pinned>,
 }
 
@@ -256,7 +259,7 @@ mod tests {
         assert!(Role::Task.part_in(&later_host).is_ok() && Role::Start.part_in(&later_host).is_err());
         for (state, host) in [("PEND", "127.0.0.1"), ("DONE", "127.0.0.1"), ("RUN", "192.0.2.1")] {
             let error = Role::Task.part_in(&record("", state, host)).unwrap_err();
-            assert!(error.to_string().ends_with(&format!("but {state} on {host}")), "{error}");
+            assert!(error.to_string().ends_with(&format!("{state:?} and the hosts {host:?}")), "{error}");
         }
     }
 }

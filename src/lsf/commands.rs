@@ -14,7 +14,7 @@ use kernel::files::ReadError;
 use kernel::process::Process;
 use kernel::users::{self, User, UserError};
 
-use super::{COMMAND_TIMEOUT, daemons, volclava};
+use super::{COMMAND_TIMEOUT, INTERNAL_ERROR, daemons, volclava};
 use crate::config::LsfConfig;
 
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
@@ -25,22 +25,24 @@ const FOLDER_VARIABLES: [&str; 4] = ["LSF_ENVDIR", "LSF_SERVERDIR", "LSF_BINDIR"
 /// Why one of LSF's commands could not be found or run, or gave no usable answer.
 #[derive(Debug, thiserror::Error)]
 pub enum CommandError {
-    #[error("lsf.user cannot be used: {0}")]
+    #[error("the user that lsf.user names in config.toml cannot be used: {0}")]
     BadUser(#[from] UserError),
     #[error(transparent)]
     Unreadable(#[from] ReadError),
-    #[error("cannot tell where LSF's commands are")]
+    #[error("cannot find LSF's commands, because sbatchd is not running or LSF_BINDIR is not set")]
     NotFound,
-    #[error("cannot ask {}: {cause}", program.display())]
+    #[error("cannot get an answer from {}: {cause}", program.display())]
     CannotRun { program: PathBuf, cause: io::Error },
-    #[error("{0} is an array, not a job")]
+    #[error("{0} names a whole job array, and not one of its jobs")]
     IsArray(String),
     /// `message` is the first line that the command wrote to standard error.
     #[error("{program} gave no record of {subject}: {message}")]
     NoRecord { program: &'static str, subject: String, message: String },
-    #[error("its hosts or its resource requirement are missing from bjobs -UF, or imitated there")]
+    #[error(
+        "bjobs -UF does not show the job's hosts and resource requirement, or the job's name or command imitates them"
+    )]
     NoRequirement,
-    #[error("internal error")]
+    #[error("{INTERNAL_ERROR}")]
     Panicked,
 }
 
@@ -62,7 +64,7 @@ pub struct Printed {
 impl Printed {
     /// Returns the error for output that says nothing about `subject`.
     pub fn lacking(&self, subject: String) -> CommandError {
-        let message = self.stderr.lines().next().unwrap_or_default().to_owned();
+        let message = self.stderr.lines().next().unwrap_or("it printed no error").to_owned();
         CommandError::NoRecord { program: self.program, subject, message }
     }
 }

@@ -1,16 +1,13 @@
 //! Finds LSF's daemons and cgroups, and has the engine close the GPUs to whatever those daemons start.
 
-use std::time::Duration;
-
 use engine::ledger::Job;
 use engine::{Engine, Refusal};
 use kernel::fence::{Cgroup, Hierarchy, Version, denial};
-use kernel::lock::FileLock;
 use kernel::process::Process;
 use model::inventory::Inventory;
 
-use super::earlier;
 use super::protocol::JobId;
+use super::{earlier, take_service_lock};
 use crate::machine::Machine;
 
 /// The top of the tree into which IBM's LSF moves its jobs: `lsf/CLUSTER/job.ID.N.TIME`.
@@ -62,13 +59,7 @@ pub fn deny_all(engine: &Engine, node: &Inventory) -> Result<(), Refusal> {
 /// Undoes [`deny_all`], so that what LSF's running daemons start opens every GPU again. It fails, and leaves the denial
 /// in place, if the service is running, which would put it back, or if a job holds units.
 pub fn allow_all(engine: &Engine) -> Result<(), Refusal> {
-    // The service holds this lock for as long as it runs.
-    let _lock = match FileLock::exclusive(&engine.folders().run.join(super::SERVICE_LOCK), Duration::ZERO) {
-        Err(error) if error.is_timeout() => {
-            return Err(Refusal::blaming_node("the service is running; stop gpufence-lsf first"));
-        }
-        lock => lock?,
-    };
+    let _lock = take_service_lock(engine, "the service is running; stop gpufence-lsf first")?;
     let hierarchy = Hierarchy::find()?;
     let tree = Some(hierarchy.top().child(JOB_TREE)).filter(|tree| tree.version == Version::V2);
     engine.end_denial(&outside_jobs(&hierarchy).collect::<Vec<_>>(), tree.as_ref())

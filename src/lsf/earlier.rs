@@ -23,7 +23,9 @@ const SEARCH_TIMEOUT: Duration = Duration::from_secs(5);
 pub fn record(engine: &Engine, hierarchy: &Hierarchy, node: &Inventory) -> Result<(), Refusal> {
     // Reading the variables of a process that is stuck in a driver can hang.
     let found = watchdog::run(engine.time_for(SEARCH_TIMEOUT), || unfenced_jobs(hierarchy));
-    let found = found.inspect_err(|error| log::error!("cannot look for jobs without a fence: {error}"));
+    let found = found.inspect_err(|error| {
+        log::error!("cannot look for jobs without a fence, so their GPUs may be given to others: {error}")
+    });
     for (id, mut processes) in found.unwrap_or_default() {
         processes.sort_by_key(|process| process.started);
         let Ok(id) = id.parse() else { continue };

@@ -15,7 +15,9 @@ use super::claim::{Claim, ClaimError, Role, require_owner};
 use super::protocol::Refused;
 use super::record::{Part, Record};
 use super::share::Share;
-use super::{earlier, is_run_of, lacks_a_first_process, ledger_job, ledger_share, requirement};
+use super::{
+    INTERNAL_ERROR, earlier, is_run_of, lacks_a_first_process, ledger_job, ledger_share, requirement,
+};
 use crate::ffi;
 
 /// The number of grants so far. Its lock keeps two jobs from choosing among the same free units, and the number
@@ -34,8 +36,8 @@ struct Inquiry {
 }
 
 impl Claim<'_> {
-    /// Admits the starter to the job's units on this host, which the first call for the job asks LSF about and chooses. A
-    /// task of the job's owner joins a run that holds units without a question to LSF.
+    /// Admits the starter to the job's units on this host. The first call for a job asks LSF what it has reserved, and
+    /// chooses the units. A later task of the job's owner joins those without a question to LSF.
     ///
     /// It may call `go_ahead` before it returns `Ok`, once only work is left that the job need not wait for.
     pub fn grant(&self, hierarchy: &Hierarchy, go_ahead: &dyn Fn()) -> Result<(), Refused> {
@@ -77,7 +79,7 @@ impl Claim<'_> {
                 reader.join(),
             )
         });
-        let (node, holders) = read_meanwhile.map_err(|_| Refusal::blaming_node("internal error"))?;
+        let (node, holders) = read_meanwhile.map_err(|_| Refusal::blaming_node(INTERNAL_ERROR))?;
         let record =
             record.map_err(Refusal::from)?.ok_or_else(|| self.role.refuse(ClaimError::UnknownJob))?;
         Ok(Inquiry {
@@ -88,8 +90,8 @@ impl Claim<'_> {
         })
     }
 
-    /// Admits the starter to what LSF has reserved here, with a second try after clearing up. It fails unless LSF has the
-    /// job running here and the caller may speak for it.
+    /// Admits the starter to what LSF has reserved here, and tries once more if that is refused. It fails unless LSF
+    /// has the job running here and the caller may speak for it.
     ///
     /// A job whose reservation can never be granted is admitted to no unit, with a note that its job starter shows.
     /// A task of such a job is ended.
@@ -126,7 +128,7 @@ impl Claim<'_> {
         let job =
             &if role == Role::Start { self.as_start() } else { ledger_share(self.id, &self.starter.process) };
         let grant = self.choose_and_admit(job, &node, &share, holders).or_else(|refusal| {
-            self.clear_up_after(refusal, &node)?;
+            self.prepare_second_try(refusal, &node)?;
             self.choose_and_admit(job, &node, &share, None)
         })?;
         let Some(grant) = grant else { return Ok(()) };
@@ -208,10 +210,10 @@ impl Claim<'_> {
         self.admit(job, node, &grant).map(|()| Some(grant))
     }
 
-    /// Clears up what may have caused `refusal`, so that a second try can succeed: it rebuilds lost entries and audits
+    /// Removes what may have caused `refusal`, so that a second try can succeed: it rebuilds lost entries and audits
     /// every job, ignoring failures. If a GPU is damaged or has changed, it instead discovers the node anew, records
     /// any damage and returns the refusal.
-    fn clear_up_after(&self, refusal: Refusal, node: &Inventory) -> Result<(), Refusal> {
+    fn prepare_second_try(&self, refusal: Refusal, node: &Inventory) -> Result<(), Refusal> {
         let engine = self.engine();
         if matches!(refusal.blame, Blame::Gpu(GpuProblem::Damaged | GpuProblem::Changed)) {
             // The elim then stops counting that GPU, and the job gets other units when LSF tries it again.

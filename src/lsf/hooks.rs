@@ -17,8 +17,8 @@ use crate::machine::Machine;
 
 /// How long a job or a task that is held in a hook waits before it asks the service again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
-/// How often eexec looks meanwhile whether LSF has ended the job.
-const PAUSE: Duration = Duration::from_millis(200);
+/// How often a waiting eexec checks whether LSF has ended the job.
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// What `PRE_EXEC` tells LSF to do with a job that need not go back to pending.
 pub enum Verdict {
@@ -66,7 +66,7 @@ fn sleep_while_lsf_waits() -> bool {
         if waiting_process().is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH)) {
             return false;
         }
-        std::thread::sleep(PAUSE);
+        std::thread::sleep(EXIT_POLL_INTERVAL);
     }
     true
 }

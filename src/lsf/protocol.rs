@@ -116,7 +116,9 @@ pub enum Refused {
     /// Another try may succeed.
     #[error("{0}")]
     NotNow(String),
-    #[error("the service at {SOCKET} does not answer: {0}")]
+    #[error(
+        "the service at {SOCKET} does not answer: {0}; an administrator should check that gpufence-lsf is running"
+    )]
     NoAnswer(io::Error),
 }
 

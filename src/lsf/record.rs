@@ -55,7 +55,8 @@ impl Record {
         }
     }
 
-    /// Whether LSF has said nothing of the job or shows it as not yet dispatched, as it may for some time after the job has started.
+    /// Whether LSF has said nothing of the job or shows it as not yet dispatched, as it may for some time after the
+    /// job has started.
     pub fn may_be_out_of_date(&self) -> bool {
         ["", "PEND", "PSUSP"].contains(&self.stat.as_str())
             || (self.stat == "RUN" && self.exec_host.is_empty())

@@ -29,21 +29,25 @@ pub struct Amount {
 /// What is wrong with a job's resource requirement, worded for the user who submitted it.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum RequirementError {
-    #[error("alternatives (||) in rusage[] cannot reserve GPUs")]
+    #[error("alternatives (||) in rusage[] cannot reserve GPUs; name one type, or gres_gpu for any type")]
     Alternatives,
-    #[error("{0} is reserved twice")]
+    #[error("{0} is reserved twice; give it only once in rusage[]")]
     ReservedTwice(String),
     #[error("{name} cannot be reserved by /{method}; use /host, /task or /job")]
     UnknownMethod { name: String, method: String },
     #[error("{name}={number} is a fraction; reserve whole units")]
     Fraction { name: String, number: String },
-    #[error("{name}={number} is not a number of units")]
+    #[error("{name}={number} is not a number of units; give one whole number")]
     NotANumber { name: String, number: String },
-    #[error("a compound or alternative resource requirement cannot reserve GPUs")]
+    #[error(
+        "a compound or alternative resource requirement cannot reserve GPUs; use a simple one, without braces"
+    )]
     Compound,
-    #[error("an unknown form of resource requirement cannot reserve GPUs")]
+    #[error(
+        "gpufence cannot read this resource requirement; write each part as a section, such as select[] or rusage[]"
+    )]
     UnknownForm,
-    #[error("{0}[ is not closed")]
+    #[error("{0}[ is not closed; add the missing ]")]
     Unclosed(String),
 }
 

@@ -22,7 +22,7 @@ use super::cluster::{Cluster, ReadMethods};
 use super::commands::Commands;
 use super::daemons::{self, Lineage};
 use super::protocol::{self, Refused, Request, SOCKET};
-use super::{SERVICE_LOCK, lacks_a_first_process};
+use super::{INTERNAL_ERROR, lacks_a_first_process, take_service_lock};
 use crate::ffi;
 use crate::machine::Machine;
 
@@ -36,7 +36,13 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(50);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a login is kept waiting for LSF.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(7);
-const ONLY_HOOKS: &str = "only a hook that LSF has started may call";
+/// What a caller is told if LSF has not started it.
+const ONLY_HOOKS: &str = "only a hook that LSF has started may ask the service for a job's units";
+/// What a caller is told if `MAX_CALLS` are being served.
+const BUSY: &str = "the service is busy with too many other jobs that are starting";
+/// What a caller is told if its line is no [`Request`].
+const UNKNOWN_REQUEST: &str =
+    "the service does not understand the request; after an upgrade, restart gpufence-lsf";
 /// How many calls are served at once.
 const MAX_CALLS: usize = 256;
 
@@ -64,13 +70,10 @@ impl Service {
     pub fn start(read_methods: ReadMethods) -> Result<Self, Refusal> {
         denial::step_outside()?;
         let machine = Machine::with_site_config(Daemon);
-        let lock = match FileLock::exclusive(&machine.engine.folders().run.join(SERVICE_LOCK), Duration::ZERO)
-        {
-            Err(error) if error.is_timeout() => {
-                return Err(Refusal::blaming_node("the service is running already"));
-            }
-            lock => lock?,
-        };
+        let lock = take_service_lock(
+            &machine.engine,
+            "the service is running already; see `systemctl status gpufence-lsf`",
+        )?;
         daemons::deny_all(&machine.engine, &machine.node().renew_snapshot())?;
         let listener =
             listen().map_err(|error| Refusal::blaming_node(format!("cannot listen on {SOCKET}: {error}")))?;
@@ -100,7 +103,7 @@ impl Service {
                     continue;
                 };
                 if self.calls.load(SeqCst) >= MAX_CALLS {
-                    protocol::answer(&stream, Err(Refused::NotNow("the service is busy".into())));
+                    protocol::answer(&stream, Err(Refused::NotNow(BUSY.into())));
                     continue;
                 }
                 self.calls.fetch_add(1, SeqCst);
@@ -144,9 +147,9 @@ impl Service {
 
         let cluster = self.cluster(lineage.daemon(), &machine)?;
         let claim = Claim::new(request, caller, lineage, &hierarchy, &cluster, &machine)?;
-        claim
-            .grant(&hierarchy, go_ahead)
-            .inspect_err(|refused| log::warn!("job {} cannot start: {refused}", claim.id))
+        claim.grant(&hierarchy, go_ahead).inspect_err(|refused| {
+            log::warn!("job {} or a task of it has not got its units: {refused}", claim.id)
+        })
     }
 
     /// Reads the request of root's `caller`, which LSF has not started, and admits that process to the newest of a user's
@@ -230,7 +233,9 @@ impl Service {
 /// Reads the one line that a caller sends.
 fn read_request(stream: &UnixStream) -> Result<Request, Refusal> {
     let line = stream.set_read_timeout(Some(REQUEST_TIMEOUT)).and_then(|()| protocol::read_line(stream));
-    line.map_err(Refusal::blaming_job)?.parse().map_err(|()| Refusal::blaming_job("that is no job id"))
+    let line =
+        line.map_err(|error| Refusal::blaming_job(format!("the service cannot read the request: {error}")))?;
+    line.parse().map_err(|()| Refusal::blaming_job(UNKNOWN_REQUEST))
 }
 
 /// Opens the socket in place of any old one, so that all users can connect.
@@ -243,7 +248,7 @@ fn listen() -> io::Result<UnixListener> {
 
 /// Runs `body`, and turns a panic into a refusal so that the service goes on.
 fn catching_panics<T, E: From<Refusal>>(body: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
-    ffi::guarded(Err(Refusal::blaming_node("internal error").into()), body)
+    ffi::guarded(Err(Refusal::blaming_node(INTERNAL_ERROR).into()), body)
 }
 
 /// Returns who has connected to `stream`, and its LSF ancestors. It is `None` unless that process still exists with the

@@ -20,7 +20,7 @@ type Counts = BTreeMap<String, usize>;
 /// A job has asked for more of LSF's own GPUs than this host can ever give, since the others are partitioned.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "this host's GPUs are partitioned, and the site has not said that a GPU of -gpu means a partition (lsf.gpu_types); \
+    "this host's GPUs are partitioned, and the site has not said that -gpu may be given partitions (lsf.gpu_types); \
      submit with -R \"rusage[{resource}={count}]\" instead"
 )]
 pub struct NeedsPartitions {

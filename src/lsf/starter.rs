@@ -14,9 +14,11 @@ use crate::machine::Machine;
 /// The name of the link to the command under which it is the task starter.
 pub const TASK_STARTER: &str = "task";
 
-/// Returns the GPU variables of the job that this process is in, for the starter of a job or a task: none on a host without GPUs, and
-/// those for no unit outside a job's fence. It fails, which keeps the job's command from running, if the job was
-/// refused, or if the files that open here are not those of its grant.
+/// Returns the GPU variables of the job that this process is in. Outside a job's fence they name no unit, and on a host
+/// without GPUs there are none.
+///
+/// It fails if the job was refused, or if the files that open here are not those of its grant. The starter then does
+/// not run the job's command.
 pub fn variables(machine: &Machine) -> Result<Vec<Variable>, Refusal> {
     let (engine, node) = (&machine.engine, machine.node().for_running_job());
     if node.is_empty() {

@@ -16,16 +16,18 @@ const SEARCHED_FORMAT: Format<ProcessId> = Format::new(1);
 /// The run under which such a job is recorded. PBS counts runs from 1, so this comes before any that we fence.
 const BEFORE_INSTALLATION: RunNumber = RunNumber(0);
 
-/// Whether this MoM's jobs have yet to be searched by [`record`]. True also if the note of that cannot be read.
+/// Whether [`record`] has yet to search this MoM's jobs. True also if the note of that search cannot be read.
 ///
-/// That is done only once, because a job's own text can imitate another job in a round's list of jobs.
+/// The search is made only once, because a job's own text can imitate another job in a round's list of jobs.
 pub fn is_search_due(host: &Host, mom: &Process) -> bool {
     SEARCHED_FORMAT.load(&note_path(host)).ok().flatten() != Some(mom.id())
 }
 
-/// Records as unfenced each of `jobs` that has GPUs from a vnode of this host which is neither a unit's nor among
-/// `pools`, and notes that this MoM's jobs have been searched. `jobs` has each job's `exec_vnode` by its id, and `listed` MoM's vnodes. A job
-/// is skipped if MoM has no file for it or the ledger has it already.
+/// Records the jobs from before the installation as unfenced, and notes that this MoM's jobs have been searched.
+///
+/// Such a job has GPUs from a vnode of this host that is neither a unit's nor among `pools`. `jobs` has each job's
+/// `exec_vnode` by its id, and `listed` has MoM's vnodes. A job is skipped if MoM has no file for it, or if the ledger
+/// has it already.
 pub fn record(
     host: &Host,
     mom: &Process,

@@ -51,7 +51,7 @@ unsafe extern "C" fn gpufence_pbs_reply(
 
 /// Returns the outcome of a call that has panicked.
 fn internal_error() -> Result<(), Refusal> {
-    Err(Refusal::blaming_node("internal error"))
+    Err(Refusal::blaming_node("internal error in gpufence; please report it with MoM's log"))
 }
 
 /// Returns the refusal for a null pointer where none is allowed.
@@ -60,7 +60,8 @@ fn null_argument() -> Refusal {
 }
 
 /// Turns the C form of an event into an [`Event`], handles that, and returns the content of its input file. It also
-/// fails if `raw`, its `input_file` or its `mom_home` is null, or if its `parent` is neither this process nor an ancestor.
+/// fails if `raw`, its `input_file` or its `mom_home` is null, or if its `parent` is neither this process nor an
+/// ancestor.
 ///
 /// # Safety
 /// `raw` and each of its pointers must be null or as the header says.
@@ -87,8 +88,9 @@ unsafe fn handle(
     let event = Event {
         input: Input(&input),
         mom_home: mom_home.ok_or_else(null_argument)?.into(),
-        parent: pin_parent(raw.parent)
-            .ok_or_else(|| Refusal::blaming_job(format!("{} is no process of PBS", raw.parent)))?,
+        parent: pin_parent(raw.parent).ok_or_else(|| {
+            Refusal::blaming_job(format!("process {} is not the hook's parent, or has ended", raw.parent))
+        })?,
         vnodes: match vnodes {
             Some(vnodes) => vnodes.lines().map(str::to_owned).collect(),
             None => Input(&input).listed_vnodes().into_iter().collect(),

@@ -21,7 +21,7 @@ const REQUEUED_BY_HOOK: i32 = -16;
 /// How long an event may wait in all. The hook allows 20 s, and a fence that is being proved when the time is up may
 /// take a few seconds more.
 pub const EVENT_TIMEOUT: Duration = Duration::from_secs(11);
-/// How long a periodic event, which is called a round, may wait in all. The hook allows it 120 s.
+/// How long a round, which is MoM's periodic event, may wait in all. The hook allows it 120 s.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(100);
 /// The key under which MoM gives an event's type.
 pub const TYPE_KEY: &str = "pbs.event().type";
@@ -47,7 +47,7 @@ impl Event<'_> {
         let last = |key| {
             self.input
                 .last(key)
-                .ok_or_else(|| Refusal::blaming_node(format!("the hook's input has no {key}")))
+                .ok_or_else(|| Refusal::blaming_node(format!("MoM's description of the event has no {key}")))
         };
         let (name, event_type) = (last("pbs.get_local_nodename()")?, last(TYPE_KEY)?);
         let timeout = if event_type == "exechost_periodic" { ROUND_TIMEOUT } else { EVENT_TIMEOUT };
@@ -89,10 +89,10 @@ impl Event<'_> {
             }
             "execjob_end" => {
                 let job = job_of(input, host)?;
-                if job.end()? == Units::StillHeld
+                let offers_may_have_changed = job.end()? == Units::StillHeld
                     || input.optional("job.Exit_status")? == Some(REQUEUED_BY_HOOK)
-                    || (job.has_gpus() && !host.machine.engine.drained_gpus().is_empty())
-                {
+                    || (job.has_gpus() && !host.machine.engine.drained_gpus().is_empty());
+                if offers_may_have_changed {
                     // The server is told at once, or the scheduler would send the next job to the same problem.
                     return host::refresh(host, parent, None, None, orders);
                 }
@@ -101,7 +101,9 @@ impl Event<'_> {
                 }
                 Ok(())
             }
-            other => Err(Refusal::blaming_job(format!("the hook is not made for the event {other}"))),
+            other => Err(Refusal::blaming_job(format!(
+                "the hook does not handle the event {other}; `gpufence config pbs | sh` corrects its events"
+            ))),
         }
     }
 }

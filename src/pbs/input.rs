@@ -12,11 +12,14 @@ use engine::Refusal;
 /// What is wrong with an event's description of its job.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum InputError {
-    #[error("the event has no {0}")]
+    #[error("MoM's description of the event has no {0}")]
     Missing(String),
-    #[error("the event's {0} is malformed")]
+    #[error("the event's {0} is malformed, so gpufence cannot tell what the job is to get")]
     Malformed(String),
-    #[error("the event's {0} is imitated by the job's own text")]
+    #[error(
+        "the event's {0} is imitated by the job's own text; remove any line that starts with pbs.event() from the \
+         job's arguments and variables"
+    )]
     Imitated(String),
 }
 

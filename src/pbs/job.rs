@@ -54,7 +54,9 @@ impl PbsJob<'_> {
     /// installation, whose units are not known. On a host without GPUs it does nothing and returns none.
     pub fn enter(&self) -> Result<Vec<Variable>, Refusal> {
         if earlier::is_unfenced(self.host, &self.job.id) {
-            return Err(Refusal::blaming_job("the job started before gpufence, so its units are not known"));
+            return Err(Refusal::blaming_job(
+                "the job started before gpufence was set up, so its units are not known",
+            ));
         }
         let (pid, mut variables) = (std::process::id(), Vec::new());
         self.with_grant(|node, grant| {
@@ -71,10 +73,15 @@ impl PbsJob<'_> {
 
     /// Whether the scheduler has given the job GPUs of this host.
     pub fn has_gpus_here(&self) -> bool {
+        let is_local = self.local_vnode_test();
+        self.gpu_vnodes().iter().any(|(vnode, _)| is_local(vnode))
+    }
+
+    /// Returns a function that tells whether a vnode is on this host, by its name or by the host of the job's chunk
+    /// that it supplies.
+    fn local_vnode_test(&self) -> impl Fn(&str) -> bool {
         let in_local_chunks = request::vnodes_on(&self.host.name, &self.exec_vnode, &self.exec_host);
-        self.gpu_vnodes()
-            .iter()
-            .any(|(vnode, _)| self.host.names_vnode(vnode) || in_local_chunks.contains(vnode))
+        move |vnode| self.host.names_vnode(vnode) || in_local_chunks.contains(&vnode)
     }
 
     /// Returns the variables that tell a task of its `grant`.
@@ -101,8 +108,9 @@ impl PbsJob<'_> {
         })
     }
 
-    /// Notes as taken back the job's units whose vnodes `exec_vnode` no longer has, in place of any noted before. They
-    /// stay the job's, and are not offered, until its processes are gone. Nothing is noted if the job is not in the ledger.
+    /// Records which of the job's units PBS has taken back, as `pbs_release_nodes` does: those whose vnodes are no
+    /// longer in `exec_vnode`. The job's processes may have them open, so they are not offered until those are gone.
+    /// The new list replaces any earlier one. Nothing is recorded if the job is not in the ledger.
     pub fn resize(&self) -> Result<(), Refusal> {
         let (share, node) = (self.share()?, self.host.machine.node().for_running_job());
         let in_kept_pools = node.units().filter(|&unit| share.pool_of(unit).is_some());
@@ -168,12 +176,8 @@ impl PbsJob<'_> {
         let Some(wanted) = request::wanted_types(&self.select, &self.host.machine.config.pbs) else {
             return Ok(());
         };
-        match grant
-            .units()
-            .iter()
-            .map(|held| held.unit)
-            .find(|unit| !wanted.contains(&unit.type_name.as_str()))
-        {
+        let mut units = grant.units().iter().map(|held| held.unit);
+        match units.find(|unit| !wanted.contains(&unit.type_name.as_str())) {
             Some(unit) => Err(Mismatch::OtherType {
                 wanted: wanted.join(" or "),
                 unit: unit.name.clone(),
@@ -200,7 +204,10 @@ impl PbsJob<'_> {
             match entry.map(|entry| entry.job.clone()).or_else(|| Job::of_cgroup(&cgroup)) {
                 Some(job) if job.is_same_run(&self.job) => {}
                 Some(other) => {
-                    return Err(Refusal::blaming_job(format!("process {} belongs to {other}", process.pid)));
+                    return Err(Refusal::blaming_job(format!(
+                        "process {} belongs to {other}, and cannot be attached to another job",
+                        process.pid
+                    )));
                 }
                 None => {
                     // A cgroup that PBS has made for another job is known only from that job's entry.
@@ -229,9 +236,7 @@ impl PbsJob<'_> {
 
     /// Returns what the scheduler has given the job of this host's GPUs, as [`Share::of`] does.
     fn share(&self) -> Result<Share<'_>, Mismatch> {
-        let in_local_chunks = request::vnodes_on(&self.host.name, &self.exec_vnode, &self.exec_host);
-        let is_local = |vnode: &str| self.host.names_vnode(vnode) || in_local_chunks.contains(&vnode);
-        Share::of(self.host, &self.gpu_vnodes(), is_local)
+        Share::of(self.host, &self.gpu_vnodes(), self.local_vnode_test())
     }
 
     /// Returns the job's units on all hosts for its `resources_used`, or `None` if it has none. Each vnode is mapped to
@@ -282,7 +287,9 @@ fn session_of(pid: u32, owner: u32) -> Result<Vec<Process>, Refusal> {
     let is_owned = |process: &Process| process.user_ids() == Some([owner; 4]);
     // Session 0 is the kernel's or another namespace's, and 1 is init's. MoM attaches neither.
     let Some(target) = Process::of(pid).filter(|target| is_owned(target) && target.session > 1) else {
-        return Err(Refusal::blaming_job(format!("process {pid} is not the job owner's")));
+        return Err(Refusal::blaming_job(format!(
+            "process {pid} is not the job owner's, or has no session of its own, so it cannot be attached"
+        )));
     };
     Ok(Process::all().filter(|other| other.session == target.session).filter(is_owned).collect())
 }

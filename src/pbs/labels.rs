@@ -44,6 +44,11 @@ pub fn definitions(resourcedef: &str) -> impl Iterator<Item = (&str, &str)> {
     custom.chain(BUILT_IN)
 }
 
+/// Whether the text of `resourcedef` defines `resource` as one that is not consumable.
+pub fn is_defined(resourcedef: &str, resource: &str) -> bool {
+    definitions(resourcedef).any(|(name, _)| name == resource)
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

@@ -19,7 +19,7 @@ use super::task::{TaskCommand, variable_survives_mom};
 pub const SUBCOMMAND: &str = "pbs-task";
 /// The resources in which the server's hook keeps a job's `file` and `pvmem`, if they are too small for a hook.
 pub const HELD_BACK_RESOURCES: [&str; 2] = ["gpufence_file", "gpufence_pvmem"];
-/// The limit that PBS makes of each of those.
+/// The process limit that PBS sets for `file` and for `pvmem`.
 const HELD_BACK_LIMITS: [Resource; 2] = [Resource::Fsize, Resource::As];
 /// The start of the name of a variable whose value is another whole variable, encoded.
 const ENCODED_PREFIX: &str = "GPUFENCE_ENCODED_";
@@ -100,7 +100,7 @@ pub fn become_the_task() -> io::Error {
     let environment =
         std::env::vars_os().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
     let Some((task, limits)) = unwrap(&arguments, environment.collect()) else {
-        return io::Error::other("only PBS runs this command");
+        return io::Error::other("only PBS runs this command, to start a task; it is not for use by hand");
     };
     let program = Path::new(OsStr::from_bytes(&task.program));
     let mut command = Command::new(program);

@@ -1,5 +1,9 @@
 //! The adapter for PBS. The hook in `packaging/pbs_hook.py` passes each event of MoM, PBS's daemon on the node, to
 //! this code, and carries out the orders that it gets back.
+//!
+//! A vnode is a part of a host whose resources PBS schedules, and the natural vnode stands for the host itself. A pool
+//! is a vnode of the site's that offers several units. A round is MoM's periodic event. The denial is the cgroup that
+//! MoM runs in, where no GPU opens.
 
 mod earlier;
 #[allow(unsafe_code)]
@@ -30,6 +34,7 @@ mod withdrawn;
 use std::path::PathBuf;
 
 use engine::ledger::{Job, Marker, RunNumber, SchedulerName};
+use kernel::files::{self, ReadError};
 
 use crate::machine::Machine;
 pub use survey::{SAVED_COUNT, SAVED_TYPES};
@@ -65,6 +70,11 @@ impl Host {
     /// Returns the path of the file that MoM keeps for the job `id`.
     fn job_file(&self, id: &str) -> PathBuf {
         self.mom_home.join(format!("mom_priv/jobs/{id}.JB"))
+    }
+
+    /// Reads MoM's copy of the server's resource definitions. It is `None` if the server has not sent that yet.
+    fn resource_definitions(&self) -> Result<Option<String>, ReadError> {
+        files::read_text(&self.mom_home.join("mom_priv/hooks/resourcedef"))
     }
 
     /// Whether `vnode` is this host's natural vnode, or is named after it as `host[...]`.

@@ -15,7 +15,7 @@ pub fn passing_cause(vnode: &Attributes) -> Option<&str> {
 }
 
 /// Whether the server has this vnode marked as offline.
-fn is_offline(vnode: &Attributes) -> bool {
+pub fn is_offline(vnode: &Attributes) -> bool {
     vnode.get("state").is_some_and(|state| state.contains("offline"))
 }
 
@@ -26,9 +26,11 @@ pub fn record_outage(host: &Host, server: Option<Server>, fault: &Refusal) {
     }
 }
 
-/// Notes a round without a fault of the host, and is to be called in no other. Once the engine allows it, this adds the
-/// orders that put our offline vnodes among `listed` and the natural one back. If a person has done so or is to, only
-/// our comments are cleared or replaced. Nothing happens unless the natural vnode has our comment.
+/// Puts the host back in service once its fault has stayed away long enough. Call it only in a round that has found no
+/// fault. Nothing happens unless the natural vnode has our comment about an outage.
+///
+/// The orders are for the natural vnode and for each of `listed` that has that comment. If an administrator has put the
+/// host back already, they only clear the comments. If the engine leaves it to one, they only replace the comments.
 pub fn put_back(host: &Host, listed: &[String], server: Server, orders: &mut Orders) {
     let Some(natural) = server(&host.name) else { return };
     let Some(cause) = passing_cause(&natural) else { return };

@@ -36,7 +36,8 @@ pub enum VnodeChange {
 pub type Orders = Vec<Order>;
 
 /// Returns `orders`, the log and the verdict as the C API's lines. An order that sets `sharing` or a figure of use has
-/// no such line, and is left out. The verdict is `fail` only if the node is to blame, since the hook may take the host offline for that.
+/// no such line, and is left out. The verdict is `fail` only if the node is to blame, since the hook may take the
+/// host offline for that.
 pub fn as_lines(orders: &[Order], log: &[Message], outcome: Result<(), Refusal>) -> String {
     let mut lines: String = orders.iter().filter_map(order_line).collect();
     for (level, text) in log {

@@ -27,7 +27,7 @@ impl Host {
         let host = Self { machine: self.machine.within(EVENT_TIMEOUT), ..self };
         if id.contains('/') || !host.job_file(id).exists() {
             return Err(Refusal::blaming_job(format!(
-                "MoM has no job {id} on this host; give the job's whole id"
+                "MoM has no job {id} on this host; give the job's whole id, such as 12.server"
             )));
         }
         job_of(Input(host.describe_job(id, printjob)?.as_bytes()), &host)?.enter()

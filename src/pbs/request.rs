@@ -17,6 +17,12 @@ pub fn unit_of<'a>(host: &str, vnode: &'a str) -> Option<&'a str> {
     vnode.strip_prefix(host)?.strip_prefix('[')?.strip_suffix(']').filter(|unit| unit.starts_with("gpu"))
 }
 
+/// Returns the name of the GPU that has this `unit`, such as `gpu2` for `gpu2p3`, `gpu2m0` and `gpu2`.
+pub fn gpu_of_unit(unit: &str) -> &str {
+    let suffix_start = unit.strip_prefix("gpu").and_then(|rest| rest.find(['p', 'm']));
+    suffix_start.map_or(unit, |start| &unit[.."gpu".len() + start])
+}
+
 /// Returns the vnodes, on any host, from which the job gets GPUs. Under `place=exclhost`, `exec_vnode` also
 /// lists vnodes that supply none, and those are left out.
 pub fn gpu_vnodes<'a>(exec_vnode: &'a str, names: &PbsConfig) -> Vec<&'a str> {
@@ -104,6 +110,11 @@ mod tests {
         assert_eq!(used_unit_vnodes(given), ["h[gpu0]", "h[gpu3]", "h2[gpu2m1]"]);
         assert_eq!(vnodes_on("h2", given, "h.example:15002/0*0+H2.example:15002/0*0"), ["h2[gpu2m1]"]);
         assert_eq!(gpu_counts("(h[1]:ncpus=4:ngpus=3)", &PbsConfig::default()), [("h[1]", 3)]);
+    }
+
+    #[test]
+    fn a_units_name_starts_with_that_of_its_gpu() {
+        assert_eq!(["gpu2p3", "gpu12m0", "gpu7"].map(gpu_of_unit), ["gpu2", "gpu12", "gpu7"]);
     }
 
     #[test]

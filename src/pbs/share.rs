@@ -1,4 +1,6 @@
 //! Works out which of this host's units a job gets, from the vnodes that the scheduler has given it.
+//!
+//! A unit's vnode names its unit. A pool is a vnode of the site's that only counts units, so the engine chooses them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -20,11 +22,13 @@ const CHOICE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Why what PBS has given a job does not fit this host.
 #[derive(Debug, thiserror::Error)]
 pub enum Mismatch {
-    #[error("it was given {0}, but no GPU is left here")]
+    #[error("the job was given GPUs of the vnode {0}, but this host has no GPU any more")]
     NoGpus(String),
-    #[error("it was given GPUs of {0}, which is no unit's vnode")]
+    #[error(
+        "the job was given GPUs of the vnode {0}, but gpufence offers none there; run `gpufence check pbs`"
+    )]
     NotAUnit(String),
-    #[error("it asked for {wanted}, but {unit} is {found}")]
+    #[error("the job cannot use its unit: it asked for {wanted}, but {unit} is {found} now")]
     OtherType { wanted: String, unit: String, found: String },
 }
 

@@ -33,8 +33,8 @@ pub fn is_whole_host(sharing: &str) -> bool {
     sharing.ends_with("exclhost")
 }
 
-/// Returns the sharing of the host, with the vnode that shows it: one that gives a job the whole host, if any of the
-/// site's vnodes that `wanted` knows has that in `listed`, or else the natural vnode's.
+/// Returns the vnode that decides the host's `sharing`, and its value in `listed`. That is one of the site's vnodes
+/// that gives a job the whole host, if `wanted` knows such a vnode, and otherwise the natural vnode.
 pub fn sharing<'a>(host: &str, wanted: &Wanted, listed: &'a Listed) -> Option<(&'a String, &'a String)> {
     let mut of_the_site =
         listed.sharing.iter().filter(|(vnode, _)| *vnode == host || wanted.others.contains(*vnode));
@@ -135,7 +135,8 @@ impl Round<'_> {
                 return;
             }
             log::warn!(
-                "the GPUs on this host's vnodes do not add up to its own, so each unit gets a vnode instead"
+                "the GPU counts that the site has set on this host's vnodes add up to neither the host's GPUs nor its \
+                 units, so each unit gets a vnode of its own; `gpufence check pbs` says how to correct the counts"
             );
         }
         wanted.pairing = pairing;

@@ -12,7 +12,6 @@ use std::time::Duration;
 use engine::ledger::{Entry, RunNumber};
 use engine::usage::Summary;
 use engine::usage_note::Note;
-use kernel::files;
 
 use super::job::PbsJob;
 use super::orders::{Order, Orders};
@@ -78,8 +77,10 @@ fn is_plain_id(id: &str) -> bool {
 /// Whether the site lets the figures be reported, and the server has the resources for them.
 fn is_wanted(host: &Host) -> bool {
     let is_defined = || {
-        let definitions = files::read_text(&host.mom_home.join("mom_priv/hooks/resourcedef")).ok().flatten();
-        definitions.is_some_and(|text| labels::definitions(&text).any(|(name, _)| name == NOTES_RESOURCE))
+        host.resource_definitions()
+            .ok()
+            .flatten()
+            .is_some_and(|text| labels::is_defined(&text, NOTES_RESOURCE))
     };
     host.machine.config.tells_scheduler_of_usage() && is_defined()
 }

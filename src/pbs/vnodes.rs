@@ -24,7 +24,7 @@ const STATE_FORMAT: Format<SavedState> = Format::new(1);
 /// The attributes that bind a vnode to certain jobs. A unit's vnode must have the same values as the natural
 /// vnode, but a hook cannot set them.
 pub const BINDINGS: [&str; 2] = ["queue", "partition"];
-/// How the comment of a pool goes on after the prefix. A site's vnode can have other comments of ours, about outages.
+/// The words that follow our prefix in the comment of a pool. They tell that comment from ours about an outage.
 pub const POOL_COMMENT: &str = "not offered: ";
 
 /// A vnode's attributes, by name. An empty value means the same as a missing one.
@@ -84,14 +84,9 @@ pub fn publish(
 ) {
     let (names, before, problems) = (&host.machine.config.pbs, SavedState::of(host), node.problems());
     problems.iter().filter(|problem| !before.problems.contains(problem)).for_each(|new| log::error!("{new}"));
-    // The server may not have sent this file to the host yet.
-    let definitions = files::read_text(&host.mom_home.join("mom_priv/hooks/resourcedef"));
-    let definitions = definitions.inspect_err(|error| log::error!("{error}")).ok().flatten();
-    let has_own_resources = host.is_set_up
-        || definitions
-            .iter()
-            .flat_map(|text| labels::definitions(text))
-            .any(|(name, _)| name == groups::RESOURCE);
+    let definitions = host.resource_definitions().inspect_err(|error| log::error!("{error}")).ok().flatten();
+    let has_own_resources =
+        host.is_set_up || definitions.as_ref().is_some_and(|text| labels::is_defined(text, groups::RESOURCE));
     if node.is_empty() && !before.wanted.has_gpus() && !has_own_resources {
         return;
     }
@@ -214,8 +209,8 @@ impl Round<'_> {
         }
         let mut found: BTreeMap<_, _> =
             wanted.vnodes(self.host).into_iter().map(|vnode| (vnode.to_owned(), self.read(vnode))).collect();
-        // Forget the vnodes that the administrator has deleted. Only one whose unit is usable, or was until
-        // now, is created again.
+        // Forget the vnodes that the administrator has deleted. A vnode is created again only if its unit is
+        // offered, or was until now.
         wanted.others.retain(|vnode| found[vnode].is_some());
         wanted.offers.retain(|vnode, offer| {
             let was_withdrawn = before.wanted.offers.get(vnode).is_some_and(|offer| offer.obstacle.is_some());
@@ -249,11 +244,10 @@ impl Round<'_> {
         if vnode == self.host || wanted.others.contains(vnode) {
             resources.extend(self.resources_to_save(wanted, found));
         }
-        let items = |list| str::split(list, ',').collect::<BTreeSet<_>>();
         let differs = |name: &str, value: &str| {
             let current = available(found, name).unwrap_or_default();
             if name == groups::RESOURCE {
-                items(current) != value.split(',').collect()
+                current.split(',').collect::<BTreeSet<_>>() != value.split(',').collect()
             } else {
                 current != value
             }
@@ -291,8 +285,7 @@ impl Round<'_> {
             format!("{COMMENT_PREFIX}{}", if wanted.offers.contains_key(vnode) { "" } else { POOL_COMMENT });
         let may_set_comment = current("comment").is_empty() || current("comment").starts_with(&own_start);
         // If the hook took the vnode offline, its comment must stay: it marks the vnode as one to put back.
-        let is_taken_offline =
-            offline::passing_cause(found).is_some() && current("state").contains("offline");
+        let is_taken_offline = offline::passing_cause(found).is_some() && offline::is_offline(found);
         (may_set_comment && !is_taken_offline && current("comment") != comment.trim_end())
             .then_some(VnodeChange::Comment(comment))
     }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::groups;
 use super::labels::{Resource, Resources};
 use super::pairing::Pairing;
-use super::request::{unit_of, vnode_of};
+use super::request::{gpu_of_unit, unit_of, vnode_of};
 use super::vnodes::Attributes;
 use super::withdrawn::IN_ALL;
 use crate::config::PbsConfig;
@@ -25,7 +25,7 @@ pub struct Offer {
     pub type_name: String,
     /// Why the unit is not offered, or `None` if it is.
     pub obstacle: Option<String>,
-    /// Whether it is counted in spite of the obstacle, for the sake of the job that holds it.
+    /// Whether the vnode keeps its count of 1 in spite of the obstacle, because a running job still holds the unit.
     #[serde(default)]
     is_still_counted: bool,
     /// The groups of its GPU and its socket.
@@ -139,9 +139,7 @@ impl Wanted {
     fn withdraw_offers(&mut self, found: &Found) {
         self.offers.retain(|vnode, _| unit_of(found.host, vnode).is_some() && !self.others.contains(vnode));
         for (vnode, offer) in &mut self.offers {
-            let gpu_name =
-                unit_of(found.host, vnode).and_then(|unit| Some(&unit[..3 + unit[3..].find(['p', 'm'])?]));
-            let gpu_name = gpu_name.or(unit_of(found.host, vnode));
+            let gpu_name = unit_of(found.host, vnode).map(gpu_of_unit);
             let gpu = found
                 .node
                 .gpus
@@ -242,8 +240,10 @@ impl Wanted {
         }
         for (vnode, pool) in self.pools.iter().filter(|(vnode, pool)| before.pools.get(*vnode) != Some(pool))
         {
-            log::info!("{vnode} offers {} of {}", pool.count, pool.type_name);
-            pool.obstacle.iter().for_each(|obstacle| log::warn!("{vnode} does not offer {obstacle}"));
+            log::info!("{vnode} offers {} units of type {}", pool.count, pool.type_name);
+            pool.obstacle
+                .iter()
+                .for_each(|obstacle| log::warn!("{vnode} does not offer all of its units: {obstacle}"));
         }
     }
 }

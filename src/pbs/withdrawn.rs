@@ -3,11 +3,11 @@
 use engine::node::outage::{PREFIX, RETURNS_BY_ITSELF};
 use model::inventory::WITHHELD;
 
-use super::request::unit_of;
+use super::request::{gpu_of_unit, unit_of};
 use super::vnodes::POOL_COMMENT;
 use super::wanted::NO_SUCH_UNIT;
 
-/// The end of a pool's comment, before which stand a bracket and the number of units that are not offered.
+/// The end of a pool's comment. In `(4 in all)`, the number is that of the units which are not offered.
 pub const IN_ALL: &str = " in all)";
 
 /// The units of one vnode that are left out of its count.
@@ -16,7 +16,7 @@ pub struct Withdrawn {
     pub count: u64,
     /// Whether the vnode is a pool, and not that of one unit.
     pub is_pool: bool,
-    /// Why, after the name of each GPU.
+    /// Each GPU's name and why its units are left out, such as `gpu2: drained by ana`.
     pub cause: String,
 }
 
@@ -32,8 +32,7 @@ pub fn withdrawn_units(vnode: &str, comment: &str) -> Option<Withdrawn> {
     }
     let unit =
         unit_of(vnode.split('[').next()?, vnode).filter(|_| ![NO_SUCH_UNIT, WITHHELD].contains(&text))?;
-    let gpu = unit.rfind(['p', 'm']).filter(|&end| end > "gpu".len()).map_or(unit, |end| &unit[..end]);
-    Some(Withdrawn { count: 1, is_pool: false, cause: format!("{gpu}: {text}") })
+    Some(Withdrawn { count: 1, is_pool: false, cause: format!("{}: {text}", gpu_of_unit(unit)) })
 }
 
 #[cfg(test)]
