@@ -4,6 +4,7 @@ mod drains;
 mod elim;
 pub mod ibm;
 mod ibm_sites;
+mod set_up;
 mod several_hosts;
 pub mod stand_in;
 mod volclava;
@@ -38,6 +39,7 @@ pub fn register(suite: &mut Suite) {
         suite.in_sandbox_unless(lack(), "lsf", &platform, several_hosts::TESTS);
         if cgroups == Cgroups::for_slurm_here() {
             suite.in_sandbox_unless(lack(), "lsf", &platform, drains::TESTS);
+            suite.in_sandbox_unless(lack(), "lsf", &platform, set_up::TESTS);
         }
     }
     let platform = Platform { root: Root::Debian13, cgroups: Cgroups::SystemdOnV1, in_guest: true };

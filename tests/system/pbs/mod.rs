@@ -6,6 +6,7 @@ mod drains;
 mod faults;
 mod jobs;
 mod outages;
+mod set_up;
 mod site_scripts;
 mod stand_in;
 mod vnodes;
@@ -51,6 +52,7 @@ pub fn register(suite: &mut Suite) {
         if cgroups == Cgroups::for_slurm_here() {
             suite.in_sandbox_unless(lack, "pbs", &platform, vnodes::TESTS);
             suite.in_sandbox_unless(lack, "pbs", &platform, drains::TESTS);
+            suite.in_sandbox_unless(lack, "pbs", &platform, set_up::TESTS);
         }
         if cgroups == Cgroups::V1 {
             suite.in_sandbox_unless(lack, "pbs", &platform, jobs::BESIDE_THE_STOCK_HOOK);

@@ -1,15 +1,16 @@
 #!/bin/bash
-# Usage: lsf.sh configure PREFIX HOST... | start
+# Usage: lsf.sh configure[-stock] PREFIX HOST... | start[-stock]
 # Inside a sandbox, sets up the volclava in PREFIX for n1, or for n1 and n2, as `gpufence config lsf` says. `start`
-# starts the daemons of the host on which it runs.
+# starts the daemons of the host on which it runs. With `-stock`, each leaves gpufence out.
 set -euo pipefail
 top=/var/spool/lsf
 
-if [[ $1 == start ]]; then
+if [[ $1 == start* ]]; then
 	for daemon in lim res sbatchd; do
 		$top/sbin/$daemon &>/var/log/$daemon.out
 	done
-	exec gpufence lsf deny
+	[[ $1 == start-stock ]] || gpufence lsf deny
+	exit
 fi
 prefix=$2 hosts=("${@:3}")
 
@@ -35,6 +36,7 @@ cp "$prefix/etc/lsf.task" $top/etc
 cd $top/etc
 gpufence config lsf >$top/printed
 ((${#hosts[@]} == 1)) || { echo && second-host.sh gpufence config lsf; } >>$top/printed
+[[ $1 != configure-stock ]] || : >$top/printed
 
 printf '%s\n' LSF_{ENV,CONF}DIR=$top/etc LSB_CONFDIR=$top/etc LSF_SERVERDIR=$top/sbin "LSF_BINDIR=$prefix/bin" \
 	LSB_SHAREDIR=$top/work LSF_LOGDIR=$top/log LSF_LIM_PORT=6322 LSF_RES_PORT=6323 LSB_MBD_PORT=6324 \

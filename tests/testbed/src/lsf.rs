@@ -61,6 +61,15 @@ impl Lsf {
         Self::start_with(machine, &Options::default())
     }
 
+    /// Starts a cluster of one host that has nothing of gpufence's, and returns when that takes jobs.
+    pub fn stock(machine: Machine) -> Self {
+        let lsf = Self(machine);
+        lsf.ok(&format!("lsf.sh configure-stock {} n1", installation().unwrap().display()));
+        lsf.ok("lsf.sh start-stock");
+        lsf.wait_until_open("n1");
+        lsf
+    }
+
     /// Starts the usual cluster with a second host, and returns when both take jobs.
     pub fn start_with_two_hosts(machine: Machine, second_hardware: &Hardware) -> Self {
         Self::start_with(machine, &Options { second_host: Some(second_hardware), ..Options::default() })
@@ -83,9 +92,14 @@ impl Lsf {
             lsf.ok(&on_second_host(&start));
         }
         for host in hosts {
-            lsf.wait_until(&format!("timeout 5 bhosts {host} | grep -q ' ok '"));
+            lsf.wait_until_open(host);
         }
         lsf
+    }
+
+    /// Waits until `host` takes jobs.
+    pub fn wait_until_open(&self, host: &str) {
+        self.wait_until(&format!("timeout 5 bhosts {host} | grep -q ' ok '"));
     }
 
     /// Makes the changes to LSF's configuration that `options` ask for.
@@ -116,7 +130,7 @@ impl Lsf {
         answer.split(['<', '>']).nth(1).unwrap_or_else(|| panic!("{answer}")).to_owned()
     }
 
-    /// A job that has printed a probe, and runs until it is killed.
+    /// Starts a job that runs until it is killed, and returns its id once it has printed a probe.
     #[track_caller]
     pub fn hold(&self, options: &str) -> String {
         let job = self.submit(options, "open-probe; sleep 1000");
@@ -137,13 +151,13 @@ impl Lsf {
         self.output(&job)
     }
 
-    /// Until the job's long form, which has its pending reasons, matches the pattern.
+    /// Waits until the job's long form, which has its pending reasons, matches the pattern.
     #[track_caller]
     pub fn wait_for(&self, job: &str, pattern: &str) {
         self.wait_until(&format!("bjobs -UF {job} | grep -q '{pattern}'"));
     }
 
-    /// Empty if the job's script has never run.
+    /// Returns the job's output, which is empty if its script has never run.
     pub fn output(&self, job: &str) -> String {
         self.run(&format!("cat /tmp/home/{job}.[0-9]*")).stdout
     }

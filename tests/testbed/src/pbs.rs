@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::hardware::Hardware;
 use crate::machine::{Machine, as_user};
 
-/// PBS's prefix, if it is installed.
+/// Returns PBS's prefix, if it is installed.
 pub fn installation() -> Option<PathBuf> {
     let settings = fs::read_to_string("/etc/pbs.conf").unwrap_or_default();
     let configured = settings.lines().find_map(|line| line.strip_prefix("PBS_EXEC=")).map(PathBuf::from);
@@ -21,7 +21,7 @@ pub fn installation() -> Option<PathBuf> {
 pub struct Complex(Machine);
 
 impl Complex {
-    /// Without gpufence.
+    /// Starts a complex of one host that has nothing of gpufence's.
     pub fn stock(machine: Machine) -> Self {
         let prefix = installation().unwrap();
         let complex = Self(machine);
@@ -42,7 +42,7 @@ impl Complex {
         complex
     }
 
-    /// As the manual says, but with a round every two seconds.
+    /// Sets gpufence up as the manual says, but with a round every two seconds.
     pub fn set_up_gpufence(&self) {
         self.ok("gpufence config pbs | sed s/freq=60/freq=2/ | sh");
         self.wait_until_settled("");
@@ -102,13 +102,13 @@ impl Complex {
         self.wait_for_vnode(vnode, "state = free");
     }
 
-    /// Until `pbsnodes` shows a line that matches the pattern.
+    /// Waits until `pbsnodes` shows a line that matches the pattern.
     #[track_caller]
     pub fn wait_for_vnode(&self, vnode: &str, pattern: &str) {
         self.wait_until(&format!("pbsnodes -v '{vnode}' | grep -q '{pattern}'"));
     }
 
-    /// Until the hook has begun and finished a round on `n1`.
+    /// Waits until the hook has begun and finished a round on `n1`.
     pub fn wait_for_round(&self) {
         let turn = "$(grep -o '\"turn\":[0-9]*' /var/spool/pbs/mom_priv/gpufence.json | cut -d: -f2)";
         let before = self.ok(&format!("echo {turn}"));
@@ -130,7 +130,7 @@ impl Complex {
         self.ok(&as_user(&format!("cd /tmp/home; qsub -koe -joe {options} /tmp/job.sh"))).trim().to_owned()
     }
 
-    /// A job that has printed a probe, and runs until it is deleted.
+    /// Starts a job that runs until it is deleted, and returns its id once it has printed a probe.
     #[track_caller]
     pub fn hold(&self, options: &str) -> String {
         let job = self.submit(options, "open-probe; sleep 1000");
@@ -138,7 +138,7 @@ impl Complex {
         job
     }
 
-    /// The output of a job, which must succeed.
+    /// Runs a job, which must succeed, and returns its output.
     #[track_caller]
     pub fn run_job(&self, options: &str, script: &str) -> String {
         self.finish(&self.submit(options, script))
@@ -166,7 +166,7 @@ impl Complex {
             .take()
     }
 
-    /// Empty if the job has never run.
+    /// Returns the job's output, which is empty if it has never run.
     pub fn output(&self, job: &str) -> String {
         self.run(&format!("cat '/tmp/home/{job}'")).stdout
     }
