@@ -18,7 +18,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 const VERDICT_VARIABLE: &str = "GPUFENCE_READINESS_FILE";
 /// The verdict is why the node is not ready, or `None` if it is.
 const VERDICT_FORMAT: Format<Option<String>> = Format::new(1);
-const PAUSE: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 
 /// Why slurmd should not start yet.
@@ -53,14 +53,14 @@ pub fn wait(
                 return Err(last_delay.unwrap_or(Delay::CannotRun { slurmd: slurmd.to_owned(), cause }));
             }
         };
-        if Instant::now() + PAUSE >= deadline {
+        if Instant::now() + RETRY_INTERVAL >= deadline {
             return Err(delay);
         }
         if last_delay.is_none_or(|last| last.to_string() != delay.to_string()) {
             report(&delay);
         }
         last_delay = Some(delay);
-        std::thread::sleep(PAUSE);
+        std::thread::sleep(RETRY_INTERVAL);
     }
 }
 
@@ -89,6 +89,8 @@ pub(super) fn report_verdict(not_ready: Option<String>) {
             .encode(&not_ready)
             .map_err(io::Error::from)
             .and_then(|bytes| fs::write(path, bytes));
-        written.unwrap_or_else(|error| log::error!("cannot answer gpufence slurm-wait: {error}"));
+        written.unwrap_or_else(|error| {
+            log::error!("cannot tell `gpufence slurm-wait` whether the node is ready: {error}")
+        });
     }
 }

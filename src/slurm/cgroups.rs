@@ -8,9 +8,10 @@ use kernel::fence::{self, Cgroup, Hierarchy, Version};
 use kernel::lock::FileLock;
 use kernel::process::Process;
 
-/// How long Slurm's lock on the hierarchy is waited for.
+/// How long we wait for Slurm's lock on the hierarchy.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
-/// How often lifted processes are moved. One that forks while it is being moved leaves a child behind.
+/// How many times we look for processes outside their cgroups. A process that forks while it is being moved leaves
+/// its child outside, so one pass is not enough.
 const MAX_PASSES: usize = 20;
 
 /// Returns the job and the step in the title that slurmstepd gives itself, such as `slurmstepd: [12.batch]`.
@@ -52,7 +53,11 @@ pub fn restore_lifted(hierarchy: &Hierarchy) {
         for (step, process) in lifted {
             match step.move_in_all([&process]) {
                 Ok(()) => {
-                    log::warn!("process {} had left {}, and is back in it", process.pid, step.path.display())
+                    log::warn!(
+                        "process {} was outside its step's cgroup {}, and has been moved back; slurmd's unit needs Delegate=yes",
+                        process.pid,
+                        step.path.display()
+                    )
                 }
                 Err(error) => return log::error!("{error}"),
             }

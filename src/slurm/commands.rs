@@ -1,4 +1,4 @@
-//! Runs Slurm's own commands on behalf of this node, since every release has them.
+//! Runs Slurm's own commands, such as `scontrol`, for this node. Unlike Slurm's C API, they suit every release.
 //!
 //! This is for a `gpufence` process, and never runs inside one of Slurm's daemons.
 
@@ -22,24 +22,26 @@ pub const NODE_VARIABLE: &str = "SLURMD_NODENAME";
 pub const CONF_VARIABLE: &str = "SLURM_CONF";
 /// How long one of Slurm's commands may take.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
-/// The starts of the variables with which a person gives Slurm's commands options.
+/// The prefixes of the variables that give options to Slurm's commands. We unset them all.
 const OPTION_VARIABLES: [&str; 6] = ["SALLOC_", "SBATCH_", "SCANCEL_", "SCONTROL_", "SQUEUE_", "SLURM_"];
 const CONTACT_FORMAT: Format<Contact> = Format::new(1);
 
 /// Why the controller could not be asked or told something.
 #[derive(Debug, thiserror::Error)]
 pub enum ControllerError {
-    #[error("{NODE_VARIABLE} is not set; this command is for slurmd to start")]
+    #[error(
+        "{NODE_VARIABLE} is not set; this command is for slurmd to start, and `gpufence check` is the one to run by hand"
+    )]
     NoNodeName,
     #[error("cannot run {program}: {cause}")]
     CannotRun { program: &'static str, cause: io::Error },
     #[error("{program} failed: {message}")]
     Failed { program: &'static str, message: String },
-    #[error("squeue does not list job {0}")]
+    #[error("cannot requeue job {0}, because squeue does not list it")]
     UnknownJob(u32),
 }
 
-/// What it takes to speak for this node.
+/// What a process must know in order to run Slurm's commands for this node.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Contact {
     /// The node's name in Slurm.
@@ -164,7 +166,7 @@ fn is_an_option(name: &str) -> bool {
     OPTION_VARIABLES.iter().any(|start| name.starts_with(start)) && !name.starts_with(CONF_VARIABLE)
 }
 
-/// Returns the path of the saved contact.
+/// Returns the path of the file in which [`Commands::remember`] saves how the commands are run.
 fn contact_path(engine: &Engine) -> PathBuf {
     engine.folders().run.join("slurm-contact.json")
 }

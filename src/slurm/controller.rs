@@ -35,12 +35,12 @@ struct DrainNotes {
     awaits_return: bool,
 }
 
-/// Whether a fault that waits for a person has been put before one, as the node's drain reason.
+/// Whether a fault that only a person can end has been shown yet, as the node's drain reason.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 enum LastingFault {
     #[default]
     None,
-    /// Another reason has stood in the way of this cause so far.
+    /// The node has been out for another reason so far, so this cause is still to be shown.
     NotYetShown(String),
     Shown,
 }
@@ -74,7 +74,7 @@ impl<'a> Controller<'a> {
                 notes.lasting_fault = LastingFault::NotYetShown(cause.to_owned());
             }
         });
-        // Several steps may be refused at once, of which one records the drain. Without the lock it drains all the same.
+        // Several steps may be refused at once. The lock lets only one record the event, but is not needed for the drain.
         let engine = &self.machine.engine;
         let lock_path = engine.folders().run.join("slurm-drain.lock");
         let _lock = FileLock::exclusive(&lock_path, engine.time_for(Duration::from_secs(3)));
@@ -86,7 +86,7 @@ impl<'a> Controller<'a> {
             return Ok(());
         }
         if !current.is_some_and(|current| current.starts_with(PREFIX)) {
-            self.machine.engine.record_event(EventKind::Drain, None, &reason[PREFIX.len()..]);
+            engine.record_event(EventKind::Drain, None, &reason[PREFIX.len()..]);
         }
         self.update_notes(|notes| {
             if is_lasting {
@@ -102,7 +102,7 @@ impl<'a> Controller<'a> {
     }
 
     /// Returns the node's reason for a drain, whose end says how the drain ends.
-    pub(super) fn reason_for(&self, cause: &str, outage: Outage) -> String {
+    fn reason_for(&self, cause: &str, outage: Outage) -> String {
         let cause = cause.replace(|c: char| c.is_control() || c == '"', " ");
         let ending = match outage {
             Outage::UntilItPasses if self.machine.config.node.health.auto_resume => RETURNS_BY_ITSELF,
@@ -119,7 +119,7 @@ impl<'a> Controller<'a> {
         Ok(())
     }
 
-    /// Ends the node's drain, whosever it is. RESUME would also cancel a reboot that has been requested.
+    /// Ends the node's drain, whoever began it. It uses UNDRAIN, because RESUME would also cancel a requested reboot.
     pub(super) fn undrain(&self) -> Result<(), ControllerError> {
         self.commands.update_node(&["state=undrain"])?;
         self.update_notes(|notes| notes.awaits_return = false);
@@ -138,9 +138,10 @@ impl<'a> Controller<'a> {
     }
 
     /// Undrains the node if the drain is ours to end, its fault has stayed away for long enough and no reboot was
-    /// requested since. If the engine leaves it to a person, the reason is changed instead. So it is if there are
-    /// `unheld_gpus`, which names GPUs that no job may have. A lasting fault that no drain has shown yet drains the
-    /// node. Call this only when the health check has found no fault of the node.
+    /// requested since. Call this only when the health check has found no fault of the node.
+    ///
+    /// The node stays drained with a new reason if the engine leaves it to a person, or if `unheld_gpus` describes
+    /// GPUs that are out and have no hold yet. A lasting fault that has not been shown yet drains the node.
     pub(super) fn undrain_if_due(&self, unheld_gpus: Option<&str>) -> Result<(), ControllerError> {
         let notes = self.update_notes(|notes| notes.clone());
         // Slurm ends some outages by itself, such as that of a reboot.

@@ -14,7 +14,7 @@ use crate::machine::Machine;
 
 /// How long the whole health check may wait. slurmd kills it after 60 s.
 pub const TIMEOUT: Duration = Duration::from_secs(58);
-/// How much of that the look at the node may take. The rest is kept for telling the controller.
+/// How much of that time checking the node may take. The rest is kept for telling the controller.
 pub const LOOK_TIMEOUT: Duration = Duration::from_secs(50);
 
 /// On cgroup v1, keeps systemd from lifting the fences of slurmd's jobs, by a drop-in for slurmd's unit, and puts back

@@ -26,7 +26,7 @@ pub struct Pin {
 /// A unit that a running step holds, and that cannot keep its index.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "job {} holds {} as GPU {}, a number that it cannot keep; restart slurmd when the job has ended",
+    "job {} holds {} as GPU {}, and Slurm's new list of GPUs cannot keep that number; restart slurmd when the job has ended",
     .0.job, .0.unit.name, .0.index
 )]
 pub struct BrokenPin(Box<Pin>);

@@ -154,7 +154,7 @@ pub fn is_typed_share_without_files(gres: &Gres) -> bool {
 
 /// slurm.conf has shares of a GPU type, and no GPU of that type is left for them.
 #[derive(Debug, thiserror::Error)]
-#[error("slurm.conf has {0}, but no GPU of that type is left to share")]
+#[error("slurm.conf has {0}, but no GPU of that type is left to share; correct the type in Gres=")]
 pub struct NoGpuToShare(Gres);
 
 /// Turns each configured share that names a type but no files into one record per GPU. The count is spread evenly over

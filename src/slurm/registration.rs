@@ -1,4 +1,4 @@
-//! What slurmd made of the node when it last loaded its configuration.
+//! The registration: what slurmd found and reported when it last loaded its configuration.
 //!
 //! The health check compares the node with it. The next slurmd falls back on it, because Slurm kills or
 //! stalls a node's jobs when the count of its GPUs changes.
@@ -23,7 +23,7 @@ const RECHECK_TIMEOUT: Duration = Duration::from_secs(6);
 pub struct Registration {
     /// Why slurmd starts no GPU job until it is restarted.
     pub withdrawn: Option<String>,
-    /// The layout that the node had then.
+    /// The node's layout when slurmd loaded its configuration.
     pub layout: Layout,
     /// Whether slurmd was left in audit mode.
     #[serde(default)]
@@ -34,7 +34,7 @@ pub struct Registration {
     /// The units that Slurm was told of, if gpufence told it.
     #[serde(default)]
     pub reported: Option<Reported>,
-    /// Why those are the units of an earlier slurmd, and not the ones that this one found.
+    /// Why the reported units are those of an earlier slurmd, if this slurmd could not report what it found.
     #[serde(default)]
     pub held_over: Option<String>,
 }
@@ -91,7 +91,7 @@ impl Registration {
     }
 
     /// Returns how long ago slurmd last loaded its configuration, or `None` if it has saved no registration.
-    pub fn age(engine: &Engine) -> Option<std::time::Duration> {
+    pub fn age(engine: &Engine) -> Option<Duration> {
         kernel::files::age(&path(engine))
     }
 

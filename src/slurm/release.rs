@@ -14,7 +14,7 @@ const KNOWN_SERIES: &str = "22.05 23.02 23.11 24.05 24.11 25.05 25.11 26.05";
 /// The release belongs to a series whose structures may differ from those that we declare.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "this gpufence does not know Slurm {0}, only {KNOWN_SERIES}; upgrade gpufence, or see `gpufence config slurm --stock`"
+    "this gpufence does not know Slurm {0}, only {KNOWN_SERIES}; upgrade gpufence, or go back to stock Slurm with `gpufence config slurm --stock` and slurm.audit = true"
 )]
 pub struct UnknownSeries(Release);
 

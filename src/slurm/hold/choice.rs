@@ -1,4 +1,4 @@
-//! Chooses what to ask Slurm for, and in which partition, in order to be given certain units.
+//! Chooses what to ask Slurm for, and in which Slurm partition, in order to be given certain units.
 //!
 //! No job can name its units. Slurm gives a job the first free ones on the socket of its CPU. So we ask for those that
 //! come before the wanted ones too, in jobs of their own, and give them back afterwards.
@@ -13,8 +13,8 @@ use crate::slurm::node_report::value;
 /// How many whole units one job may ask for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Size {
-    /// As many as are expected to be all wanted, or all others.
-    Run,
+    /// As many of the next free units as are alike: either all of them are wanted, or none is.
+    Several,
     /// One, since Slurm has not kept to the expected order.
     Single,
 }
@@ -42,6 +42,7 @@ pub fn next_request(
     {
         by_socket.entry(units[number].gpu.numa_node).or_default().push(wanted.contains(&number));
     }
+    // A run is a stretch of units that are all wanted, or all unwanted.
     let first_run = |are_wanted: &Vec<bool>| {
         are_wanted.iter().take_while(|is_wanted| **is_wanted == are_wanted[0]).count()
     };
@@ -49,15 +50,15 @@ pub fn next_request(
     let count = match size {
         _ if first_run(&all) == all.len() => all.len(),
         // The job must not reach past the first run, whichever socket Slurm chooses.
-        Size::Run => by_socket.values().map(first_run).min()?,
+        Size::Several => by_socket.values().map(first_run).min()?,
         Size::Single => 1,
     };
     Some(format!("gpu:{}{count}", type_of(example).map(|name| format!("{name}:")).unwrap_or_default()))
 }
 
-/// Returns the partitions among the node's own, `names`, in which a job can have a part of a node. `shown` is what
+/// Returns those of the node's Slurm partitions, `names`, in which a job can have a part of a node. `shown` is what
 /// `scontrol --oneliner show partition` has printed. Those that are up come first, and then those of the highest tier.
-/// A partition is left out if the jobs of a higher one of the node's could end its jobs.
+/// A partition is left out if jobs of a higher tier on this node could requeue or cancel its jobs.
 pub fn partitions_for_a_hold(shown: &str, names: &str) -> Vec<String> {
     let gives_whole_nodes = |line: &str| {
         value(line, "OverSubscribe") == Some("EXCLUSIVE")
@@ -100,7 +101,7 @@ mod tests {
         let node = node();
         let units: Vec<_> = node.units().collect();
         let mut free: BTreeMap<_, _> = order.iter().map(|&number| (number, Free::Whole)).collect();
-        let (mut jobs, mut size) = (Vec::new(), Size::Run);
+        let (mut jobs, mut size) = (Vec::new(), Size::Several);
         while let Some(request) = next_request(&units, false, &free, wanted, size) {
             let count = request.strip_prefix("gpu:").unwrap().parse().unwrap();
             let got: Vec<_> =
@@ -142,7 +143,7 @@ mod tests {
         let node = node();
         let units: Vec<_> = node.units().collect();
         let request = |free: &[(usize, Free)]| {
-            next_request(&units, true, &free.iter().cloned().collect(), &[4].into(), Size::Run).unwrap()
+            next_request(&units, true, &free.iter().cloned().collect(), &[4].into(), Size::Several).unwrap()
         };
         let shards = |count| Free::Shares("shard".into(), count);
         assert_eq!(request(&[(0, Free::Whole), (1, shards(3)), (4, shards(1))]), "gpu:mi300x_dpx:1");

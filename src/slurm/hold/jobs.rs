@@ -18,7 +18,7 @@ use crate::slurm::node_report::{NodeReport, value};
 const START_SECONDS: u64 = 30;
 /// How long `salloc` may take, which also waits for the site's Prolog.
 const SALLOC_TIMEOUT: Duration = Duration::from_secs(START_SECONDS + 30);
-/// The time limit with which a job starts, so that it goes by itself if this process is killed.
+/// The time limit with which a job starts, so that it ends by itself if this process is killed.
 const FIRST_TIME_LIMIT: &str = "--time=2";
 const COMMENT: &str = "--comment=keeps other jobs off a GPU; the node's comment says why";
 
@@ -56,10 +56,14 @@ impl Jobs<'_> {
 
     /// Returns the ids of the jobs on this node that are not ours, and have not ended.
     pub fn other_ids(&self) -> Result<Vec<u32>, ControllerError> {
-        let (ours, mut ids) =
-            (self.our_ids()?, self.ids(&[&format!("--nodelist={}", self.commands.node_name())])?);
+        let (ours, mut ids) = (self.our_ids()?, self.ids_on_node()?);
         ids.retain(|id| !ours.contains(id));
         Ok(ids)
+    }
+
+    /// Returns the ids of all jobs on this node that have not ended.
+    fn ids_on_node(&self) -> Result<Vec<u32>, ControllerError> {
+        self.ids(&[&format!("--nodelist={}", self.commands.node_name())])
     }
 
     /// Returns the ids of the jobs that `filters` pick among those that have not ended.
@@ -119,11 +123,11 @@ impl Jobs<'_> {
         let text = node.value("GresUsed");
         let mut usage = Usage::parse(text, self.units)?;
         if !usage.is_complete() {
-            for id in self.ids(&[&format!("--nodelist={}", self.commands.node_name())])? {
+            for id in self.ids_on_node()? {
                 usage.whole.extend(self.show(id)?.usage.whole);
             }
         }
-        // A job that has ended since the node was shown leaves fewer.
+        // We may find fewer units than the node has counted, if a job has ended since, but never more.
         let is_believable = usage.whole.len() as u64 <= usage.whole_count && text.contains("gpu");
         if is_believable { Ok(usage) } else { Err(Unreadable(text.to_owned()).into()) }
     }
@@ -144,7 +148,7 @@ impl Jobs<'_> {
             let partition = format!("--partition={partition}");
             let mut request: Vec<_> = options.iter().chain([&partition]).map(String::as_str).collect();
             request.extend(size.into_iter().chain(site_options.iter().map(String::as_str)));
-            match self.rehearse(&request) {
+            match self.test_request(&request) {
                 Ok(()) => return self.allocate(&request),
                 Err(obstacle) => _ = first_obstacle.get_or_insert(obstacle),
             }
@@ -153,7 +157,7 @@ impl Jobs<'_> {
     }
 
     /// Asks Slurm what it would do with `request`, and fails if it would refuse it or preempt a job for it.
-    fn rehearse(&self, request: &[&str]) -> Result<(), Obstacle> {
+    fn test_request(&self, request: &[&str]) -> Result<(), Obstacle> {
         let arguments = [&["--test-only", "--wrap=true"], request].concat();
         let answer = self.commands.run_within(SALLOC_TIMEOUT, "sbatch", &arguments)?;
         if answer.errors.contains("Preempts:") { Err(Obstacle::WouldPreempt) } else { Ok(()) }
@@ -183,12 +187,14 @@ impl Jobs<'_> {
             self.commands.run("scontrol", &["update", &id, "timelimit=unlimited", "reservationname="])?;
         }
         if job.is_provisional || !job.is_suspended {
-            self.suspend(job.id).unwrap_or_else(|error| log::warn!("the hold keeps its CPU: {error}"));
+            self.suspend(job.id).unwrap_or_else(|error| {
+                log::warn!("cannot suspend the hold, so it takes up one CPU: {error}")
+            });
         }
         Ok(())
     }
 
-    /// Takes the CPU from the job `id`.
+    /// Suspends the job `id`, which frees its CPU but not its units.
     pub fn suspend(&self, id: u32) -> Result<(), ControllerError> {
         self.commands.run("scontrol", &["suspend", &id.to_string()]).map(drop)
     }

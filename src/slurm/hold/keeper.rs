@@ -23,7 +23,7 @@ use crate::slurm::controller::Controller;
 pub const SUBCOMMAND: &str = "slurm-hold";
 /// How often the keeper looks for a request. That asks Slurm nothing.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// How long a job may go on after its last step on this node has ended, before it is taken to have more steps.
+/// How long a job may go on after its last step on this node has ended, before we assume that it has more steps.
 const END_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a job that has ended may take to give its units back.
 const EPILOG_TIMEOUT: Duration = Duration::from_secs(60);
@@ -44,11 +44,11 @@ pub(super) fn start(engine: &Engine) -> io::Result<()> {
     Ok(())
 }
 
-/// Pauses the node until the keeper has had the units that `job` is about to leave. It does nothing without a keeper,
-/// or for a running job that has gone on after an earlier step, whose many steps would else keep the node paused.
+/// Pauses the node until the keeper has taken the units that `job` is about to leave. It does nothing without a keeper.
+/// It also skips a running job that has outlived an earlier step, since a job of many steps would keep the node paused.
 pub fn pause_after(job: u32, controller: &Controller) -> Result<(), Obstacle> {
     let engine = &controller.machine.engine;
-    if mark_of_going_on(engine, job).exists() && state_of(job, controller).as_deref() == Some("RUNNING") {
+    if still_running_marker(engine, job).exists() && state_of(job, controller).as_deref() == Some("RUNNING") {
         return Ok(());
     }
     pause::request(engine, job)?;
@@ -62,7 +62,7 @@ pub fn pause_after(job: u32, controller: &Controller) -> Result<(), Obstacle> {
     Ok(pause::request(engine, job)?)
 }
 
-/// Is the keeper: answers each request, until no hold is missing. It returns at once if there is another keeper.
+/// Runs the keeper, which answers each request until no hold is missing. It returns at once if there is another keeper.
 pub fn run() {
     let engine = Engine::live();
     // After an upgrade the next health check starts the new program, and after a removal nothing would end this one.
@@ -90,7 +90,7 @@ fn answer(jobs: &[u32]) {
         while let Some(state) = state_of(job, &controller) {
             match state.as_str() {
                 "RUNNING" if start.elapsed() >= END_TIMEOUT => {
-                    let _ = pause::touch(mark_of_going_on(engine, job));
+                    let _ = pause::touch(still_running_marker(engine, job));
                     break;
                 }
                 "COMPLETING" if start.elapsed() >= EPILOG_TIMEOUT => break,
@@ -103,7 +103,9 @@ fn answer(jobs: &[u32]) {
     if let Err(error) =
         super::settle(&controller, &machine.node().renew_snapshot_between_checks(), Occasion::Keeper)
     {
-        engine.kernel().write_to_system_log(&format!("cannot keep Slurm off a GPU: {error}"));
+        engine.kernel().write_to_system_log(&format!(
+            "cannot keep Slurm off a drained or unhealthy GPU: {error}; the next health check tries again"
+        ));
     }
 }
 
@@ -115,7 +117,7 @@ fn state_of(job: u32, controller: &Controller) -> Option<String> {
 }
 
 /// Returns the file that exists if `job` has gone on running after the end of its last step on this node.
-fn mark_of_going_on(engine: &Engine, job: u32) -> PathBuf {
+fn still_running_marker(engine: &Engine, job: u32) -> PathBuf {
     pause::folder(engine).join("going-on").join(job.to_string())
 }
 

@@ -1,15 +1,15 @@
 //! Keeps Slurm off the GPUs that are drained or unhealthy, while the node's other GPUs take jobs.
 //!
-//! Slurm cannot drain one GPU, and kills a node's GPU jobs if their count changes. So jobs of root's, the holds, are
-//! given those GPUs' units. Whenever that cannot be done and confirmed, the whole node drains instead.
+//! Slurm cannot drain one GPU, and kills a node's GPU jobs if their count changes. So those GPUs' units are given
+//! to suspended jobs of root's, the holds. Whenever that cannot be done and confirmed, the whole node drains instead.
 
 mod choice;
 pub mod comment;
 mod jobs;
 pub mod keeper;
-mod look;
 pub(super) mod notes;
 mod pause;
+mod review;
 mod take;
 mod usage;
 
@@ -26,10 +26,10 @@ use super::controller::{Controller, ControllerError};
 use super::gres::Gres;
 use super::registration::{Registration, Reported};
 use jobs::Jobs;
-use look::Look;
 use notes::{MAX_LOSSES, Notes};
+use review::Review;
 
-/// How long to wait for another process that is taking holds. The health check leaves the work to that one instead.
+/// How long to wait for another process that is taking holds. The health check does not wait so long.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(200);
 
 /// Why the node's GPUs that are out cannot be held. The whole node drains then.
@@ -57,7 +57,7 @@ pub enum Obstacle {
     NotReady(String),
     #[error("job {0} was given no GPU")]
     NothingGiven(u32),
-    /// One of the others, met a short while ago.
+    /// The text of an obstacle that was met a short while ago. No hold is tried again so soon.
     #[error("{0}")]
     Recent(String),
     #[error("cannot start `gpufence {command}`: {0}", command = keeper::SUBCOMMAND)]
@@ -70,7 +70,7 @@ pub enum Obstacle {
     Controller(#[from] ControllerError),
 }
 
-/// Who looks at the holds, which decides what may be done.
+/// Who reviews the holds, which decides what may be done.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Occasion {
     /// A health check that has found no fault of the node. The keeper takes what is missing.
@@ -80,6 +80,7 @@ pub enum Occasion {
     },
     /// A health check that has drained the node for a fault of its own. Holds are only given back.
     FaultyNode,
+    /// The background process that takes the missing holds.
     Keeper,
     /// `gpufence drain` or `resume`, which also try again whatever has failed before.
     Person,
@@ -88,7 +89,7 @@ pub enum Occasion {
 /// How Slurm is kept off the GPUs that are out.
 #[derive(Debug)]
 pub enum Standing {
-    /// Slurm has nothing of them free, or no GPU is out.
+    /// Each of their units is held or still has its earlier job, or no GPU is out.
     Held,
     /// The node starts no job until another process has taken the holds.
     BeingTaken,
@@ -133,7 +134,7 @@ fn out_gpus<'a>(inventory: &'a Inventory, units: Option<&[UnitRef]>) -> Vec<OutG
 fn describe(out: &[OutGpu]) -> String {
     let causes: BTreeSet<_> = out.iter().map(OutGpu::cause).collect();
     let with_names = |cause: String| {
-        let names = out.iter().filter(|one| one.cause() == cause).map(|one| one.gpu.name.as_str());
+        let names = out.iter().filter(|out| out.cause() == cause).map(|out| out.gpu.name.as_str());
         format!("{}: {cause}", Vec::from_iter(names).join(", "))
     };
     Vec::from_iter(causes.into_iter().map(with_names)).join("; ")
@@ -143,7 +144,7 @@ fn describe(out: &[OutGpu]) -> String {
 /// held. Where no hold will ever be made, a fault that may pass takes the node out as one of its own would.
 fn outage_for(out: &[OutGpu], obstacle: &Obstacle) -> (String, Outage) {
     use Obstacle::{NoGpuLeft, NotLoaded, OldRelease, TurnedOff, WholeNodes};
-    let waits_for_a_person = |one: &OutGpu| one.gpu.drain.is_some() || one.gpu.outlook == Outlook::Damaged;
+    let waits_for_a_person = |out: &OutGpu| out.gpu.drain.is_some() || out.gpu.outlook == Outlook::Damaged;
     if matches!(obstacle, TurnedOff | NotLoaded | OldRelease | NoGpuLeft | WholeNodes)
         && !out.iter().any(waits_for_a_person)
     {
@@ -175,31 +176,31 @@ pub fn settle(
     }
     let can_wait = matches!(occasion, Occasion::Keeper | Occasion::Person);
     let timeout = if can_wait { LOCK_TIMEOUT } else { Duration::from_secs(2) };
-    let _lock = match FileLock::exclusive(&pause::folder(engine).join("look.lock"), engine.time_for(timeout))
-    {
-        Err(busy) if busy.is_timeout() && !can_wait => {
-            // The other process may not know of all that is out, so the keeper looks again after it.
-            pause::request(engine, pause::NO_JOB)?;
-            return keeper::start(engine).map(|()| Standing::BeingTaken).map_err(Obstacle::NoKeeper);
-        }
-        // A full or read-only /run must not keep the node from draining.
-        Err(error) if !error.is_timeout() => None,
-        lock => Some(lock?),
-    };
+    let _lock =
+        match FileLock::exclusive(&pause::folder(engine).join("review.lock"), engine.time_for(timeout)) {
+            Err(busy) if busy.is_timeout() && !can_wait => {
+                // The other process may not know of all that is out, so the keeper reviews the holds again after it.
+                pause::request(engine, pause::NO_JOB)?;
+                return keeper::start(engine).map(|()| Standing::BeingTaken).map_err(Obstacle::NoKeeper);
+            }
+            // A full or read-only /run must not keep the node from draining.
+            Err(error) if !error.is_timeout() => None,
+            lock => Some(lock?),
+        };
     // A drain may have begun or ended while the lock was awaited.
     let mut inventory = inventory.clone();
     engine.mark_drains(&mut inventory);
     let out = out_gpus(&inventory, counted);
     let configured = registration.as_ref().and_then(|known| known.gres.as_deref()).map(Gres::parse_list);
-    let look = Look {
+    let review = Review {
         controller,
         occasion,
         jobs: Jobs { commands: &controller.commands, units: &units },
         has_types: configured.iter().flatten().any(|gres| gres.is_gpu() && gres.type_name.is_some()),
-        wanted: out.iter().flat_map(|one| &one.numbers).copied().collect(),
+        wanted: out.iter().flat_map(|out| &out.numbers).copied().collect(),
         out: &out,
     };
-    look.run()
+    review.run()
 }
 
 /// Returns the ids of the jobs to which Slurm has given a unit of one of `gpus`, except our holds. Such a job may have
@@ -209,11 +210,11 @@ pub fn jobs_on(controller: &Controller, gpus: &[&Gpu]) -> Result<Vec<u32>, Obsta
         Registration::load(&controller.machine.engine).and_then(|registration| registration.reported);
     let units = reported.as_ref().map(Reported::units).unwrap_or_default();
     let jobs = Jobs { commands: &controller.commands, units: &units };
-    let is_meant =
+    let is_of_these_gpus =
         |number: usize| units.get(number).is_some_and(|unit| gpus.iter().any(|gpu| gpu.pci == unit.gpu.pci));
     let mut found = Vec::new();
     for id in jobs.other_ids()? {
-        if jobs.show(id)?.usage.units().any(is_meant) {
+        if jobs.show(id)?.usage.units().any(is_of_these_gpus) {
             found.push(id);
         }
     }

@@ -1,4 +1,4 @@
-//! What one look at the holds leaves for the next, and for the guard.
+//! The notes that one review of the holds stores for the next review, and for the guard.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ const FORMAT: Format<Notes> = Format::lasting(1);
 /// How often holds may be taken away within [`LOSS_SECONDS`] before the node drains in their place.
 pub const MAX_LOSSES: usize = 3;
 const LOSS_SECONDS: u64 = 86_400;
-/// How long after a failure no hold is tried.
+/// How long we wait after a failure before a hold is tried again.
 const RETRY_SECONDS: u64 = 300;
 
 /// The stored notes. Times are in seconds since 1970. Slurm itself is asked what is held, so losing them does no harm.
@@ -44,7 +44,7 @@ impl Notes {
     }
 
     /// Forgets the losses and the failure that are too old to count at the time `now`.
-    pub fn forget_old_setbacks(&mut self, now: u64) {
+    pub fn forget_old_failures(&mut self, now: u64) {
         self.losses.retain(|&time| now.abs_diff(time) < LOSS_SECONDS);
         self.failure.take_if(|(time, _)| now.abs_diff(*time) >= RETRY_SECONDS);
     }
@@ -55,7 +55,7 @@ pub fn is_earlier_job(engine: &Engine, gpu: PciAddress, job: u32) -> bool {
     Notes::load(engine).earlier_jobs.get(&gpu.to_string()).is_some_and(|jobs| jobs.contains(&job))
 }
 
-/// Whether the GPU at `gpu` was out at the last look.
+/// Whether the GPU at `gpu` was out at the last review.
 pub fn is_out(engine: &Engine, gpu: PciAddress) -> bool {
     Notes::load(engine).earlier_jobs.contains_key(&gpu.to_string())
 }
@@ -70,12 +70,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn notes_of_format_1_open_whole_and_their_setbacks_age() {
+    fn notes_of_format_1_open_whole_and_their_failures_age() {
         let stored = include_str!("../../../tests/formats/slurm-holds-1.json").trim_end().as_bytes();
         let mut notes = FORMAT.decode(stored).unwrap();
         assert_eq!(FORMAT.encode(&notes).unwrap(), stored);
         let counts = [299, 300, 86_400].map(|later| {
-            notes.forget_old_setbacks(1_800_000_000 + later);
+            notes.forget_old_failures(1_800_000_000 + later);
             (notes.losses.len(), notes.failure.is_some())
         });
         assert_eq!(counts, [(1, true), (1, false), (0, false)]);

@@ -32,7 +32,7 @@ impl Pause<'_> {
     /// Begins the pause, or lets one that has begun last longer. Running jobs go on.
     pub fn begin(&self) -> Result<(), Obstacle> {
         let _lock = self.lock()?;
-        touch(self.mark())?;
+        touch(paused_marker(self.engine))?;
         let (name, end) = (self.reservation(), format!("endtime=now+{DURATION}"));
         let nodes = format!("nodes={}", self.commands.node_name());
         let settings = [&nodes, "users=root", "starttime=now", &end, "flags=ignore_jobs,overlap,flex"];
@@ -49,11 +49,11 @@ impl Pause<'_> {
         let _lock = self.lock()?;
         if requests(self.engine).is_empty() {
             match self.commands.run("scontrol", &["delete", &self.reservation()]) {
-                // Slurm says so of a reservation that does not exist.
+                // Slurm calls a reservation "invalid" if it does not exist.
                 Err(ControllerError::Failed { message, .. }) if message.contains("invalid") => {}
                 deleted => _ = deleted?,
             }
-            let _ = fs::remove_file(self.mark());
+            let _ = fs::remove_file(paused_marker(self.engine));
         }
         Ok(())
     }
@@ -67,16 +67,16 @@ impl Pause<'_> {
     fn lock(&self) -> Result<FileLock, WriteError> {
         FileLock::exclusive(&folder(self.engine).join("pause.lock"), self.engine.time_for(LOCK_TIMEOUT))
     }
+}
 
-    /// Returns the file that exists from before the pause begins until it has ended.
-    fn mark(&self) -> PathBuf {
-        folder(self.engine).join("paused")
-    }
+/// Returns the file that exists from before the pause begins until it has ended.
+fn paused_marker(engine: &Engine) -> PathBuf {
+    folder(engine).join("paused")
 }
 
 /// Whether the reservation may exist.
 pub fn may_have_begun(engine: &Engine) -> bool {
-    folder(engine).join("paused").exists()
+    paused_marker(engine).exists()
 }
 
 /// Asks the keeper to look at the node once `job`, which may be [`NO_JOB`], has left it.

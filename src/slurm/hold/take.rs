@@ -14,7 +14,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// The states in which a node starts no job, but that end by themselves.
 const PASSING_STATES: [&str; 5] = ["COMPLETING", "NOT_RESPONDING", "DOWN", "UNKNOWN", "POWERING_UP"];
 
-/// What it takes to ask Slurm for the wanted units.
+/// One attempt to have Slurm give us the wanted units.
 pub struct Taking<'a> {
     pub jobs: &'a Jobs<'a>,
     pub wanted: &'a BTreeSet<usize>,
@@ -36,7 +36,7 @@ impl Taking<'_> {
     /// of them that are no holds, even if this fails.
     pub fn run(&self) -> Result<(), Obstacle> {
         let (jobs, deadline) = (self.jobs, Instant::now() + TIMEOUT);
-        let (mut size, mut with_a_cpu) = (Size::Run, Vec::new());
+        let (mut size, mut unsuspended) = (Size::Several, Vec::new());
         loop {
             let node = jobs.commands.show_node()?;
             let free = jobs.usage_of(&node)?.free(jobs.units.len());
@@ -55,21 +55,23 @@ impl Taking<'_> {
             }
             if !node.has_room_for_a_job() {
                 // Suspending a job that is soon cancelled would delay its end, so that is done only when CPUs are short.
-                jobs.suspend(with_a_cpu.pop().ok_or(Obstacle::NoRoom)?)?;
+                jobs.suspend(unsuspended.pop().ok_or(Obstacle::NoRoom)?)?;
                 continue;
             }
             let job = jobs.start(&gres, self.partitions, self.site_options)?;
             if job.usage.units().next().is_none() {
                 return Err(Obstacle::NothingGiven(job.id));
             }
-            if !is_a_hold(&job.usage, self.wanted)
-                && job.usage.units().any(|unit| self.wanted.contains(&unit))
-            {
+            if is_a_hold(&job.usage, self.wanted) {
+                jobs.keep(&job)?;
+            } else if job.usage.units().any(|unit| self.wanted.contains(&unit)) {
+                // It has wanted and other units, so Slurm has not kept to the order that we expected.
                 jobs.cancel(&[job.id])?;
                 size = Size::Single;
-                continue;
+            } else {
+                // It has only units that come before the wanted ones, and keeps them until we are done.
+                unsuspended.push(job.id);
             }
-            if is_a_hold(&job.usage, self.wanted) { jobs.keep(&job)? } else { with_a_cpu.push(job.id) }
         }
     }
 }

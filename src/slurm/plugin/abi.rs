@@ -10,7 +10,7 @@ use crate::ffi::api::copy_of;
 
 /// A symbol that we need is not in the program or library where we looked.
 #[derive(Debug, thiserror::Error)]
-#[error("Slurm has no {name}: {cause}")]
+#[error("Slurm has no symbol {name}, which gpufence needs: {cause}")]
 pub struct MissingSymbol {
     name: &'static str,
     cause: LoaderError,
@@ -156,7 +156,7 @@ mod tests {
     fn the_error_for_a_missing_symbol_has_the_loaders_explanation() {
         // SAFETY: the test program has no such function, so none can have the wrong type.
         let error = unsafe { Logger::find(libc::RTLD_DEFAULT) }.err().unwrap().to_string();
-        assert!(error.starts_with("Slurm has no slurm_error: "), "{error}");
+        assert!(error.starts_with("Slurm has no symbol slurm_error, "), "{error}");
         assert!(error.contains("undefined symbol"), "{error}");
     }
 }

@@ -19,7 +19,7 @@ use super::{host, refusal};
 use crate::ffi::guarded;
 use crate::slurm::cgroups;
 
-const NO_GUARD: &str = "plugstack.conf does not load the guard, so no job's fence is checked";
+const NO_GUARD: &str = "plugstack.conf does not load the guard, so no job's fence is checked; apply the fix that `gpufence check` prints, and resume the node";
 
 /// Fences slurmstepd itself, and only logs a failure. If the guard is missing, it also drains the node until a person
 /// resumes it, and arranges to fence the step at the next `fork`. It does nothing unless gpufence enforces.
@@ -50,7 +50,9 @@ pub fn fence_step(plan: &Plan) -> Result<(), Refusal> {
 fn fence_slurmstepd(plan: &Plan) -> Result<(), Refusal> {
     let title = Process::of(std::process::id()).and_then(|own| own.title()).unwrap_or_default();
     let (job, step) = cgroups::job_and_step_in(&title).ok_or_else(|| {
-        Refusal::blaming_node(format!("cannot tell from its title, {title:?}, which step this is"))
+        Refusal::blaming_node(format!(
+            "cannot tell which step this is from slurmstepd's process title, {title:?}"
+        ))
     })?;
     // The extern step opens no file for its job, and is not told of its GPUs.
     if step == "extern" {
@@ -87,11 +89,14 @@ extern "C" fn fence_step_without_guard() {
 /// change fails or `body` panics. slurmstepd forks its tasks with the job's owner as its effective user.
 fn as_root(body: impl FnOnce() -> Result<(), Refusal>) -> Result<(), Refusal> {
     let set_effective_user = |user: Uid| {
-        set_thread_res_uid(None, user, None)
-            .map_err(|error| Refusal::blaming_node(format!("cannot change user: {error}")))
+        set_thread_res_uid(None, user, None).map_err(|error| {
+            Refusal::blaming_node(format!(
+                "cannot change slurmstepd's user in order to fence the step: {error}"
+            ))
+        })
     };
     let before = geteuid();
     set_effective_user(Uid::ROOT)?;
-    let outcome = guarded(Err(Refusal::blaming_node("internal error")), body);
+    let outcome = guarded(Err(Refusal::blaming_node("internal error while fencing the step")), body);
     set_effective_user(before).and(outcome)
 }

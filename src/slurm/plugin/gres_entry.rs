@@ -33,7 +33,7 @@ enum ReceiveError {
     Host(#[from] &'static HostError),
     #[error("{NOT_LOADED}")]
     NothingSent,
-    #[error("{0}; restart slurmd")]
+    #[error("slurmstepd cannot read what slurmd has sent about the GPUs: {0}; restart slurmd")]
     Unreadable(#[from] DecodeError),
     #[error(transparent)]
     SlurmdHasNone(#[from] NoPlan),
@@ -57,7 +57,7 @@ unsafe extern "C" fn gres_p_node_config_load(records: SlurmList, context: LoadCo
         let slurm = match host::internals() {
             Ok(slurm) => slurm,
             Err(error) => {
-                node::stand_back(error);
+                node::record_unsupported_slurm(error);
                 return stock_load();
             }
         };

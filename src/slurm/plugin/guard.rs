@@ -1,6 +1,7 @@
 //! In slurmstepd: the guard, which has the engine admit each task and lets no task run unchecked.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use engine::ledger::Entry;
 use engine::{Blame, Ending, Refusal};
@@ -15,6 +16,9 @@ use super::request::{self, SlurmTask};
 use super::spank::Context;
 use super::{refusal, step};
 use crate::slurm::hold::{keeper, notes};
+
+/// How long we wait for slurmstepd to get root's rights back.
+const ROOT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Has the engine admit a task that Slurm has forked but not yet released, and tells the task if it did. The extern
 /// step is admitted too, but has no task to tell. If the engine refuses a task that has ended meanwhile, this succeeds
@@ -54,7 +58,9 @@ pub fn close_all_gpus() -> Result<(), Refusal> {
 /// This is the last line of defence. Under `contain_spank`, Slurm takes a crash in [`admit_task`] for success.
 pub fn release_task(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     let variables = step::task_variables(context, plan);
-    let variables = variables.ok_or_else(|| Refusal::blaming_job("its fence was not checked"))?;
+    let variables = variables.ok_or_else(|| {
+        Refusal::blaming_job("the task's fence was not checked, so it may not run; slurmd's log says why")
+    })?;
     require_no_foreign_stream()?;
     variables.iter().try_for_each(|variable| context.apply(variable))
 }
@@ -83,27 +89,28 @@ pub fn end_step(context: &Context) {
         return;
     }
     let (engine, job) = (step::engine(), request::ledger_job(context));
-    let entry = as_root(|| keeper::is_running(&engine).then(|| engine.admitted(&job)).flatten());
-    let _ = as_root(|| engine.release(&job, Ending::Unconditional));
+    let entry = once_root(|| keeper::is_running(&engine).then(|| engine.admitted(&job)).flatten());
+    let _ = once_root(|| engine.release(&job, Ending::Unconditional));
     // Another step of the job may have other units, and one without units is not in the ledger.
     let has_gpu_that_is_out = |entry: &Entry| entry.gpus.iter().any(|gpu| notes::is_out(&engine, gpu.pci));
     let is_leaving_it = || {
         entry.as_ref().is_some_and(has_gpu_that_is_out)
             && !engine.ledger().runs_of(&job).readable.iter().any(has_gpu_that_is_out)
     };
-    let pause = || as_root(|| refusal::pause_node_after(context.job_and_step().0));
-    // The command may have been started in a moment without root's rights that is over by now.
-    if as_root(is_leaving_it) && !pause() {
+    let pause = || once_root(|| refusal::pause_node_after(context.job_and_step().0));
+    // The command fails if it was started in a moment without root's rights, so it gets a second try.
+    if once_root(is_leaving_it) && !pause() {
         pause();
     }
 }
 
 /// Runs `action` when slurmstepd has root's rights, and once more if it has lost them meanwhile. As an extern step
 /// ends, another thread takes the user's id for a moment to shut X11 forwarding down, and so does the whole process.
-fn as_root<T>(action: impl Fn() -> T) -> T {
+fn once_root<T>(action: impl Fn() -> T) -> T {
     let run = || {
-        for _ in (0..400).take_while(|_| !is_root()) {
-            std::thread::sleep(std::time::Duration::from_millis(5));
+        let deadline = Instant::now() + ROOT_TIMEOUT;
+        while !is_root() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(5));
         }
         action()
     };

@@ -42,7 +42,7 @@ pub enum HostError {
     MissingPlugin { name: &'static str, folders: Vec<PathBuf> },
     #[error("cannot load {}: {cause}", path.display())]
     CannotLoad { path: PathBuf, cause: LoaderError },
-    #[error("{} must stay Slurm's own", .0.display())]
+    #[error("{} has been replaced by gpufence, which needs Slurm's own file there; reinstall it, and put gpufence's folder into PluginDir", .0.display())]
     PluginIsOurs(PathBuf),
     #[error("Slurm's own {STOCK_PLUGIN} failed to start")]
     StockFailedToStart,

@@ -35,21 +35,25 @@ const NOT_READY: &str = "this node is not ready for GPU jobs";
 enum ReportError {
     #[error("slurm.conf has Gres={wanted}, but {}", faults.join("; "))]
     Faulty { wanted: String, faults: Vec<String> },
-    #[error("slurm.conf has Gres={wanted}, but no GPU is on offer here")]
+    #[error("slurm.conf has Gres={wanted}, but this node offers no GPU; `gpufence list` says why")]
     NoGpus { wanted: String },
     #[error(
-        "slurm.conf has Gres={wanted}, but the hardware needs Gres={found}; change that only while no GPU job runs here"
+        "slurm.conf has Gres={wanted}, but the hardware needs Gres={found}; change that only while no GPU job runs here, because Slurm would kill the job"
     )]
     OtherGpus { wanted: String, found: String },
-    #[error("Slurm's checksums of the types {0} and {1} are equal; rename one in {DEFAULT_PATH}")]
+    #[error(
+        "Slurm cannot tell the types {0} and {1} apart, because their checksums are equal; rename one under [types] in {DEFAULT_PATH}"
+    )]
     TypesCollide(String, String),
     #[error(transparent)]
     Renumbered(#[from] BrokenPin),
-    #[error("a device file is missing, and no stand-in can be made: {0}")]
+    #[error("a device file is missing, and no stand-in for it can be made under /run/gpufence: {0}")]
     NoStandIn(io::Error),
     #[error(transparent)]
     Shares(#[from] NoGpuToShare),
-    #[error("Slurm's own GPU detection changed our records; remove AutoDetect from gres.conf")]
+    #[error(
+        "Slurm's own GPU detection has changed the GPUs that gpufence reported; remove AutoDetect from gres.conf"
+    )]
     ChangedByAutoDetect,
 }
 
@@ -154,7 +158,7 @@ fn missing_fabric(inventory: &Inventory) -> Option<String> {
 /// Logs why this slurmd's structures must not be touched, as in a series that we do not know, and saves that as its
 /// registration, except under `slurmd -G`. Its records stay as they are, and the guard refuses its steps. It does
 /// nothing on a node without GPUs.
-pub fn stand_back(reason: &HostError) {
+pub fn record_unsupported_slurm(reason: &HostError) {
     if may_have_gpus() {
         log::error!("{reason}");
         if !only_prints_gres() {
@@ -166,8 +170,17 @@ pub fn stand_back(reason: &HostError) {
 
 /// Whether this process is `slurmd -G`, which exits at once and may have another configuration than the running one.
 fn only_prints_gres() -> bool {
-    let mut arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
-    arguments.any(|word| word.starts_with('-') && !word.starts_with("--") && word.contains('G'))
+    std::env::args_os().any(|argument| has_option_g(&argument.to_string_lossy()))
+}
+
+/// Whether one of slurmd's arguments has the option `-G`, alone or among others as in `-vG`. A `G` in an option's
+/// value, as in `-NGPU01`, does not count.
+fn has_option_g(argument: &str) -> bool {
+    const OPTIONS_WITH_A_VALUE: &str = "dfFLnN";
+    let Some(options) = argument.strip_prefix('-').filter(|rest| !rest.starts_with('-')) else {
+        return false;
+    };
+    options.chars().take_while(|&option| !OPTIONS_WITH_A_VALUE.contains(option)).any(|option| option == 'G')
 }
 
 /// Whether stock Slurm gives each pinned unit its pinned number, and so can take charge. If not, it logs why.
@@ -225,7 +238,9 @@ impl<F: Fn()> Slurmd<'_, F> {
         let found = gres::value(inventory);
         match gres::compare(&self.configured, inventory) {
             Agreement::Exact => {}
-            Agreement::Untyped => log::warn!("requests by type will fail until slurm.conf has Gres={found}"),
+            Agreement::Untyped => {
+                log::warn!("jobs that ask for a GPU type will fail until slurm.conf has Gres={found}")
+            }
             Agreement::NoGpusConfigured => {
                 if !found.is_empty() {
                     log::warn!("no job can have this node's GPUs until slurm.conf has Gres={found}");
@@ -343,5 +358,19 @@ impl<F: Fn()> Slurmd<'_, F> {
         withdraw(self.list);
         (self.stock_load)();
         Registration { withdrawn: Some(reason.to_string()), ..Registration::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_g_in_the_value_of_an_option_is_not_the_option_g() {
+        assert_eq!(["-G", "-vG", "-GNgpu01"].map(has_option_g), [true; 3]);
+        assert_eq!(
+            ["-NGPU01", "-Df/etc/GPU/slurm.conf", "--conf=Gres=gpu:1", "GPU01"].map(has_option_g),
+            [false; 4]
+        );
     }
 }

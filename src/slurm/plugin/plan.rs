@@ -47,7 +47,7 @@ pub struct Plan {
 pub struct NoPlan(pub String);
 
 /// What is wrong when Slurm has never given this process a plan.
-pub const NOT_LOADED: &str = "slurmd has not loaded gpufence as gres/gpu; restart it, and see `gpufence config slurm` for GresTypes and PluginDir";
+pub const NOT_LOADED: &str = "slurmd has not loaded gpufence as gres/gpu; restart slurmd, and if that does not help, run `gpufence check`";
 
 static CURRENT: Mutex<Option<Result<Arc<Plan>, NoPlan>>> = Mutex::new(None);
 

@@ -112,7 +112,7 @@ fn run_own_command(arguments: &[&str]) -> bool {
         command.args(arguments).output()
     };
     let Ok(output) =
-        run().inspect_err(|error| log::error!("cannot run gpufence to tell the controller: {error}"))
+        run().inspect_err(|error| log::error!("cannot run the gpufence command, so the node is not drained or paused and no job is requeued: {error}"))
     else {
         return false;
     };

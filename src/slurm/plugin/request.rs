@@ -94,7 +94,10 @@ impl<'a> SlurmTask<'a> {
             return Ok(Task::Placed { cgroup, share: None });
         }
         if !cgroup.name().starts_with("task_") {
-            return Err(Refusal::blaming_job(format!("{} is not a task's cgroup", cgroup.path.display())));
+            return Err(Refusal::blaming_job(format!(
+                "the task cannot be bound to its GPUs, because {} is not a task's cgroup",
+                cgroup.path.display()
+            )));
         }
         let known_to_scheduler = self.devices.numbering.0.keys().copied().collect();
         Ok(Task::Placed { cgroup, share: Some(Share { grant: &self.task_grant, known_to_scheduler }) })
@@ -107,8 +110,14 @@ impl<'a> SlurmTask<'a> {
         if self.step_grant.units().len() as u64 >= promised {
             return Ok(());
         }
-        let reason = self.plan.withdrawn.as_deref().unwrap_or("Slurm's devices are not the node's units");
-        Err(Refusal::blaming_node(format!("it was given {promised} GPUs that cannot be granted: {reason}")))
+        let reason = self
+            .plan
+            .withdrawn
+            .as_deref()
+            .unwrap_or("Slurm's list of GPUs does not match the node's hardware; run `gpufence check`");
+        Err(Refusal::blaming_node(format!(
+            "Slurm gave the step {promised} GPUs, but they cannot be granted: {reason}"
+        )))
     }
 
     /// Lists what speaks against the step's GPUs now: problems in the latest snapshot, if one can be read, drains, what
@@ -124,13 +133,15 @@ impl<'a> SlurmTask<'a> {
         for gpu in self.step_grant.gpus() {
             // A job from before the drain may start its first step only now, unless it has been requeued since.
             let is_earlier = || notes::is_earlier_job(engine, gpu.pci, self.context.job_and_step().0);
-            let is_its_own = || match progress(self.context) {
+            let had_it_before_the_drain = || match progress(self.context) {
                 Progress::New => self.context.restart_count() == 0 && is_earlier(),
                 Progress::CannotBeRequeued => is_earlier(),
                 // Until the earlier jobs have been noted, any job that is underway may be one.
                 Progress::Underway => is_earlier() || !notes::is_out(engine, gpu.pci),
             };
-            if let Some(record) = drained.iter().find(|record| record.card.is(gpu) && !is_its_own()) {
+            if let Some(record) =
+                drained.iter().find(|record| record.card.is(gpu) && !had_it_before_the_drain())
+            {
                 objections.push(
                     Objection::Drained { gpu: gpu.name.clone(), drain: record.drain.to_string() }.into(),
                 );

@@ -33,7 +33,11 @@ impl Context {
 
     /// Asks Slurm for a number that the step cannot run without, and blames the node if there is none.
     fn required_item(&self, item: SpankItem) -> Result<u32, Refusal> {
-        self.item(item).ok_or_else(|| Refusal::blaming_node(format!("Slurm does not give SPANK item {item}")))
+        self.item(item).ok_or_else(|| {
+            Refusal::blaming_node(format!(
+                "Slurm does not tell gpufence about the step's tasks (SPANK item {item})"
+            ))
+        })
     }
 
     /// Returns how many tasks the step has on this node.
@@ -109,7 +113,7 @@ impl Context {
         if status == abi::SPANK_SUCCESS {
             Ok(())
         } else {
-            Err(Refusal::blaming_job(format!("cannot set {name}")))
+            Err(Refusal::blaming_job(format!("cannot set the variable {name} in the task")))
         }
     }
 

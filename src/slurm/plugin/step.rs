@@ -113,8 +113,9 @@ pub fn announced_grant(plan: &Plan) -> Grant<'_> {
 /// cgroup or task count, or if the memory cannot be mapped.
 pub fn prepare(context: &Context, plan: &Plan) -> Result<(), Refusal> {
     let held = allocated(plan, &Devices::current())?;
-    let verdicts = Verdicts::new(context.task_count()?, held.len())
-        .map_err(|error| Refusal::blaming_job(format!("cannot map memory: {error}")))?;
+    let verdicts = Verdicts::new(context.task_count()?, held.len()).map_err(|error| {
+        Refusal::blaming_job(format!("cannot map memory to share with the step's tasks: {error}"))
+    })?;
     facts().prepared = Some((held, verdicts));
     Ok(())
 }
@@ -138,7 +139,9 @@ pub fn grant<'a>(plan: &'a Plan, held: &[bool]) -> Grant<'a> {
 /// Returns the grant of the whole step, as [`prepare`] has noted it. It fails if that has not succeeded.
 pub fn prepared_grant(plan: &Plan) -> Result<Grant<'_>, Refusal> {
     let held = facts().prepared.as_ref().map(|(held, _)| grant(plan, held));
-    held.ok_or_else(|| Refusal::blaming_job("the step could not be prepared"))
+    held.ok_or_else(|| {
+        Refusal::blaming_job("the step's GPUs could not be noted before its tasks were started")
+    })
 }
 
 /// Returns the step's cgroup. slurmstepd is in `step_N` on cgroup v1, and in `step_N/slurm` on v2. It fails anywhere
@@ -149,7 +152,12 @@ pub fn cgroup(engine: &Engine) -> Result<Cgroup, Refusal> {
         .into_iter()
         .flatten()
         .find(|cgroup| cgroup.name().starts_with("step_"));
-    found.ok_or_else(|| Refusal::blaming_node(format!("{} is not a step's cgroup", own.path.display())))
+    found.ok_or_else(|| {
+        Refusal::blaming_node(format!(
+            "slurmstepd is in {}, which is not a step's cgroup",
+            own.path.display()
+        ))
+    })
 }
 
 /// Tells the task, through shared memory, that it has been checked and which units it holds. It does nothing if the

@@ -1,4 +1,5 @@
-//! One look at the holds, which compares what Slurm has with the GPUs that are out and mends the difference.
+//! One review of the holds: it compares Slurm's jobs with the GPUs that are out, cancels the holds that are no longer
+//! needed and takes the missing ones. A GPU is "out" if it is drained or unhealthy, and its units are then "wanted".
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,8 +18,8 @@ use crate::slurm::controller::{Controller, ControllerError, is_drained_for_gpus}
 use crate::slurm::node_report::NodeReport;
 use crate::slurm::release::Release;
 
-/// What a look starts from. Only one goes on at a time.
-pub struct Look<'a> {
+/// What a review starts from. Only one review runs at a time.
+pub struct Review<'a> {
     pub controller: &'a Controller<'a>,
     pub occasion: Occasion,
     pub jobs: Jobs<'a>,
@@ -29,16 +30,16 @@ pub struct Look<'a> {
     pub wanted: BTreeSet<usize>,
 }
 
-impl Look<'_> {
+impl Review<'_> {
     /// Does all that [`super::settle`] promises.
     pub fn run(&self) -> Result<Standing, Obstacle> {
         let (engine, mut notes) = (self.engine(), Notes::load(self.engine()));
-        notes.forget_old_setbacks(engine.unix_seconds());
+        notes.forget_old_failures(engine.unix_seconds());
         if self.occasion == Occasion::Person || self.out.is_empty() {
             (notes.losses, notes.failure) = (Vec::new(), None);
         }
         notes.is_clean = false;
-        let standing = self.mend(&mut notes);
+        let standing = self.hold_or_drain(&mut notes);
         notes.is_clean = self.out.is_empty() && matches!(standing, Ok(Standing::Held));
         self.save(&notes);
         // The pause ends last, when the node has its holds or is drained.
@@ -46,8 +47,8 @@ impl Look<'_> {
         standing.and_then(|standing| ended.map(|()| standing))
     }
 
-    /// Saves the notes, and starts the keeper if they await the ends of jobs or a request is open. Without one,
-    /// the next job to get such a unit is requeued, so a failure is only logged.
+    /// Saves the notes, and starts the keeper if jobs still have wanted units or a request is open. A failure to start
+    /// it is only logged, because the guard requeues the next job that is given such a unit.
     fn save(&self, notes: &Notes) {
         notes.save(self.engine());
         if notes.awaits_jobs || !pause::requests(self.engine()).is_empty() {
@@ -56,10 +57,10 @@ impl Look<'_> {
     }
 
     /// Holds the GPUs or drains the node, and then says so in the node's comment.
-    fn mend(&self, notes: &mut Notes) -> Result<Standing, Obstacle> {
+    fn hold_or_drain(&self, notes: &mut Notes) -> Result<Standing, Obstacle> {
         self.note_new_gpus(notes)?;
         let mut outcome = self.hold(notes);
-        // One question without an answer must not drain a node whose holds are all there.
+        // One failed command must not drain a node whose holds are all there, so it gets a second try.
         if matches!(outcome, Err(Obstacle::Controller(_)))
             && notes.failure.is_none()
             && !notes.holds.is_empty()
@@ -79,18 +80,18 @@ impl Look<'_> {
         Ok(standing)
     }
 
-    /// Notes the node's jobs for each GPU that was not out at the last look, and forgets those that are back. A fault
+    /// Notes the node's jobs for each GPU that was not out at the last review, and forgets those that are back. A fault
     /// that takes a GPU out is recorded as its drain; a person's drain has its event already.
     fn note_new_gpus(&self, notes: &mut Notes) -> Result<(), ControllerError> {
         notes
             .earlier_jobs
-            .retain(|address, _| self.out.iter().any(|one| one.gpu.pci.to_string() == *address));
-        for one in self.out {
-            if let Entry::Vacant(place) = notes.earlier_jobs.entry(one.gpu.pci.to_string()) {
-                // One of these jobs may end while this look goes on.
+            .retain(|address, _| self.out.iter().any(|out| out.gpu.pci.to_string() == *address));
+        for out in self.out {
+            if let Entry::Vacant(place) = notes.earlier_jobs.entry(out.gpu.pci.to_string()) {
+                // One of these jobs may end while this review goes on.
                 notes.awaits_jobs |= !place.insert(self.jobs.other_ids()?).is_empty();
-                if one.gpu.drain.is_none() {
-                    self.engine().record_event(EventKind::Drain, Some(one.gpu), &one.cause());
+                if out.gpu.drain.is_none() {
+                    self.engine().record_event(EventKind::Drain, Some(out.gpu), &out.cause());
                 }
             }
         }
@@ -98,13 +99,13 @@ impl Look<'_> {
         Ok(())
     }
 
-    /// Sees to it that nothing of a wanted unit is free, and then ends a drain that was only for those.
+    /// Makes sure that Slurm can give out no wanted unit or share of one, and then ends a drain that was only for those.
     fn hold(&self, notes: &mut Notes) -> Result<Standing, Obstacle> {
         self.count_losses(notes)?;
         self.keep_only_holds(notes)?;
         let node = self.jobs.commands.show_node()?;
         if self.out.is_empty() {
-            return self.end_drain(&node, "no GPU is out any more");
+            return self.end_drain(&node, "no GPU is drained or unhealthy any more");
         }
         if node.has_state(&["REBOOT_REQUESTED"]) && self.jobs.other_ids()?.is_empty() {
             // Slurm reboots no node that has a job, not even a suspended one.
@@ -112,9 +113,9 @@ impl Look<'_> {
             self.jobs.cancel(&Vec::from_iter(std::mem::take(&mut notes.holds)))?;
             return Ok(standing);
         }
-        let partitions = self.usable_partitions(&node)?;
+        let partitions = self.allowed_partitions(&node)?;
         if !self.is_any_free(&node)? {
-            return self.end_drain(&node, "Slurm has nothing free of the GPUs that are out");
+            return self.end_drain(&node, "Slurm can give no new job a drained or unhealthy GPU");
         }
         if !self.may_start_jobs(&node) {
             return Ok(Standing::Postponed(describe(self.out)));
@@ -160,7 +161,7 @@ impl Look<'_> {
         let taken = taking.run();
         match (drain_reason, &taken) {
             (Some(_), Ok(())) => {
-                engine.record_event(EventKind::Return, None, "the GPUs that are out are held")
+                engine.record_event(EventKind::Return, None, "the drained or unhealthy GPUs are now held")
             }
             (Some(reason), Err(_)) if self.jobs.commands.show_node()?.outage_reason().is_none() => {
                 controller.set_reason(reason)?
@@ -170,8 +171,8 @@ impl Look<'_> {
         taken.map(|()| Standing::Held)
     }
 
-    /// Returns the partitions in which a hold could start, the best first. It fails if this node is never to have one.
-    fn usable_partitions(&self, node: &NodeReport) -> Result<Vec<String>, Obstacle> {
+    /// Returns the Slurm partitions in which a hold could start, the best first. It fails if this node is never to have one.
+    fn allowed_partitions(&self, node: &NodeReport) -> Result<Vec<String>, Obstacle> {
         if !self.controller.machine.config.slurm.holds_gpus() {
             return Err(Obstacle::TurnedOff);
         }
@@ -238,7 +239,7 @@ impl Look<'_> {
         Ok(Standing::NodeDrained(obstacle))
     }
 
-    /// Notes and records it if a hold of the last look is gone, although GPUs are still out.
+    /// Notes and records it if a hold of the last review is gone, although GPUs are still out.
     fn count_losses(&self, notes: &mut Notes) -> Result<(), ControllerError> {
         if notes.holds.is_empty() {
             return Ok(());
@@ -247,7 +248,9 @@ impl Look<'_> {
         if let Some(lost) =
             notes.holds.iter().find(|id| !present.contains(id)).filter(|_| !self.out.is_empty())
         {
-            let text = format!("job {lost}, which held a GPU that is out, has been cancelled or preempted");
+            let text = format!(
+                "job {lost}, which held a drained or unhealthy GPU, has been cancelled or preempted; leave gpufence-hold jobs alone"
+            );
             self.engine().record_event(EventKind::Warning, None, &text);
             notes.losses.push(self.engine().unix_seconds());
         }
@@ -271,12 +274,12 @@ impl Look<'_> {
 
     /// Has the node's comment say which GPUs are out, why, and which of their units are `held`.
     fn set_comment(&self, held: &BTreeSet<usize>) -> Result<(), ControllerError> {
-        let note = |one: &OutGpu| {
+        let note = |out: &OutGpu| {
             let mut counts = BTreeMap::new();
-            for &number in one.numbers.intersection(held) {
+            for &number in out.numbers.intersection(held) {
                 *counts.entry(self.jobs.units[number].unit.type_name.clone()).or_default() += 1;
             }
-            GpuNote { gpu: one.gpu.name.clone(), held: counts.into_iter().collect(), cause: one.cause() }
+            GpuNote { gpu: out.gpu.name.clone(), held: counts.into_iter().collect(), cause: out.cause() }
         };
         let node = self.jobs.commands.show_node()?;
         let comment = comment::with_notes(node.comment(), &Vec::from_iter(self.out.iter().map(note)));
