@@ -1,15 +1,16 @@
-//! The deb and the rpm.
+//! The deb and the rpm. The deb is set up, tried and removed by the commands of docs/slurm.md, with a
+//! stand-in for `systemctl`.
 
 use std::path::Path;
 use std::process::Command;
 
 use testbed::cluster::{Cluster, Configuration};
-use testbed::machine::{Cgroups, Platform};
+use testbed::machine::{Cgroups, Machine, Platform};
 use testbed::nodes;
 use testbed::probe::Probe;
 use testbed::supplies::{self, Root};
 
-use crate::check;
+use crate::manual::blocks;
 use crate::suite::{Site, Suite, assert_contains, gpufence, is_long, named};
 
 pub fn register(suite: &mut Suite) {
@@ -84,32 +85,22 @@ fn the_deb_takes_stock_slurm_to_fenced_jobs_and_back(site: &Site) {
     supplies::run(Command::new(script).arg(folder.path()).arg(supplies::install_target()));
     compare_contents(folder.path());
     let machine = site.machine(&nodes::partitioned());
-    shell(folder.path(), &format!("cp *.deb {}/opt/testbed/gpufence.deb", site.payload().display()));
-
-    // Stock Slurm, on a system that is writable and has nothing of ours.
-    let mut files = Configuration::as_printed(&machine);
-    files.use_stock_slurm();
-    files.gres_conf = machine.ok("gpufence config slurm --stock");
-    machine.ok("umount /opt/gpufence; rm -rf /run/gpufence
-        for folder in /usr /run/var-lib /var/cache; do
-            mkdir -p /run/{upper,work}$folder
-            mount -t overlay -o lowerdir=$folder,upperdir=/run/upper$folder,workdir=/run/work$folder overlay $folder
-        done");
-    let cluster = Cluster::start_from(machine, &files);
-    let system = || cluster.ok("find /usr /etc/slurm /etc/systemd | sort | md5sum; cat /etc/slurm/*.conf");
-    let (clean, install) = (system(), "dpkg --install /opt/testbed/gpufence.deb");
-    cluster.ok(install);
-    assert!(system().ends_with(clean.split_once('\n').unwrap().1));
-
-    // The set-up of docs/slurm.md.
-    assert_eq!(cluster.run("gpufence check slurm").status, 1);
-    Configuration::as_printed(&cluster).write(&cluster);
-    assert_eq!(check::ids(&cluster, "slurm"), "");
-    cluster.restart_with("");
-    assert_contains(
-        &cluster.user("srun --gpus=1 gpufence verify"),
-        "The files and variables match the grant.",
+    // The sandbox's system has no `patch`, so it gets this machine's. Another test may be running its own copy.
+    let tools = site.payload().join("opt/testbed");
+    shell(
+        folder.path(),
+        &format!("cp *.deb {0}/gpufence.deb; cp /usr/bin/patch {0}/patch-for-deb", tools.display()),
     );
+
+    let cluster = start_stock_slurm(machine);
+    let system = || cluster.ok("find /usr | sort | md5sum");
+    let slurms_files = || cluster.ok("cat /etc/slurm/*.conf");
+    let (clean_system, stock_files) = (system(), slurms_files());
+    let install = "dpkg --install /opt/testbed/gpufence.deb";
+    cluster.ok(install);
+    assert_eq!(slurms_files(), stock_files);
+
+    set_up_by_the_manual(&cluster);
     assert_contains(&cluster.ok("zcat /usr/share/man/man1/gpufence-config-slurm.1.gz"), "Example");
     assert_contains(&cluster.ok("zcat /usr/share/man/man1/gpufence.1.gz"), ".SH FILES");
     assert_contains(&cluster.ok("zcat /usr/share/man/man5/gpufence.toml.5.gz"), "slurm.hold_gpus = true");
@@ -130,11 +121,102 @@ fn the_deb_takes_stock_slurm_to_fenced_jobs_and_back(site: &Site) {
 
     // Too early a removal leaves Slurm's commands working.
     cluster.ok(&format!("dpkg --remove gpufence; sinfo; {install}"));
-    files.write(&cluster);
-    cluster.restart_with("");
+    try_audit_mode_by_the_manual(&cluster);
+    remove_by_the_manual(&cluster);
     cluster.ok("dpkg --purge gpufence");
-    assert_eq!(system(), clean);
+    let ours = "grep -rl gpufence /etc/slurm/{slurm,plugstack}.conf /etc/{systemd,profile.d,bash.bashrc}";
+    assert_eq!(cluster.run(ours).stdout, "");
+    assert_eq!(system(), clean_system);
     assert_eq!(cluster.srun("--gpus=1").masks(), "ROCR=0");
+}
+
+/// Starts stock Slurm on a system that is writable and has nothing of ours.
+fn start_stock_slurm(machine: Machine) -> Cluster {
+    let mut files = Configuration::as_printed(&machine);
+    files.use_stock_slurm();
+    files.gres_conf = machine.ok("gpufence config slurm --stock");
+    machine.ok("umount /opt/gpufence; rm -rf /run/gpufence
+        for folder in /usr /run/var-lib /var/cache; do
+            mkdir -p /run/{upper,work}$folder
+            mount -t overlay -o lowerdir=$folder,upperdir=/run/upper$folder,workdir=/run/work$folder overlay $folder
+        done
+        cp /opt/testbed/patch-for-deb /usr/bin/patch");
+    machine.write("/usr/local/bin/systemctl", include_str!("slurm/systemctl-stand-in.sh"));
+    machine.ok("chmod +x /usr/local/bin/systemctl");
+    Cluster::start_from(machine, &files)
+}
+
+#[track_caller]
+fn wait_until_idle(cluster: &Cluster) {
+    cluster.wait_until("scontrol show node n1 | grep -q 'State=IDLE '");
+}
+
+/// Runs the commands under "Set-up" in docs/slurm.md, and expects what that page says they print.
+fn set_up_by_the_manual(cluster: &Cluster) {
+    let [on_other_hosts, on_the_node, on_the_controller, first_job] = &blocks("slurm.md", "Set-up", "sh")[..]
+    else {
+        panic!("four blocks")
+    };
+    assert_eq!(cluster.run("gpufence check slurm").status, 1);
+    assert_eq!(cluster.ok(on_other_hosts), "");
+    let printed =
+        Vec::from_iter(on_the_node.lines().map(|command| cluster.ok(&format!("exec 2>&1; {command}"))));
+    let [diff, patch, systemctl, check] = &printed[..] else { panic!("four commands") };
+    assert_eq!(diff, "");
+    assert_contains(patch, "patching file etc/slurm/slurm.conf\n");
+    assert_contains(systemctl, "Created symlink");
+    assert_eq!(check, "Checked node, slurm: no findings.\n");
+    assert_contains(&cluster.slurmd_log(), "gpufence: this node offers Gres=gpu:mi355x_qpx:32\n");
+    assert_eq!(cluster.ok(on_the_controller), "");
+    wait_until_idle(cluster);
+    assert_contains(&cluster.user(first_job), "The files and variables match the grant.");
+
+    // The controller has taken our links only if the restarts came in the right order. Without them this gives gpu0.
+    cluster.wait_for_empty_queue();
+    let units = cluster.user("srun --gpus=4 printenv GPUFENCE_UNITS");
+    assert!(
+        ["gpu3p0,gpu3p1,gpu3p2,gpu3p3\n", "gpu7p0,gpu7p1,gpu7p2,gpu7p3\n"].contains(&units.as_str()),
+        "{units}"
+    );
+
+    assert_eq!(cluster.ok("gpufence config slurm --diff"), "");
+    assert_contains(
+        &cluster.ok(&blocks("slurm.md", "Setting up by hand", "sh").concat()),
+        "Gres=gpu:mi355x_qpx:32",
+    );
+    assert_contains(
+        &cluster.ok(&blocks("slurm.md", "Upgrading", "sh")[0]),
+        "Checked node, slurm: no findings.",
+    );
+}
+
+/// Follows "A trial" in docs/slurm.md: audit mode on all nodes, and then on all but this one.
+fn try_audit_mode_by_the_manual(cluster: &Cluster) {
+    let [everywhere, except_here] = &blocks("slurm.md", "A trial", "toml")[..] else { panic!("two blocks") };
+    let units_with = |settings: &str| {
+        cluster.configure_gpufence(settings);
+        cluster.ok(&blocks("slurm.md", "A trial", "sh")[0]);
+        cluster.srun("--gpus=1").variable("GPUFENCE_UNITS").map(str::to_owned)
+    };
+    assert_eq!(units_with(everywhere), None);
+    assert_contains(
+        &cluster.slurmd_log(),
+        "gpufence: audit: stock Slurm is in charge; gpufence would offer Gres=",
+    );
+    assert!(units_with(except_here).is_some());
+}
+
+/// Follows "Removal" in docs/slurm.md, up to the removal of the package.
+fn remove_by_the_manual(cluster: &Cluster) {
+    let [print_gres_conf, commands @ ..] = &blocks("slurm.md", "Removal", "sh")[..] else {
+        panic!("no block")
+    };
+    cluster.write("/etc/slurm/gres.conf", cluster.ok(print_gres_conf));
+    cluster.configure_gpufence(&blocks("slurm.md", "A trial", "toml")[0]);
+    cluster.ok(&blocks("slurm.md", "A trial", "sh")[0]);
+    cluster.ok(&commands.concat());
+    wait_until_idle(cluster);
+    cluster.ok("! grep gpufence /proc/$(</run/started-slurmd)/maps");
 }
 
 fn the_commented_settings_are_valid_and_are_those_of_the_manual() {

@@ -2,6 +2,7 @@
 
 mod beside_stock;
 mod boot;
+mod drain_page;
 mod drains;
 mod faults;
 mod fence_first;
@@ -70,6 +71,7 @@ pub fn register(suite: &mut Suite) {
     let here = Platform::for_slurm(Root::Debian13, Cgroups::for_slurm_here());
     suite.in_sandbox("slurm", &here, vendor_features::ACCOUNTING);
     suite.in_sandbox("slurm", &here, drains::BRIEF);
+    suite.in_sandbox("slurm", &here, drain_page::TESTS);
     suite.in_sandbox("slurm", &here, runbook::TESTS);
     if crate::suite::is_long() {
         suite.in_sandbox("slurm", &here, drains::WITH_A_DATABASE);

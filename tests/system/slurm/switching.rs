@@ -87,9 +87,10 @@ fn the_package_can_arrive_under_a_running_slurmd(site: &Site) {
 /// Makes the installed library one from before this series of Slurm.
 fn forget_this_series(machine: &Machine) {
     machine.ok(
-        r"series=$(slurmd -V | grep -o '[0-9]*\.[0-9]*' | head -1) library=/opt/gpufence/lib/libgpufence.so
-        LC_ALL=C sed -E '/22\.05 23\.02 /s/'$series'/20.02/' $library >/run/older.so
-        mount --bind /run/older.so $library",
+        r#"series=$(slurmd -V | grep -o '[0-9]*\.[0-9]*' | head -1) library=/opt/gpufence/lib/libgpufence.so
+        known=$(LC_ALL=C grep -aoE '22\.05 23\.02( [0-9]{2}\.[0-9]{2})+' $library | head -1)
+        LC_ALL=C sed "s/$known/${known/$series/20.02}/g" $library >/run/older.so
+        mount --bind /run/older.so $library"#,
     );
 }
 
