@@ -4,7 +4,7 @@ folder=/usr/lib/gpufence/slurm
 if grep -Rqsi "^[^#]*PluginDir.*$folder" /etc/slurm /etc/slurm-llnl /run/slurm/conf /usr/local/etc /opt/slurm/etc; then
 	mkdir -p $folder
 fi
-# A file in which the site has set nothing goes with the package.
+# Delete config.toml if the site has set nothing in it. This script also runs in an upgrade, where the command exists.
 if [ ! -e /usr/bin/gpufence ] && [ "$(grep -sc '^[^#]' /etc/gpufence/config.toml)" = 0 ]; then
 	rm /etc/gpufence/config.toml && rmdir --ignore-fail-on-non-empty /etc/gpufence
 fi

@@ -5,11 +5,11 @@ use testbed::machine::Machine;
 use testbed::nodes;
 use testbed::probe::Probe;
 
-use super::{apply, cure_all, cure_each, expect, ids};
+use super::{apply, expect, fix_all, fix_each, ids};
 use crate::lsf::stand_in::STAND_IN;
 use crate::suite::{Named, Site, named};
 
-pub const ON_THE_STAND_IN: &[Named<fn(&Site)>] = named![lsfs_mistakes_are_named_and_cured];
+pub const ON_THE_STAND_IN: &[Named<fn(&Site)>] = named![lsfs_mistakes_are_named_and_fixed];
 pub const ON_VOLCLAVA: &[Named<fn(&Site)>] = named![volclava_is_repartitioned_as_the_manual_says];
 
 /// Laid out as IBM documents it. A script stands for systemd.
@@ -24,20 +24,22 @@ const SITE: &str = r#"
     echo 'cd /run/lsf/etc; systemctl() { . /run/start-service; }' >/etc/sandbox-environment
 "#;
 
-fn lsfs_mistakes_are_named_and_cured(site: &Site) {
+fn lsfs_mistakes_are_named_and_fixed(site: &Site) {
     let machine = site.machine(&nodes::partitioned());
     assert_eq!(ids(&machine, "lsf"), "lsf-unreadable");
     machine.ok(STAND_IN);
     machine.ok(SITE);
+    // The packages install this file, in which every setting is commented out.
+    machine.ok("install -Dt /etc/gpufence -m 644 /opt/gpufence/share/gpufence/config.toml");
     machine.write("/run/start-service", START_SERVICE);
     apply(&machine, &expect(&machine, "", "lsf-daemon-open", "sbatchd"));
-    expect(&machine, "", "lsf-link-missing", "our elim");
-    expect(&machine, "", "lsf-queue-lines", "lsb.queues:3: advice: normal lacks our PRE_EXEC");
+    expect(&machine, "", "lsf-link-missing", "gpufence's elim");
+    expect(&machine, "", "lsf-queue-lines", "lsb.queues:3: advice: normal lacks gpufence's PRE_EXEC");
     expect(&machine, "", "lsf-native-pool", "advice: this host has no whole GPU");
-    cure_all(&machine, "");
+    fix_all(&machine, "");
     machine.ok("grep -q site eexec.site; grep -q 'pre-exec || exit; /site/pre' ../lsbatch/*/*/lsb.queues");
 
-    cure_each(
+    fix_each(
         &machine,
         "",
         &[
@@ -86,8 +88,8 @@ fn lsfs_mistakes_are_named_and_cured(site: &Site) {
                 "lsf.conf:4: advice",
                 "grep -q '=\"site gpufence\"' lsf.conf",
             ),
-            ("rm esub.gpufence", "lsf-link-missing", "it lacks our esub", ""),
-            ("chmod 700 eexec", "lsf-link-missing", "not every user may run its eexec", ""),
+            ("rm esub.gpufence", "lsf-link-missing", "lacks gpufence's esub", ""),
+            ("chmod 700 eexec", "lsf-link-missing", "not every user may run the eexec", ""),
             (
                 "sed -i s,=/opt/gpufence,=/usr, elim.gpufence",
                 "lsf-link-missing",
@@ -120,7 +122,7 @@ fn counting_methods_are_compared(machine: &Machine) {
         "printf '%s\\n' 'Begin Parameters' RESOURCE_RESERVE_PER_TASK=y 'End Parameters' >lsb.params";
     machine.ok(&in_batch_folder(per_task));
     let usage = "printf '%s\\n' 'Begin ReservationUsage' 'RESOURCE METHOD' 'gres_mi355x_qpx PER_HOST' 'End ReservationUsage'";
-    cure_each(
+    fix_each(
         machine,
         "",
         &[
@@ -170,7 +172,7 @@ fn volclava_is_repartitioned_as_the_manual_says(site: &Site) {
     expect(&lsf, "lsf", "lsf-resource-misdeclared", "no column RELEASE");
     lsf.ok("badmin hclose n1");
     lsf.plug(&nodes::mi355x("CPX", "NPS1", 8));
-    cure_all(&lsf, "lsf");
+    fix_all(&lsf, "lsf");
     lsf.ok("lsadmin limrestart -f all");
     lsf.wait_for_index("gres_mi355x_cpx", "64.0");
     lsf.wait_for_index("gres_mi355x_qpx", "0.0");

@@ -20,10 +20,10 @@ fn printed_commands(options: &str, heading: &str) -> String {
     )
 }
 
-/// Returns the name, kind, mode and content of each file in `LSF_SERVERDIR` and of each drop-in for LSF.
+/// Returns the name, kind, mode and content of each file in `LSF_SERVERDIR` and the name of each drop-in.
 fn files(machine: &Machine) -> String {
     machine.ok(r#"cd "$LSF_SERVERDIR"; find . ! -type d -printf '%p %y %m %l\n' | sort; grep -rs '' . | sort
-        find /etc/systemd/system -path '*/lsfd*' ! -type d | sort"#)
+        find /etc/systemd/system -name gpufence.conf | sort"#)
 }
 
 fn the_commands_can_be_repeated_and_keep_the_sites_files(site: &Site) {

@@ -1,4 +1,4 @@
-//! `gpufence check`: each mistake is made, is named, and is gone once the printed cure is applied.
+//! `gpufence check`: each mistake is made, is named, and is gone once the printed fix is applied.
 
 mod lsf;
 mod lsf_set_up;
@@ -70,7 +70,7 @@ fn expect(machine: &Machine, arguments: &str, id: &str, text: &str) -> Value {
     finding.clone()
 }
 
-/// Does as the cure says, where a program can.
+/// Does as the fix says, where a program can.
 fn apply(machine: &Machine, finding: &Value) {
     for step in finding["cure"].as_array().unwrap() {
         let lines = step["lines"]
@@ -78,31 +78,31 @@ fn apply(machine: &Machine, finding: &Value) {
             .into_iter()
             .flatten()
             .map(|line| format!("{}\n", line.as_str().unwrap()));
-        machine.write("/run/cure", lines.collect::<String>());
+        machine.write("/run/fix", lines.collect::<String>());
         let (file, line, last_line) = (&step["file"], &step["line"], &step["last_line"]);
         machine.ok(&match step["action"].as_str().unwrap() {
-            "replace" => format!(
-                "sed -i --follow-symlinks -e '{last_line}r /run/cure' -e '{line},{last_line}d' {file}"
-            ),
-            "append" => format!("mkdir -p $(dirname {file}); cat /run/cure >>{file}"),
+            "replace" => {
+                format!("sed -i --follow-symlinks -e '{last_line}r /run/fix' -e '{line},{last_line}d' {file}")
+            }
+            "append" => format!("mkdir -p $(dirname {file}); cat /run/fix >>{file}"),
             "run" => step["command"].as_str().unwrap().to_owned(),
             _ => String::new(),
         });
     }
 }
 
-/// One at a time, since a cure moves the lines that the next one names.
-fn cure_all(machine: &Machine, arguments: &str) {
+/// One at a time, since a fix moves the lines that the next one names.
+fn fix_all(machine: &Machine, arguments: &str) {
     for _ in 0..20 {
         let Some(finding) = findings(machine, arguments).into_iter().next() else { return };
         apply(machine, &finding);
     }
-    panic!("{} is not cured", ids(machine, arguments));
+    panic!("{} is not fixed", ids(machine, arguments));
 }
 
-/// Makes each mistake in turn. Its cure, and the script after it for what only a person can do, must leave no finding.
+/// Makes each mistake in turn. Its fix, and the script after it for what only a person can do, must leave no finding.
 #[track_caller]
-fn cure_each(machine: &Machine, arguments: &str, mistakes: &[(&str, &str, &str, &str)]) {
+fn fix_each(machine: &Machine, arguments: &str, mistakes: &[(&str, &str, &str, &str)]) {
     assert_eq!(findings(machine, arguments), [] as [Value; 0]);
     for (mistake, id, text, by_hand) in mistakes {
         machine.ok(mistake);

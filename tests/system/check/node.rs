@@ -3,22 +3,22 @@
 use testbed::machine::{Cgroups, as_user};
 use testbed::nodes;
 
-use super::{apply, cure_each, expect, ids};
+use super::{apply, expect, fix_each, ids};
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const TESTS: &[Named<fn(&Site)>] = named![
-    the_nodes_faults_are_named_and_cured,
+    the_nodes_faults_are_named_and_fixed,
     a_running_job_whose_fence_is_gone_is_named,
     health_is_one_line_and_fails_only_for_a_fault,
 ];
 
-fn the_nodes_faults_are_named_and_cured(site: &Site) {
+fn the_nodes_faults_are_named_and_fixed(site: &Site) {
     let machine = site.machine(&nodes::mig_and_whole());
     machine.ok("gpufence run true; cp /run/nvml/answers /run/healthy; mkdir /etc/gpufence");
     // The fixes that need NVIDIA's tools find commands that do nothing there.
     machine.ok("mkdir /run/bin; echo PATH=/run/bin:$PATH >/etc/sandbox-environment");
     let heal = "cp /run/healthy /run/nvml/answers";
-    cure_each(
+    fix_each(
         &machine,
         "",
         &[

@@ -4,19 +4,19 @@ use testbed::machine::as_user;
 use testbed::nodes;
 use testbed::pbs::Complex;
 
-use super::{apply, cure_each, expect, ids};
+use super::{apply, expect, fix_each, ids};
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const TESTS: &[Named<fn(&Site)>] =
-    named![pbs_mistakes_are_named_and_cured, the_cures_alone_take_stock_pbs_to_fenced_jobs];
+    named![pbs_mistakes_are_named_and_fixed, the_fixes_alone_take_stock_pbs_to_fenced_jobs];
 
-fn pbs_mistakes_are_named_and_cured(site: &Site) {
+fn pbs_mistakes_are_named_and_fixed(site: &Site) {
     let pbs = Complex::start(site.machine(&nodes::four_k80()));
     let settle = "until gpufence check pbs; do ((SECONDS < 60)); sleep 0.5; done";
     let stock = "qmgr -c 'set hook pbs_cgroups enabled=true'";
     let set_label = "qmgr -c 'create resource qlist type=string_array, flag=h'; qmgr -c 'set node n1 resources_available.qlist=\"a,b\"'";
     let no_rounds = "qmgr -c 'set hook gpufence event -= exechost_periodic'; sleep 3";
-    cure_each(
+    fix_each(
         &pbs,
         "pbs",
         &[
@@ -63,10 +63,14 @@ fn pbs_mistakes_are_named_and_cured(site: &Site) {
         ],
     );
 
+    // Taking the only entry off this list would make PBS release everything.
+    pbs.ok("qmgr -c 'set server restrict_res_to_release_on_suspend = ngpus'; gpufence config pbs | sh");
+    assert!(!ids(&pbs, "pbs").contains("pbs-suspension"));
+
     pbs.enable_stock_hook(&["devices"], false);
     apply(&pbs, &expect(&pbs, "pbs", "pbs-cgroups-devices", "devices section"));
     pbs.ok(settle);
-    cure_each(
+    fix_each(
         &pbs,
         "pbs",
         &[(
@@ -84,7 +88,7 @@ fn pbs_mistakes_are_named_and_cured(site: &Site) {
     assert_eq!(ids(&pbs, "pbs"), "pbs-sched-elsewhere");
 }
 
-fn the_cures_alone_take_stock_pbs_to_fenced_jobs(site: &Site) {
+fn the_fixes_alone_take_stock_pbs_to_fenced_jobs(site: &Site) {
     let pbs = Complex::stock(site.machine(&nodes::four_k80()));
     apply(&pbs, &expect(&pbs, "pbs", "pbs-resource-undefined", "ngpus is not defined"));
     expect(&pbs, "pbs", "pbs-resource-undefined", "gpu_model is not defined");

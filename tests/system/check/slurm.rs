@@ -6,13 +6,13 @@ use testbed::machine::Machine;
 use testbed::nodes;
 use testbed::steps::ManySteps;
 
-use super::{apply, cure_all, cure_each, expect, findings, ids};
+use super::{apply, expect, findings, fix_all, fix_each, ids};
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const TESTS: &[Named<fn(&Site)>] = named![
-    slurms_mistakes_are_named_and_cured,
+    slurms_mistakes_are_named_and_fixed,
     files_are_read_as_sites_write_them,
-    the_cures_alone_take_a_running_stock_slurm_to_fenced_jobs,
+    the_fixes_alone_take_a_running_stock_slurm_to_fenced_jobs,
     a_dynamic_nodes_gres_is_read_from_its_slurmd,
     the_advice_for_a_failed_gpu_costs_no_running_job,
 ];
@@ -25,13 +25,13 @@ fn configured(site: &Site, hardware: &Hardware) -> Machine {
     machine
 }
 
-fn slurms_mistakes_are_named_and_cured(site: &Site) {
+fn slurms_mistakes_are_named_and_fixed(site: &Site) {
     let machine = configured(site, &nodes::four_k80());
     // `slurmd -G` needs munged. It shows that Slurm itself refuses some of the mistakes.
     let files = Configuration::as_printed(&machine);
     let machine = Cluster::without_slurmd(machine, &files);
     let has = |text: &str| format!("grep -q '{text}' /etc/slurm/*.conf");
-    cure_each(
+    fix_each(
         &machine,
         "slurm",
         &[
@@ -42,10 +42,11 @@ fn slurms_mistakes_are_named_and_cured(site: &Site) {
                 &has("Gres=gpu:k80:4,nic:1"),
             ),
             (
-                "edit s/k80:4/tesla:4/",
+                // The packages install this file, in which every setting is commented out.
+                "edit s/k80:4/tesla:4/; install -Dt /etc/gpufence -m 644 /opt/gpufence/share/gpufence/config.toml",
                 "slurm-gres-differs",
                 "gpu:tesla:4",
-                "grep -q tesla /etc/gpufence/*; rm -r /etc/gpufence; edit s/tesla/k80/",
+                "grep -q '^[^#]*tesla' /etc/gpufence/*; rm -r /etc/gpufence; edit s/tesla/k80/",
             ),
             ("edit s/k80:4/4/", "slurm-gres-untyped", "no types", ""),
             ("edit 's/ Gres=.*//'", "slurm-gres-absent", "no GPU", ""),
@@ -186,6 +187,14 @@ fn slurms_mistakes_are_named_and_cured(site: &Site) {
     );
     expect(&machine, "--release 26.11", "slurm-release-unsupported", "does not know Slurm 26.11");
     assert_eq!(ids(&machine, "--release 25.11.2"), "");
+    machine.ok("edit /^SelectType=/d");
+    assert_eq!(ids(&machine, "--release 23.11"), "");
+    expect(&machine, "--release 22.05.8", "slurm-select-type", "advice: SelectType is not set");
+    machine.ok("edit s/CR_Core/CR_Memory/; add slurm SelectType=select/linear");
+    let fix = &expect(&machine, "", "slurm-select-type", "advice")["cure"];
+    assert_contains(&fix[0].to_string(), "Slurm loses all running and pending jobs");
+    assert!(!machine.ok("gpufence config slurm --diff").contains("+SelectType="));
+    machine.ok("edit 's/CR_Memory/CR_Core/; s/linear/cons_tres/'");
     machine.ok("for program in slurmd slurmctld sinfo; do mount --bind /dev/null $(type -P $program); done");
     assert_eq!(ids(&machine, ""), "slurm-release-unchecked");
 }
@@ -200,7 +209,7 @@ fn files_are_read_as_sites_write_them(site: &Site) {
   Slurm kills a node's GPU jobs when its Gres= changes. So first run `scontrol update nodename=cpu[1-9],n[1-4] state=drain reason=Gres`, and wait until `squeue -w cpu[1-9],n[1-4]` lists no GPU job.
   Replace lines 3 to 4 of /run/slurm/conf/nodes.conf with:
     NODENAME=cpu[1-9],n[1-4] CPUs=64 Gres=gpu:mi355x_qpx:32
-  If the line's other nodes are not like this one, give this one its own line instead.
+  If the other nodes on that line have different GPUs, give this node a line of its own instead.
   Run `scontrol reconfigure` (before 23.11, restart the daemons), and resume cpu[1-9],n[1-4].
   This is a configless node's copy. Change the controller's file, and run `scontrol reconfigure`.
 
@@ -211,7 +220,7 @@ Checked node, slurm: error 1, unchecked 0, advice 0.
     assert_eq!(machine.ok("gpufence check"), "Checked node, slurm: no findings.\n");
 }
 
-fn the_cures_alone_take_a_running_stock_slurm_to_fenced_jobs(site: &Site) {
+fn the_fixes_alone_take_a_running_stock_slurm_to_fenced_jobs(site: &Site) {
     let cluster = Cluster::start_with(site.machine(&nodes::partitioned()), |files| {
         files.use_stock_slurm();
         ["GresTypes=", "TaskPlugin=", "HealthCheckInterval="]
@@ -222,7 +231,7 @@ fn the_cures_alone_take_a_running_stock_slurm_to_fenced_jobs(site: &Site) {
     });
     assert_eq!(cluster.srun("").denied.len(), 0);
     assert!(!cluster.run("gpufence check").stdout.contains("no job runs here"));
-    cure_all(&cluster, "");
+    fix_all(&cluster, "");
     cluster.restart_with("");
     cluster.srun("--gres=gpu:mi355x_qpx:1").assert("renderD128", "ROCR=0");
 
@@ -293,12 +302,12 @@ fn the_known_faults_of_22_05_are_named(site: &Site) {
         &machine,
         "",
         "slurm-long-filter",
-        "error: on cgroup v2 it cannot fence more than about 24 GRES files, and this node has 33",
+        "error: on cgroup v2 this release cannot fence more than about 24 GRES files, and this node has 33",
     );
     assert_eq!(ids(&machine, "--release 23.02.4"), "");
 
     let machine = configured(site, &nodes::mig_and_whole());
-    cure_each(
+    fix_each(
         &machine,
         "",
         &[(

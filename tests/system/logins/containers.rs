@@ -6,8 +6,8 @@ use testbed::machine::{Machine, as_user};
 use testbed::nodes;
 use testbed::pbs::Complex;
 use testbed::probe::Probe;
-use testbed::supplies;
 
+use crate::manual::blocks;
 use crate::suite::{Named, Site, named};
 
 pub const PODMAN: &[Named<fn(&Site)>] = named![podman_gets_the_jobs_units];
@@ -20,9 +20,8 @@ pub fn apptainer() -> Option<PathBuf> {
 
 /// Returns the manual's block of commands that begins with `start`, with the probe as its command.
 fn recipe(start: &str) -> String {
-    let manual = std::fs::read_to_string(supplies::project().join("docs/logins.md")).unwrap();
-    let block = manual.split("```sh\n").find(|block| block.starts_with(start)).unwrap();
-    block.split("```").next().unwrap().replace("COMMAND", "/open-probe")
+    let recipes = blocks("logins.md", "Containers", "sh");
+    recipes.iter().find(|block| block.starts_with(start)).unwrap().replace("COMMAND", "/open-probe")
 }
 
 /// Makes the folder `/tmp/image`, which has only the probe and its libraries.

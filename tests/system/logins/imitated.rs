@@ -2,26 +2,37 @@
 
 use testbed::cluster::Cluster;
 use testbed::hardware::pci_folder;
-use testbed::machine::{Cgroups, as_user};
+use testbed::machine::{Cgroups, Machine, as_user};
 use testbed::nodes;
 use testbed::probe::Probe;
 
 use crate::check::ids;
+use crate::manual::blocks;
 use crate::suite::{Named, Site, assert_contains, named};
 
 pub const ON_BOTH_VERSIONS: &[Named<fn(&Site)>] =
     named![only_root_jobs_and_the_console_get_past_closed_units];
 pub const ON_ONE_VERSION: &[Named<fn(&Site)>] = named![the_line_for_pam_goes_where_it_is_safe];
-pub const UNDER_SLURM: &[Named<fn(&Site)>] = named![verify_knows_an_adopted_login_and_audit_mode];
+pub const UNDER_SLURM: &[Named<fn(&Site)>] =
+    named![the_manuals_commands_work_and_verify_knows_an_adopted_login];
 
 const SESSION: &str = "user.slice/user-7.slice/session-1.scope";
+
+/// Stands for systemctl. Starting our service closes the GPUs, as the unit's `ExecStartPre=` does.
+const SYSTEMCTL: &str =
+    "#!/bin/sh\n[ \"$*\" != 'enable --now gpufence-logins.service' ] || gpufence logins\n";
+
+/// Returns the folder of the hierarchy that controls devices.
+fn top_cgroup(machine: &Machine) -> &'static str {
+    if machine.platform.cgroups == Cgroups::V1 { "/sys/fs/cgroup/devices" } else { "/sys/fs/cgroup" }
+}
 
 fn only_root_jobs_and_the_console_get_past_closed_units(site: &Site) {
     // gpu0 is integrated, and has renderD128. gpu1 has renderD129.
     let mut node = nodes::intel();
     node.file(format!("{}/boot_vga", pci_folder("0000:29:00.0")), 1);
     let machine = site.machine(&node);
-    let top = if site.platform.cgroups == Cgroups::V1 { "/sys/fs/cgroup/devices" } else { "/sys/fs/cgroup" };
+    let top = top_cgroup(&machine);
     let closed = [
         SESSION,
         "system.slice/cron.service",
@@ -105,16 +116,42 @@ fn the_line_for_pam_goes_where_it_is_safe(site: &Site) {
         set_up_on(&format!("{reads}\n{reads} user_readenv=1\n")),
         format!("{reads}\n{ours}\n{reads}\n")
     );
+    let continued = format!("{reads} \\\n user_readenv=1\n");
+    assert_eq!(set_up_on(&continued), format!("{ours}\n{reads}\n user_readenv=1\n"));
     machine.ok("echo 'auth required pam_env.so user_readenv=1' >>/etc/pam.d/common-auth; echo @include common-auth >>/etc/pam.d/sshd");
     assert_contains(&ids(&machine, "pbs"), "logins-adoption-unsafe");
     let refused = set_up_on(&machine.ok("cat /etc/pam.d/sshd"));
     assert!(refused.starts_with("Logins will join no job") && !refused.contains(ours), "{refused}");
 }
 
-fn verify_knows_an_adopted_login_and_audit_mode(site: &Site) {
+/// Closes the GPUs to a login and opens them again, with the commands of docs/logins.md. The node must pass `check` in
+/// all other respects.
+fn close_and_open_as_the_manual_says(machine: &Machine) {
+    let session = format!("{}/{SESSION}", top_cgroup(machine));
+    machine.write("/run/stand-ins/systemctl", SYSTEMCTL);
+    machine.ok(&format!("chmod +x /run/stand-ins/systemctl; mkdir -p /run/systemd/system {session}"));
+    let follow = |heading| {
+        machine.ok(&format!("PATH=/run/stand-ins:$PATH\n{}", blocks("logins.md", heading, "sh")[0]))
+    };
+    let in_login =
+        || Probe::one(&machine.ok(&format!("echo 0 >{session}/cgroup.procs; {}", as_user("open-probe"))));
+    let set_up_files = || {
+        machine.run("ls /etc/profile.d/gpufence.sh /etc/systemd/system/ssh.service.d/gpufence.conf").stdout
+    };
+
+    assert_eq!(in_login().denied.len(), 0);
+    assert_eq!(follow("Close the GPUs"), "Checked node, slurm: no findings.\n");
+    assert_eq!((in_login().open.len(), set_up_files().lines().count()), (0, 2));
+    follow("Open the GPUs");
+    assert_eq!((in_login().denied.len(), set_up_files().as_str()), (0, ""));
+    machine.ok("rmdir /run/systemd/system");
+}
+
+fn the_manuals_commands_work_and_verify_knows_an_adopted_login(site: &Site) {
     let cluster = Cluster::start_with(site.machine(&nodes::four_k80()), |files| {
         files.gres_conf = "Name=gpu Type=k80 File=/dev/nvidia[0-3]\n".to_owned();
     });
+    close_and_open_as_the_manual_says(&cluster);
     cluster
         .user("salloc --no-shell --gres=gpu:2; salloc --no-shell; srun --jobid=1 true; srun --jobid=2 true");
     // This is what pam_slurm_adopt does to a login.

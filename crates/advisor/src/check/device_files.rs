@@ -16,7 +16,7 @@ use crate::text::words::some_of;
 const DEVICE_FILE: Kind = error("device-file-missing", "a job that is given the unit is refused");
 const CONTROL_FILE: Kind = error("control-file-missing", "no job can start CUDA or ROCm");
 const CLOSED: Kind =
-    error("device-file-closed", "a user who may not open it finds no GPU, and ROCm does not start at all");
+    error("device-file-closed", "a user who cannot open these files finds no GPU, and ROCm does not start");
 
 /// The files that every job of a vendor needs besides its own units', with the command that makes each.
 const CONTROL_FILES: [(Vendor, &str, &str); 3] = [
@@ -73,7 +73,7 @@ pub fn closed_to_users(inventory: &Inventory) -> Vec<Finding> {
             None => "root".to_owned(),
         };
         let fix = manual(
-            "Add the users to the files' group, or give the files mode 0666 by a udev rule. The fence still keeps each job to its own.",
+            "Add the users to the files' group, or give the files mode 0666 with a udev rule. The fence still keeps each job to its own GPUs.",
         );
         Some(CLOSED.error_if(group.is_none()).at(
             "/dev",
@@ -99,7 +99,7 @@ fn empty_gpu_group(id: u32) -> Option<&'static str> {
 /// Reports, in one finding, the device files of offered units that are missing from `/dev` or have the wrong device
 /// number. The fix creates each of them again.
 fn missing_unit_files(inventory: &Inventory) -> Option<Finding> {
-    let needed: BTreeSet<_> = inventory.offered().iter().flat_map(|held| held.unit.files.iter()).collect();
+    let needed: BTreeSet<_> = inventory.offered().iter().flat_map(|found| found.unit.files.iter()).collect();
     let (present, missing): (Vec<DeviceFile>, Vec<_>) =
         needed.into_iter().partition(|&file| device_exists(file));
     if missing.is_empty() {

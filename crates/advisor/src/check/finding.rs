@@ -70,7 +70,11 @@ pub const fn advice(id: &'static str, effect: &'static str) -> Kind {
 
 /// Defines a kind of finding for something that could not be checked.
 pub const fn unchecked(id: &'static str) -> Kind {
-    Kind { id, severity: Severity::Unchecked, effect: "a mistake there would go unnoticed" }
+    Kind {
+        id,
+        severity: Severity::Unchecked,
+        effect: "this was not checked, so a mistake in it would go unnoticed",
+    }
 }
 
 impl Severity {

@@ -14,18 +14,23 @@ use super::running_jobs;
 use crate::text::words::some_of;
 
 pub const UNHEALTHY: Kind =
-    error("gpu-unhealthy", "no new job gets what is named, be that a GPU or the whole node");
-const DRAINED: Kind = advice("gpu-drained", "no new job gets it");
-const INCOMPLETE: Kind = advice("gpu-warning", "the units that exist are offered as they are");
+    error("gpu-unhealthy", "no new job gets the GPU, or any GPU if the fault is the whole node's");
+const DRAINED: Kind = advice("gpu-drained", "no new job gets this GPU");
+const INCOMPLETE: Kind = advice("gpu-warning", "only the units that exist now are offered");
 const SYMPTOM: Kind = advice("gpu-symptom", "the GPU stays in service, and its jobs may be slower or fail");
 const PERSISTENCE: Kind = advice(
     "nvidia-persistence-off",
-    "each check and each job starts the GPU anew, which takes seconds and clears its count of memory errors",
+    "the driver sets the GPU up again for each check and each job, which takes seconds and clears its count of memory errors",
 );
 const FABRIC_MANAGER: Kind = advice("nvidia-fabric-manager-missing", "CUDA fails with error 802");
-const KERNEL_LOG: Kind = advice("kernel-log-unreadable", "a fault that only an Xid shows takes no GPU out");
+const KERNEL_LOG: Kind = advice(
+    "kernel-log-unreadable",
+    "a GPU stays in service after a fault that shows only as an Xid error in the kernel's log",
+);
 const OVERDUE: Kind =
     advice("health-check-overdue", "a GPU that becomes unhealthy goes on being given to jobs");
+
+const FIX_THE_CAUSE: &str = "Fix the cause that is named here, and check again.";
 
 /// The shortest time without a health check that is reported.
 const SHORTEST_OVERDUE: Duration = Duration::from_secs(15 * 60);
@@ -35,7 +40,7 @@ const SWITCHES: &str = "/proc/driver/nvidia-nvswitch/devices";
 /// Reports each fault, drain and warning of the node's hardware. GPUs with the same fault share one finding.
 pub fn faults_and_warnings(inventory: &Inventory, engine: &Engine) -> Vec<Finding> {
     let node_faults =
-        inventory.faults.iter().map(|fault| UNHEALTHY.at("hardware", fault, manual("Remove the cause.")));
+        inventory.faults.iter().map(|fault| UNHEALTHY.at("hardware", fault, manual(FIX_THE_CAUSE)));
     let gpu_faults = inventory.gpus_by_fault().into_iter().map(|(problem, gpus)| Finding {
         kind: UNHEALTHY,
         place: "hardware".to_owned(),
@@ -43,20 +48,20 @@ pub fn faults_and_warnings(inventory: &Inventory, engine: &Engine) -> Vec<Findin
         fix: repair_or_withhold_steps(&gpus, engine),
     });
     let drains = inventory.gpus.iter().filter_map(|gpu| {
-        let fix = manual(format!("When it is ready, run `gpufence resume {}`.", gpu.name));
+        let fix = manual(format!("When the GPU may take jobs again, run `gpufence resume {}`.", gpu.name));
         Some(DRAINED.at("hardware", format!("{} is {}", gpu.name, gpu.drain.as_ref()?), fix))
     });
-    let oddities = inventory.warnings.iter().map(|warning| {
+    let layout_warnings = inventory.warnings.iter().map(|warning| {
         INCOMPLETE.at("hardware", warning, manual("If that is not intended, partition the GPU again."))
     });
     let symptoms = inventory.gpu_warnings().into_iter().map(|warning| {
         SYMPTOM.at(
             "hardware",
             warning,
-            manual("If it lasts, remove its cause. docs/health.md says what it means."),
+            manual("If the warning stays, find its cause. docs/health.md explains each warning."),
         )
     });
-    node_faults.chain(gpu_faults).chain(drains).chain(oddities).chain(symptoms).collect()
+    node_faults.chain(gpu_faults).chain(drains).chain(layout_warnings).chain(symptoms).collect()
 }
 
 /// Lists the steps for `gpus`, which share a fault and must not be empty: wait for their jobs if they have any, then
@@ -64,29 +69,29 @@ pub fn faults_and_warnings(inventory: &Inventory, engine: &Engine) -> Vec<Findin
 fn repair_or_withhold_steps(gpus: &[&Gpu], engine: &Engine) -> Vec<Step> {
     if gpus[0].has_joined_fabric == Some(false) && gpus[0].outlook != Outlook::Damaged {
         return vec![manual(
-            "Run `systemctl start nvidia-fabricmanager`, or read in its log why it fails: its version must be the driver's. In a rack such as NVL72, it runs on the switch trays.",
+            "Run `systemctl start nvidia-fabricmanager`. If that fails, read its log; its version must match the driver's. In a rack such as NVL72, the fabric manager runs on the switch trays.",
         )];
     }
     let uses_these_gpus = |entry: &Entry| {
         entry.may_use_any_unit() || entry.gpus.iter().any(|held| gpus.iter().any(|gpu| gpu.pci == held.pci))
     };
     let wait = running_jobs::names(engine, uses_these_gpus)
-        .map(|jobs| manual(format!("Before you reset it, wait for {jobs}.")));
+        .map(|jobs| manual(format!("Before you reset the GPU, wait for {jobs} to end.")));
     let names: Vec<_> = gpus.iter().map(|gpu| gpu.name.as_str()).collect();
     let repair = match gpus[0].outlook {
-        Outlook::Damaged => format!("Repair it, and then run `gpufence resume {}`.", names.join(" ")),
+        Outlook::Damaged => format!("Repair the GPU, and then run `gpufence resume {}`.", names.join(" ")),
         Outlook::MayPass => {
             "If the fault does not go away, remove its cause, such as poor cooling, or reset the GPU."
                 .to_owned()
         }
-        Outlook::NeedsSetUp => "Remove the cause.".to_owned(),
+        Outlook::NeedsSetUp => FIX_THE_CAUSE.to_owned(),
     };
     // Prefer the UUID. Other nodes may share the configuration file, and there a name or a PCI address would
     // withhold a healthy GPU.
     let selectors: Vec<_> = gpus.iter().map(|gpu| format!("{:?}", gpu.uuid_or_address())).collect();
     let scope = if gpus.iter().all(|gpu| gpu.uuid.is_some()) { "" } else { " on this node alone" };
     let withhold = format!(
-        "The other GPUs take jobs meanwhile. To do without it for good, add {} to `withhold` in {}{scope}, and check again. Under Slurm, do not lower Gres= before that check says how: Slurm would kill the node's GPU jobs.",
+        "The other GPUs take jobs meanwhile. To leave this one out for good, add {} to `withhold` in {}{scope}, and check again. Under Slurm, do not lower Gres= until that check gives you the steps, or Slurm will kill the node's GPU jobs.",
         selectors.join(", "),
         config::DEFAULT_PATH
     );
@@ -123,7 +128,7 @@ pub fn nvidia_set_up(inventory: &Inventory) -> Vec<Finding> {
     if let Some(error) =
         kernel::users::is_root().then(|| kernel::files::open(Path::new("/dev/kmsg")).err()).flatten()
     {
-        let fix = manual("In a container, pass /dev/kmsg in, and give it CAP_SYSLOG.");
+        let fix = manual("If gpufence runs in a container, give the container /dev/kmsg and CAP_SYSLOG.");
         findings.push(KERNEL_LOG.at("/dev/kmsg", error, fix));
     }
     // GPUs before Hopper do not say whether they have joined the fabric, so only the missing service shows it.

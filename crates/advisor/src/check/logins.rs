@@ -1,4 +1,4 @@
-//! Tries whether a user can open a GPU outside a job: in a login, in a service of their own, or from cron or at.
+//! Tests whether a user can open a GPU outside a job: in a login, in a service of their own, or from cron or at.
 
 use std::path::Path;
 use std::process::Command;
@@ -20,7 +20,7 @@ const OPEN: Kind =
 const UNSAFE: Kind = error("logins-adoption-unsafe", "any user who can log in can run code as root");
 const UNCHECKED: Kind = unchecked("logins-unchecked");
 
-/// The programs that start users' processes. They are tried wherever they run, as a service may have any name.
+/// The programs that start users' processes. Their cgroups are tested wherever they are, as a service may have any name.
 const DAEMONS: [&str; 4] = ["sshd", "cron", "crond", "atd"];
 
 /// Reports where users can open a GPU outside a job, and a line for `gpufence adopt` whose environment they can set.
@@ -49,8 +49,9 @@ fn open_places(host: &Host) -> Vec<Finding> {
 
     let (open, untried): (Vec<_>, Vec<_>) =
         logins.try_each().into_iter().partition(|(_, error)| matches!(error, FenceError::DoesNotHold(_)));
-    let mut findings =
-        Vec::from_iter(untried.iter().map(|(unit, error)| UNCHECKED.at(unit, error, manual("Try again."))));
+    let mut findings = Vec::from_iter(
+        untried.iter().map(|(unit, error)| UNCHECKED.at(unit, error, manual("Check again in a moment."))),
+    );
     let open = Vec::from_iter(open.into_iter().map(|(unit, _)| unit));
     let problem = match open.is_empty() {
         true if is_service_disabled() => {
@@ -60,7 +61,7 @@ fn open_places(host: &Host) -> Vec<Finding> {
         false => format!("a user's process outside any job opens GPUs in the cgroup {}", some_of(&open)),
     };
     let alternatives = format!(
-        "If a service stays open, add it to `logins.services` in {DEFAULT_PATH} and run that again. To leave the GPUs open instead, set `logins.open = true` there."
+        "If the GPUs stay open in a service, add its name to `logins.services` in {DEFAULT_PATH}, and run the command again. To leave the GPUs open on purpose, set `logins.open = true` in that file."
     );
     findings.push(OPEN.at("this host", problem, run(COMMAND)).then(manual(alternatives)));
     findings

@@ -3,6 +3,7 @@
 //! Anything that could not be read is reported as a finding too. So an empty list of findings means that
 //! everything was examined and is correct.
 
+mod config_toml;
 mod device_files;
 mod finding;
 mod hardware;

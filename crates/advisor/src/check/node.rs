@@ -17,14 +17,18 @@ use model::inventory::Inventory;
 use super::finding::{Finding, Kind, Severity, error, manual, run, unchecked};
 use super::hardware::{self, UNHEALTHY};
 use super::{Host, device_files};
-use crate::text::words::quoted;
+use crate::text::words::{quoted, quoted_path};
 
-const CONFIG: Kind =
-    error("config-malformed", "the last good configuration stays in use; with none, no GPU job starts");
-const STALE: Kind =
-    error("snapshot-stale", "the next launch has to discover the node, and running jobs see it wrongly");
-const LEDGER: Kind = error("ledger-damaged", "no unit is granted under PBS, LSF or `gpufence run`");
-const BROKEN_FENCE: Kind = error("job-fence-broken", "the job can use GPUs that others are given");
+const CONFIG: Kind = error(
+    "config-malformed",
+    "gpufence goes on using the last good configuration, and if there is none, no GPU job starts",
+);
+const STALE: Kind = error(
+    "snapshot-stale",
+    "the next job's launch has to look for the GPUs again, and `gpufence list` can be wrong inside a job",
+);
+const LEDGER: Kind = error("ledger-damaged", "no job gets a unit under PBS, LSF or `gpufence run`");
+const BROKEN_FENCE: Kind = error("job-fence-broken", "the job can use the GPUs of other jobs");
 const JOB_UNCHECKED: Kind = unchecked("job-fence-unchecked");
 const TRIAL: Kind = error("fence-fails", "jobs are refused, and a Slurm node drains");
 const TRIAL_UNCHECKED: Kind = unchecked("fence-unchecked");
@@ -39,7 +43,7 @@ const RECHECK_DELAY: Duration = Duration::from_millis(100);
 
 /// Turns an error in loading gpufence's own configuration file into a finding.
 pub fn config_error(error: &ConfigError) -> Finding {
-    let fix = manual("Correct it; docs/configuration.md lists the keys.");
+    let fix = manual("Correct the file. `man gpufence.toml` lists the settings.");
     match error {
         ConfigError::Malformed { path, line, problem } => {
             CONFIG.at(format!("{}:{line}", path.display()), problem, fix)
@@ -65,8 +69,12 @@ pub fn findings(host: &Host) -> Vec<Finding> {
     }
     let entries = engine.ledger().entries();
     for error in &entries.damaged {
-        let finding = LEDGER.at(error.path.display(), error, manual("Make sure that its job has ended."));
-        findings.push(finding.then(run(format!("rm {}", quoted(&error.path.to_string_lossy())))));
+        let finding = LEDGER.at(
+            error.path.display(),
+            error,
+            manual("Make sure that the job in this file's name has ended."),
+        );
+        findings.push(finding.then(run(format!("rm {}", quoted_path(&error.path)))));
     }
     if kernel::users::is_root() {
         let fenced_jobs = entries.readable.iter().filter(|entry| !entry.is_unfenced);
@@ -76,7 +84,7 @@ pub fn findings(host: &Host) -> Vec<Finding> {
         findings.push(TRIAL_UNCHECKED.at(
             "kernel",
             "only root can test a new fence, or the fences of running jobs",
-            manual("Run this as root."),
+            manual("Run `gpufence check` as root."),
         ));
     }
     findings
@@ -105,7 +113,7 @@ pub fn unconfirmed_problems(host: &Host) -> Vec<Finding> {
     let as_unchecked = |kind| Kind { severity: Severity::Unchecked, ..kind };
     let mut findings = Vec::new();
     if let Some(mistake) = &host.machine.config.node.mistake {
-        findings.push(as_unchecked(CONFIG).at(config::DEFAULT_PATH, mistake, manual("Correct it.")));
+        findings.push(as_unchecked(CONFIG).at(config::DEFAULT_PATH, mistake, manual("Correct the file.")));
     }
     for gpu in host.inventory.gpus.iter().filter(|gpu| gpu.is_offered()) {
         if let Some(suspicion) = &gpu.suspicion {
@@ -138,7 +146,11 @@ fn check_job_fence(entry: &Entry, inventory: &Inventory, engine: &Engine) -> Opt
         test_fence().err().filter(|_| engine.is_live(entry) && !engine.ledger().is_starting(&entry.job))?;
     let (job, id) = (&entry.job, quoted(&entry.job.id));
     let FenceError::DoesNotHold(breaches) = error else {
-        return Some(JOB_UNCHECKED.at(job, format!("{job}: {error}"), manual("Try again when it runs.")));
+        return Some(JOB_UNCHECKED.at(
+            job,
+            format!("{job}: {error}"),
+            manual("Check again when the job is running and not suspended."),
+        ));
     };
     let stop_command =
         [(slurm::SCHEDULER, "scancel"), (pbs::SCHEDULER, "qrerun"), (lsf::SCHEDULER, "brequeue")]
@@ -191,10 +203,10 @@ fn check_trial_fence(inventory: &Inventory, engine: &Engine) -> Option<Finding> 
     let home = engine.kernel().cgroup_of(std::process::id()).map(denial::outside);
     let error = home.map_err(Into::into).and_then(|home| engine.try_fence(&home, inventory)).err()?;
     Some(if error.blame == Blame::NotYetKnown {
-        TRIAL_UNCHECKED.at("kernel", error, manual("Try again."))
+        TRIAL_UNCHECKED.at("kernel", error, manual("Check again in a moment."))
     } else {
         let fix = manual(
-            "Remove the cause. A fence needs a writable /run, and either cgroup v1's devices controller or cgroup v2 with bpf().",
+            "Fix the cause that is named here. A fence needs a writable /run, and either cgroup v1's devices controller or cgroup v2 with bpf().",
         );
         TRIAL.at("kernel", error, fix)
     })

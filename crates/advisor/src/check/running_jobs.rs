@@ -25,7 +25,7 @@ pub fn names(engine: &Engine, is_wanted: impl Fn(&Entry) -> bool) -> Option<Stri
 /// must come before a change of `Gres=`, because Slurm kills a node's GPU jobs when that changes.
 pub(super) fn drain_slurm_nodes_step(engine: &Engine, nodes: &str) -> Step {
     let running = names(engine, |_| true)
-        .map(|jobs| format!(" Here that means waiting for {jobs}."))
+        .map(|jobs| format!(" On this node, that means waiting for {jobs}."))
         .unwrap_or_default();
     manual(format!(
         "Slurm kills a node's GPU jobs when its Gres= changes. So first run `scontrol update nodename={nodes} state=drain reason=Gres`, and wait until `squeue -w {nodes}` lists no GPU job.{running}"

@@ -7,10 +7,12 @@ use kernel::files::{self, ReadError};
 
 use super::pam::{self, SSHD_RULES};
 use super::patch::Patch;
-use crate::text::words::quoted;
+use crate::text::words::{quoted, quoted_path};
 
 /// The command that each scheduler's set-up ends with, on each node that has GPUs.
 pub const COMMAND: &str = "gpufence config logins | sh";
+/// The command that undoes [`COMMAND`].
+pub const REMOVAL_COMMAND: &str = "gpufence config logins --remove | sh";
 /// The service that keeps the GPUs closed.
 pub const SERVICE: &str = "gpufence-logins.service";
 
@@ -21,6 +23,7 @@ const BASHRC_LINE: &str = "[ ! -r /etc/profile.d/gpufence.sh ] || . /etc/profile
 
 /// The start of both scripts, which takes out the lines that an earlier run has added to the site's files.
 const PREAMBLE: &str = r#"set -e
+# Take out the lines that an earlier set-up has added.
 for file in /etc/pam.d/sshd /etc/bash.bashrc; do
     [ ! -e $file ] || sed -i --follow-symlinks '\|/bin/gpufence adopt$|d; \|profile\.d/gpufence\.sh$|d' $file
 done"#;
@@ -28,15 +31,18 @@ done"#;
 /// Returns the script that closes the GPUs to all that users run outside a job, from now and from each boot on, and that
 /// gives a login the variables of its job. With `adopts`, it also has PAM put a login into its user's job.
 pub fn set_up(prefix: &Path, more_services: &[String], adopts: bool) -> String {
-    let (files, command) = (quoted(&prefix.join(FILES).to_string_lossy()), prefix.join("bin/gpufence"));
+    let (files, command) = (quoted_path(&prefix.join(FILES)), prefix.join("bin/gpufence"));
     let adoption = match adopts {
         true => adoption(&command),
-        false => "# Under Slurm it is pam_slurm_adopt that puts a login into its user's job.".to_owned(),
+        false => {
+            "# Under Slurm, use Slurm's own pam_slurm_adopt to put a login into its user's job.".to_owned()
+        }
     };
     let units = unit_names(more_services);
     format!(
         r#"#!/bin/sh
-# Run this as root on each node that has GPUs. MPI that starts over ssh then needs its logins adopted into the job.
+# Run this as root on each node that has GPUs. It closes the GPUs to logins, users' own services, cron and at.
+# Afterwards, MPI that starts over ssh gets GPUs only if its logins join the job. docs/logins.md says how they do.
 {PREAMBLE}
 
 {adoption}
@@ -72,11 +78,12 @@ fn adoption(command: &Path) -> String {
         command.display()
     );
     format!(
-        r#"# A login joins its user's job, and goes on whatever becomes of that. The line comes as late as it can, but before
-# pam_env reads the user's own variables, since pam_exec would pass those to a program that runs as root.
+        r#"# This line puts a login into its user's job. If that fails, the login goes on without GPUs. The line goes last, or
+# else before the rule that reads the user's own variables, since pam_exec would pass those to a program run as root.
 line={}
 if [ -e {SSHD_RULES} ]; then
-    place=$(grep -nE -m 1 '^[^#]*user_readenv=[^0]' {SSHD_RULES} | sed 's/:.*/i/')
+    # Backslashes can continue a rule over several lines, so this finds the first line of that rule.
+    place=$(awk '!continued {{ first = NR }} {{ continued = /\\$/ }} /^[^#]*user_readenv=[^0]/ {{ print first "i"; exit }}' {SSHD_RULES})
     sed -i --follow-symlinks "${{place:-\$a}} $line" {SSHD_RULES}
 fi"#,
         quoted(&line)
@@ -85,11 +92,10 @@ fi"#,
 
 /// Returns the script that undoes [`set_up`], and opens the GPUs at once.
 pub fn removal(prefix: &Path, more_services: &[String]) -> String {
-    let (command, units) =
-        (quoted(&prefix.join("bin/gpufence").to_string_lossy()), unit_names(more_services));
+    let (command, units) = (quoted_path(&prefix.join("bin/gpufence")), unit_names(more_services));
     format!(
         r#"#!/bin/sh
-# Run this as root. Any user's login then opens every GPU of the node again.
+# Run this as root. It undoes `gpufence config logins`, so that any login can open every GPU of the node again.
 {PREAMBLE}
 rm -f /etc/profile.d/gpufence.sh
 for unit in {units}; do

@@ -6,9 +6,7 @@ use std::path::{Path, PathBuf};
 use kernel::files::{self, ReadError};
 
 use crate::check::Step;
-
-/// The limit on the size of a file that is patched. The slurm.conf of a large cluster has a few MiB.
-const MAX_FILE_BYTES: u64 = 64 << 20;
+use crate::text::lines::MAX_BYTES;
 
 /// Changes to any number of files. All line numbers count in the files as they are now.
 #[derive(Default)]
@@ -66,7 +64,7 @@ impl Patch {
     pub fn to_bytes(&self) -> Result<Vec<u8>, ReadError> {
         let mut patch = Vec::new();
         for (path, changes) in &self.0 {
-            let old = files::unless_missing(files::read_bytes(path, MAX_FILE_BYTES), path)?;
+            let old = files::unless_missing(files::read_bytes(path, MAX_BYTES), path)?;
             let old_name = old.as_ref().map_or("/dev/null".to_owned(), |_| format!("a{}", path.display()));
             let old = old.unwrap_or_default();
             let new = changes.applied_to(&old);

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use super::logins::COMMAND as LOGINS_COMMAND;
 use gpufence::config::PbsConfig;
 use gpufence::pbs::groups::RESOURCE as GROUP_RESOURCE;
 use gpufence::pbs::launcher::HELD_BACK_RESOURCES;
 use gpufence::pbs::usage_note::{NOTES_RESOURCE, SUMMED_RESOURCES};
 use gpufence::pbs::{NO_SUCH_UNIT, SAVED_COUNT, SAVED_TYPES, UNITS_RESOURCE};
+
+use super::logins::{COMMAND as LOGINS_COMMAND, REMOVAL_COMMAND as LOGINS_REMOVAL_COMMAND};
 
 /// The path of our hook's script, relative to the installation prefix.
 pub const HOOK_FILE: &str = "share/gpufence/pbs_hook.py";
@@ -19,8 +20,8 @@ pub const SERVER_HOOK: &str = "gpufence_server";
 const SERVER_HOOK_FILE: &str = "pbs_server_hook.py";
 /// The name of our optional hook for the epilogue event, which has the same script as [`HOOK`].
 const EPILOGUE_HOOK: &str = "gpufence_epilogue";
-/// Two resources that are defined only as notes, that suspension released all resources before set-up, or that it
-/// released GPUs. A value on the server would break other hooks on each MoM that lacks the definition so far.
+/// Two resources whose mere existence tells the removal what suspension released before the set-up: all resources, or
+/// a list with GPUs. They get no value, since that would break other hooks on each MoM that lacks the definition so far.
 const RELEASED_ALL: &str = "gpufence_released_all";
 const RELEASED_GPUS: &str = "gpufence_released_gpus";
 /// What the names of the units' vnodes look like, for awk.
@@ -51,7 +52,8 @@ pub fn set_up(names: &PbsConfig, hook_file: &Path) -> String {
 # Run this as root on the PBS server's host, once gpufence is installed on every execution host.
 # On each of those, also run this as root, which closes the GPUs to logins and cron: {LOGINS_COMMAND}
 {PREAMBLE}
-# define NAME TYPE FLAGS FLAG: a definition that the site has already stays, if it has that type and FLAG.
+# define NAME TYPE FLAGS FLAG creates a resource with TYPE and FLAGS. If the site has defined NAME already, that
+# definition is changed only if it has another type or lacks FLAG.
 define() {{
 	has resource "$1" || qmgr -c "create resource $1 type=$2, flag=$3" || has resource "$1"
 	qmgr -c "list resource $1" | tr -d '\n' | grep -Eq "type = $2 .*flag = [a-z]*$4" && return
@@ -62,30 +64,32 @@ define() {{
 	qmgr -c "unset node @default resources_available.$1" || true
 	qmgr -c "set resource $1 type=$2, flag=$3"
 	echo "$values" | qmgr
-	echo "The definition of $1 has changed. Restart each MoM (pbs_mom -p keeps its jobs), which cannot set it until then." >&2
+	echo "The definition of $1 has changed. Restart each MoM (pbs_mom -p keeps its jobs), since it cannot set the resource until then." >&2
 }}
 define {count} long nh n
 define {types} string_array h h
 define {GROUP_RESOURCE} string_array h h
 has resource {UNITS_RESOURCE} || qmgr -c 'create resource {UNITS_RESOURCE} type=string, flag=r'
-# These say what a job has made of its GPUs, on the hosts that run `gpufence monitor`.
+# These resources report how a job has used its GPUs, on the hosts that run `gpufence monitor`.
 for resource in {summed}; do
 	has resource $resource || qmgr -c "create resource $resource type=long, flag=r"
 done
 has resource {NOTES_RESOURCE} || qmgr -c 'create resource {NOTES_RESOURCE} type=string, flag=r'
-# These keep a job's limits while the hook runs, if they are too small for it.
+# These resources store a job's file and pvmem limits while the hook runs, if they are too small for the hook.
 for resource in {held_back}; do define $resource size m m; done
-# These keep what the site had set, so that removal can put it back.
+# These resources store what the site had set, so that the removal can put it back.
 define {SAVED_COUNT} long h h
 define {SAVED_TYPES} string_array h h
 note() {{ has resource "$1" || qmgr -c "create resource $1 type=boolean"; }}
 
-# A suspended job keeps its GPUs open, so PBS must not give them to another.
+# A suspended job keeps its GPUs open, so PBS must not give them to another job.
 released=$(qmgr -c 'print server' | sed -n 's/^set server restrict_res_to_release_on_suspend +*= //p')
 if [ -z "$released" ]; then
 	qmgr -c 'set server restrict_res_to_release_on_suspend = "ncpus,mem,vmem"'
 	note {RELEASED_ALL}
 elif echo "$released" | grep -qw {count}; then
+	# The list must not become empty, since PBS would then release every resource.
+	[ "$released" != {count} ] || qmgr -c 'set server restrict_res_to_release_on_suspend += ncpus'
 	qmgr -c 'set server restrict_res_to_release_on_suspend -= {count}'
 	note {RELEASED_GPUS}
 fi
@@ -95,16 +99,17 @@ for resource in {count} {types}; do
 	sed -i -E "/^[[:space:]]*resources:/{{/[\", ]$resource[\", ]/!s/\"/\"$resource, /}}" "$PBS_HOME/sched_priv/sched_config"
 done
 if [ -s "$PBS_HOME/sched_priv/sched.lock" ]; then
-	kill -HUP "$(cat "$PBS_HOME/sched_priv/sched.lock")" || echo 'The scheduler is not running.' >&2
+	kill -HUP "$(cat "$PBS_HOME/sched_priv/sched.lock")" || echo 'The scheduler is not running. It will read the changed sched_config when it starts.' >&2
 fi
 
-# Groups keep a job on one GPU or one socket. They would override the site's own groups or order of vnodes.
+# Groups keep a job on one GPU or one socket. They are not turned on if the site has its own groups or its own
+# order of vnodes, because they would override those.
 if qmgr -c 'print server' | grep -Eq 'node_group_key \+?= "?{GROUP_RESOURCE}'; then
 	:
 elif qmgr -c 'print server' | grep -q node_group_key || pbsnodes -av 2>/dev/null | grep -qi '^ *Priority =' ||
 	grep '^[[:space:]]*node_sort_key' "$PBS_HOME/sched_priv/sched_config" | grep -qv sort_priority; then
-	echo 'This site has its own rule for choosing vnodes, which stays. To keep the units of a job close, add' >&2
-	echo '{GROUP_RESOURCE} to the node_group_key of the queues for GPUs, and set node_group_enable.' >&2
+	echo 'This site has its own rule for choosing vnodes, which is left as it is. To keep the units of a job close, add' >&2
+	echo '{GROUP_RESOURCE} to the node_group_key of the queues for GPUs, and set node_group_enable to true.' >&2
 else
 	qmgr -c 'set server node_group_key = {GROUP_RESOURCE}, node_group_enable = true'
 fi
@@ -114,7 +119,7 @@ sed 's/^COUNT_RESOURCE = .*/COUNT_RESOURCE = "{count}"/; s/^TYPE_RESOURCE = .*/T
 	qmgr -c 'import hook {SERVER_HOOK} application/x-python default -'
 qmgr -c 'set hook {SERVER_HOOK} event=runjob, enabled=true'
 
-# The order puts it after pbs_cgroups.
+# order=200 makes this hook run after pbs_cgroups.
 has hook {HOOK} || qmgr -c 'create hook {HOOK} enabled=false, event=exechost_periodic, freq=60'
 qmgr -c 'set hook {HOOK} event="{EVENTS}", order=200, alarm=150'
 qmgr -c 'import hook {HOOK} application/x-python default {hook_file}'
@@ -124,12 +129,13 @@ qmgr -c 'set hook {HOOK} enabled=true'
     )
 }
 
-/// Returns the script that adds the hook which reports a job's last figures of use. It gives that the script of the hook
-/// which [`set_up`] has imported.
+/// Returns the script that adds the hook which reports a job's last figures of use. That hook gets a copy of the
+/// script which [`set_up`] has imported.
 pub fn epilogue() -> String {
     format!(
         r#"#!/bin/sh
 # Run this as root on the PBS server's host, after the script of `gpufence config pbs`.
+# It adds a hook that reports a job's last figures of GPU use when the job ends.
 # PBS runs no mom_priv/epilogue script while any hook has the epilogue event, as this one and pbs_cgroups do.
 # To undo it: qmgr -c 'delete hook {EPILOGUE_HOOK}'
 {PREAMBLE}
@@ -146,7 +152,7 @@ qmgr -c "import hook {EPILOGUE_HOOK} application/x-python default $script"
 pub fn pruning() -> String {
     format!(
         r#"#!/bin/sh
-# Run this as root on the PBS server's host, after a repartition.
+# Run this as root on the PBS server's host, after a repartition. It deletes the vnodes of units that no longer exist.
 {PREAMBLE}
 pbsnodes -av | awk -v RS= '$1 ~ {UNIT_VNODE} && /comment = gpufence: {NO_SUCH_UNIT}/ && !/\n *(jobs|resv) = |available.ncpus = [1-9]/ {{ print $1 }}' |
 	while read -r vnode; do qmgr -c "delete node $vnode"; done
@@ -162,14 +168,15 @@ pub fn removal(names: &PbsConfig) -> String {
     format!(
         r#"#!/bin/sh
 # Run this as root on the PBS server's host, when no GPU job is running. Then restart each MoM
-# (pbs_mom -p keeps its jobs), since until then what it starts opens no GPU.
+# (pbs_mom -p keeps its jobs), since until then its jobs can open no GPU.
+# On each execution host, also run this as root, which opens the GPUs to logins again: {LOGINS_REMOVAL_COMMAND}
 {PREAMBLE}
 ! has hook {SERVER_HOOK} || qmgr -c 'delete hook {SERVER_HOOK}'
 ! has hook {EPILOGUE_HOOK} || qmgr -c 'delete hook {EPILOGUE_HOOK}'
 if has hook {HOOK}; then
 	qmgr -c 'set hook {HOOK} enabled=false'
-	# The MoMs need a moment to hear of that, and to finish a round that has begun. A change that is still on its
-	# way when the hook is deleted would also bring it back there.
+	# Give the MoMs time to learn that the hook is disabled, and to finish a run of it. If that change reached a MoM
+	# after the deletion, it would bring the hook back there.
 	sleep 5
 	qmgr -c 'delete hook {HOOK}'
 fi
@@ -186,7 +193,7 @@ elif has resource {RELEASED_GPUS}; then
 	qmgr -c 'delete resource {RELEASED_GPUS}'
 fi
 
-# Each paragraph describes one vnode. One with CPUs is the site's, whatever its name.
+# pbsnodes prints a paragraph for each vnode. A vnode with CPUs belongs to the site, whatever its name, and stays.
 pbsnodes -av | awk -v RS= '
 	function value(resource,  key, start, rest) {{
 		key = "resources_available." resource " = "
@@ -214,7 +221,7 @@ if pbsnodes -av | grep -q 'resources_available.{SAVED_COUNT} ='; then
 	exit 1
 fi
 
-# PBS keeps a resource that a job or a queue still names, but it is then taken off the vnodes.
+# PBS refuses to delete a resource that a job or a queue still names. Such a resource is only taken off the vnodes.
 for resource in {GROUP_RESOURCE} {SAVED_COUNT} {SAVED_TYPES} {RELEASED_ALL} {RELEASED_GPUS} {held_back} {NOTES_RESOURCE} {summed}; do
 	! has resource $resource || qmgr -c "delete resource $resource" || qmgr -c "unset node @default resources_available.$resource" || true
 done

@@ -14,6 +14,11 @@ pub fn get(name: &str) -> Option<String> {
     })
 }
 
+/// Whether this host starts the `daemon`, which is `SERVER`, `SCHED` or `MOM`.
+pub fn starts(daemon: &str) -> bool {
+    get(&format!("PBS_START_{daemon}")).is_some_and(|value| value == "1")
+}
+
 /// Returns the folder with PBS's commands, such as qmgr, or `None` if `PBS_EXEC` is not set.
 pub fn commands() -> Option<PathBuf> {
     Some(PathBuf::from(get("PBS_EXEC")?).join("bin"))

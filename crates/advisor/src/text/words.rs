@@ -1,5 +1,7 @@
 //! Formats lists, counts and shell commands for messages, and suggests spellings.
 
+use std::path::Path;
+
 /// How many names [`some_of`] prints before it only counts the rest.
 const MAX_NAMED: usize = 3;
 
@@ -38,6 +40,11 @@ pub fn quoted(text: &str) -> String {
     } else {
         format!("'{}'", text.replace('\'', r"'\''"))
     }
+}
+
+/// Quotes `path` as [`quoted`] does.
+pub fn quoted_path(path: &Path) -> String {
+    quoted(&path.to_string_lossy())
 }
 
 /// Suggests which of the `known` names a misspelt name was meant to be. Returns `None` if none is close. Closeness is

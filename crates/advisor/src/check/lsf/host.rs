@@ -10,7 +10,8 @@ use super::UNREADABLE;
 use crate::check::finding::{Finding, Kind, error, manual, run};
 
 const SERVICE: Kind = error("lsf-service-down", "every job that reserves units goes back to pending");
-const OPEN: Kind = error("lsf-daemon-open", "`lsrun`, and jobs of queues without our lines, open every GPU");
+const OPEN: Kind =
+    error("lsf-daemon-open", "`lsrun`, and jobs in queues without gpufence's lines, open every GPU");
 
 /// Reports it if the gpufence-lsf service does not accept a connection on its socket.
 pub fn check_service() -> Option<Finding> {
@@ -28,7 +29,7 @@ pub fn check_service() -> Option<Finding> {
 pub fn check_daemons_denied() -> Option<Finding> {
     let unchecked = |problem: &str, fix| Some(UNREADABLE.at("sbatchd and res", problem, manual(fix)));
     if !kernel::users::is_root() {
-        return unchecked("only root can find LSF's daemons", "Run this as root.");
+        return unchecked("only root can find LSF's daemons", "Run `gpufence check lsf` as root.");
     }
     let hierarchy = match Hierarchy::find() {
         Ok(hierarchy) => hierarchy,
@@ -39,7 +40,7 @@ pub fn check_daemons_denied() -> Option<Finding> {
     match open {
         Some(daemon) => Some(OPEN.at(
             daemon.program().unwrap_or("sbatchd or res".into()).display(),
-            format!("process {} is outside the denial", daemon.pid),
+            format!("process {} is outside the cgroup that closes the GPUs to LSF's daemons", daemon.pid),
             run("gpufence lsf deny"),
         )),
         None if daemons::sbatchd().is_none() => {

@@ -25,7 +25,9 @@ pub fn is_configured() -> bool {
 
 /// Turns a failure to read one of LSF's files into a finding.
 fn unreadable(error: ReadError) -> Finding {
-    let fix = manual("Run this as root, in LSF's environment. If the file itself is at fault, correct it.");
+    let fix = manual(
+        "Run `gpufence check lsf` as root, after sourcing profile.lsf. If the file itself is at fault, correct it.",
+    );
     UNREADABLE.at(error.path.display(), error.cause, fix)
 }
 
@@ -52,8 +54,10 @@ pub fn findings(host: &Host) -> Vec<Finding> {
         findings.extend(host::check_service());
         findings.extend(host::check_daemons_denied());
         findings.extend(native::findings(host, site));
-        let (age, fix) =
-            (host.machine.engine.age_of_snapshot(), "Restart gpufence's service, and read its log.");
+        let (age, fix) = (
+            host.machine.engine.age_of_snapshot(),
+            "Run `systemctl restart gpufence-lsf`, and read `journalctl -u gpufence-lsf`.",
+        );
         findings.extend(super::hardware::overdue_health_check(age, std::time::Duration::ZERO, fix));
     }
     without_repeats(findings)

@@ -1,19 +1,19 @@
 //! Checks LSF's own GPU support. LSF should find the GPUs, so that it dispatches `-gpu` jobs, and leave the fence to us.
 
-use std::path::Path;
-
 use model::config::DEFAULT_PATH;
 use model::inventory::{UnitKind, UnitRef};
 
 use super::serverdir;
-use crate::check::Host;
-use crate::check::finding::{Finding, Kind, Step, advice, append, delete, error, manual, replace};
+use crate::check::finding::{Finding, Kind, advice, delete, error, manual, replace};
+use crate::check::{Host, config_toml};
 use crate::setup::lsf::site::Site;
 use crate::setup::lsf::stanzas::gpu_types_line;
 use crate::text::lines;
 
-const ENFORCED: Kind =
-    error("lsf-native-gpu", "LSF's own device filter takes away a job's units, and lifts our denial");
+const ENFORCED: Kind = error(
+    "lsf-native-gpu",
+    "LSF's own device filter takes away a job's units, and opens the GPUs that gpufence has closed",
+);
 const NO_UNITS: Kind = advice("lsf-native-pool", "a `-gpu` job that LSF sends to this host is refused");
 const NOT_DETECTED: Kind = advice("lsf-native-off", "LSF sends no `-gpu` job to this host");
 
@@ -57,19 +57,10 @@ fn check_gpu_types(host: &Host) -> Option<Finding> {
     }
     let problem = "this host has no whole GPU, and lsf.gpu_types names none of its types";
     let line = gpu_types_line(host.inventory.counts().into_keys());
-    let choice =
-        manual("This is your choice: each GPU that such a job asks for is then one unit of these types.");
-    Some(NO_UNITS.at(DEFAULT_PATH, problem, add_gpu_types(&line)).then(choice))
-}
-
-/// Returns the step that puts `line` into the `[lsf]` section of our configuration. If the file may have settings for
-/// LSF already, a person must merge it.
-fn add_gpu_types(line: &str) -> Step {
-    let path = Path::new(DEFAULT_PATH);
-    let has_no_section = !path.exists() || lines::text(path).is_ok_and(|text| !text.contains("lsf"));
-    if has_no_section {
-        append(path, ["[lsf]", line])
-    } else {
-        manual(format!("Merge `{line}` into the [lsf] section of {DEFAULT_PATH}."))
-    }
+    let choice = manual(
+        "This setting is optional. With it, a `-gpu` job gets one unit of these types for each GPU that it asks for.",
+    );
+    let merge = manual(format!("Merge `{line}` into the [lsf] section of {DEFAULT_PATH}."));
+    let fix = config_toml::append_step(&["[lsf]".to_owned(), line]).unwrap_or(merge);
+    Some(NO_UNITS.at(DEFAULT_PATH, problem, fix).then(choice))
 }

@@ -7,13 +7,14 @@ use crate::check::finding::{Finding, Kind, advice, replace};
 use crate::setup::lsf::site::Site;
 use crate::setup::lsf::{Hook, conf};
 
-const QUEUE: Kind = advice("lsf-queue-lines", "its jobs are fenced, but get none of our variables");
+const QUEUE: Kind =
+    advice("lsf-queue-lines", "the queue's jobs are fenced, but lack variables such as CUDA_VISIBLE_DEVICES");
 /// The effect if a queue lacks only our `PRE_EXEC`.
 const WITHOUT_PRE_EXEC: &str =
-    "a job that cannot have its units is requeued or ended by eexec, and does not simply go back to pending";
+    "a job that cannot have its units is requeued or ended by eexec, instead of going back to pending";
 const PROFILE: Kind = advice(
     "lsf-profile-starter",
-    "it replaces the queue's starter, so the profile's jobs are fenced, but get none of our variables",
+    "this starter replaces the queue's, so the profile's jobs are fenced, but lack variables such as CUDA_VISIBLE_DEVICES",
 );
 
 /// Checks that every queue in lsb.queues has our `PRE_EXEC` and `JOB_STARTER`; a fix keeps the site's own value too.
@@ -33,7 +34,7 @@ pub fn check_queues(host: &Host, site: &Site) -> Result<Vec<Finding>, ReadError>
                 }
                 None => replace(&queue.end.0, [&hook.line(&host.prefix, None), &queue.end.1]),
             };
-            findings.push(kind.in_file(format!("{name} lacks our {}", hook.key()), fix));
+            findings.push(kind.in_file(format!("{name} lacks gpufence's {}", hook.key()), fix));
         }
     }
     Ok(findings)
@@ -49,7 +50,7 @@ pub fn check_profiles(host: &Host, site: &Site) -> Result<Vec<Finding>, ReadErro
             .filter(|(_, own)| !own.is_empty() && !own.contains(hook.marker()))?;
         let name = conf::parameter(profile.body, "NAME").map_or("a profile", |(_, name)| name);
         let fix = replace(place, [hook.line(&host.prefix, Some(own))]);
-        Some(PROFILE.in_file(format!("the {} of {name} lacks ours", hook.key()), fix))
+        Some(PROFILE.in_file(format!("the {} of {name} does not run gpufence's starter", hook.key()), fix))
     };
     Ok(conf::sections(&lines, "Application").into_iter().filter_map(check_profile).collect())
 }

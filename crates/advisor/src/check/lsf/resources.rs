@@ -80,9 +80,9 @@ fn for_any_type(finding: Finding, is_esub_on: bool) -> Finding {
         return finding;
     }
     let effect = if is_esub_on {
-        "our esub adds it to each request for a type, so no job can reserve units"
+        "gpufence's esub adds this resource to each request for a type, so no job can reserve units"
     } else {
-        "no job can ask for units of any type"
+        "a job must name a type, and cannot ask for any free unit"
     };
     Finding { kind: Kind { effect, ..UNDECLARED.error_if(is_esub_on) }, ..finding }
 }

@@ -11,8 +11,9 @@ use super::UNREADABLE;
 use crate::check::Host;
 use crate::check::finding::{Finding, Kind, advice, append, error, manual, replace, run};
 use crate::setup::lsf::site::Site;
-use crate::setup::lsf::{ESUB_NAME, ESUB_SETTING, FILES, serverdir_script, shell_word};
+use crate::setup::lsf::{ESUB_NAME, ESUB_SETTING, FILES, serverdir_script};
 use crate::text::lines;
+use crate::text::words::quoted_path;
 
 const MISSING: Kind = error("lsf-link-missing", "LSF does not call gpufence");
 const ESUB_OFF: Kind = advice(
@@ -41,7 +42,7 @@ const EEXEC: SharedFile = SharedFile {
     name: "eexec",
     role: "eexec",
     program: "bin/gpufence",
-    effect: "remote tasks, and the jobs of a queue without our lines, get no units",
+    effect: "remote tasks, and the jobs of a queue without gpufence's lines, get no units",
 };
 const ELIM: SharedFile = SharedFile {
     name: "elim.gpufence",
@@ -109,7 +110,7 @@ pub fn findings(host: &Host, site: &Site) -> Vec<Finding> {
         Some(folder) => needed.iter().filter_map(|file| file.check(&folder, &host.prefix)).collect(),
         None if needed.is_empty() => Vec::new(),
         None => {
-            let fix = manual("Run this in LSF's environment.");
+            let fix = manual("Source LSF's profile.lsf, and check again.");
             vec![UNREADABLE.at(site.path.display(), "LSF_SERVERDIR is not set", fix)]
         }
     }
@@ -130,20 +131,23 @@ impl SharedFile {
 
         let Self { name, role, .. } = self;
         let problem = if !path.exists() {
-            format!("it lacks our {role}, {name}")
+            format!("this folder lacks gpufence's {role}, {name}")
         } else if runs_our_program && is_executable {
             return None;
         } else if is_the_sites {
-            format!("its {name} is not our {role}")
+            format!("the {name} in this folder is not gpufence's {role}")
         } else if runs_our_program {
-            format!("not every user may run its {name}")
+            format!("not every user may run the {name} in this folder")
         } else {
-            format!("its {name} does not run {}, which is where this host has it", program.display())
+            format!(
+                "the {name} in this folder does not run {}, which is where gpufence is installed on this host",
+                program.display()
+            )
         };
-        let add = run(format!("{} add {}", serverdir_script(prefix), shell_word(folder)));
+        let add = run(format!("{} add {}", serverdir_script(prefix), quoted_path(folder)));
         // The script keeps the site's eexec, and has ours run it. It cannot do that for the other files.
         let fix = if is_the_sites && self.name != EEXEC.name {
-            manual(format!("Move your own {name} away, and check again."))
+            manual(format!("Move your own {name} out of this folder, and check again."))
         } else {
             add
         };

@@ -12,20 +12,24 @@ use crate::check::finding::{Finding, Kind, Step, advice, append, error, manual, 
 use crate::setup::pbs::{EVENTS, HOOK, HOOK_FILE, SERVER_HOOK};
 use crate::setup::pbs_conf;
 use crate::text::lines::{self, Place};
-use crate::text::words::quoted;
+use crate::text::words::quoted_path;
 
 const IGNORED: Kind =
     error("pbs-sched-config", "the scheduler ignores the resource, and starts GPU jobs on any host");
 const ELSEWHERE: Kind =
-    advice("pbs-sched-elsewhere", "a resource that the scheduler ignores would go unnoticed");
+    advice("pbs-sched-elsewhere", "if the scheduler ignores the resources for GPUs, this check cannot tell");
 const NO_HOOK: Kind =
-    error("pbs-hook-disabled", "no unit is published, and no job is fenced or given its GPUs");
+    error("pbs-hook-disabled", "PBS does not learn of the units, and no job is fenced or given its GPUs");
 const OUTDATED: Kind = error(
     "pbs-hook-outdated",
-    "some tasks go without their GPUs, or the hook fails on what the library says",
+    "some tasks start without their GPUs, or the hook fails because it does not match the library",
 );
-const ORDER: Kind = error("pbs-cgroups-order", "pbs_cgroups moves a task after it has been fenced");
-const CLASH: Kind = error("pbs-cgroups-devices", "two hooks hand out the same GPUs, and jobs lose theirs");
+const ORDER: Kind =
+    error("pbs-cgroups-order", "pbs_cgroups moves a task to another cgroup after it has been fenced");
+const CLASH: Kind = error(
+    "pbs-cgroups-devices",
+    "two hooks hand out the same GPUs, and jobs lose the GPUs that they were given",
+);
 
 /// The name of the cgroups hook that comes with PBS.
 const STOCK_HOOK: &str = "pbs_cgroups";
@@ -39,21 +43,20 @@ pub fn findings(host: &Host, home: &Path) -> Vec<Finding> {
         vec![UNREADABLE.at(
             error.path.display(),
             error.cause,
-            manual("Run this as root, on the server's host or an execution host."),
+            manual("Run `gpufence check pbs` as root, on the server's host or an execution host."),
         )]
     };
-    let runs_here =
-        |daemon: &str| pbs_conf::get(&format!("PBS_START_{daemon}")).is_some_and(|value| value == "1");
+    let has_server = pbs_conf::starts("SERVER");
     let mom_hooks = || pbs_conf::mom_home().unwrap_or(home.to_owned()).join("mom_priv/hooks");
-    let folder = if runs_here("SERVER") { home.join("server_priv/hooks") } else { mom_hooks() };
+    let folder = if has_server { home.join("server_priv/hooks") } else { mom_hooks() };
     let mut findings = check_hooks(host, &folder).unwrap_or_else(failure);
-    if runs_here("SERVER") && findings.is_empty() {
+    if has_server && findings.is_empty() {
         findings.extend(check_server_hook(&folder).unwrap_or_else(failure));
     }
-    if runs_here("SCHED") {
+    if pbs_conf::starts("SCHED") {
         findings.extend(check_sched_config(host, &home.join("sched_priv")).unwrap_or_else(failure));
     } else {
-        let fix = manual("Run `gpufence check pbs` there too.");
+        let fix = manual("Run `gpufence check pbs` on the scheduler's host too.");
         findings.push(ELSEWHERE.at(
             "sched_config",
             "it was not read, since the scheduler runs on another host",
@@ -86,7 +89,7 @@ fn check_sched_config(host: &Host, folder: &Path) -> Result<Vec<Finding>, ReadEr
         Some((place, list)) => replace(place, line_with_missing(list)),
         None => append(&folder.join("sched_config"), line_with_missing("ncpus, mem, arch, host, vnode")),
     };
-    let reload = run(format!("kill -HUP $(cat {})", quoted(&folder.join("sched.lock").to_string_lossy())));
+    let reload = run(format!("kill -HUP $(cat {})", quoted_path(&folder.join("sched.lock"))));
     Ok(vec![IGNORED.in_file(format!("`resources:` lacks {}", missing.join(" and ")), corrected).then(reload)])
 }
 
@@ -148,7 +151,7 @@ fn check_hooks(host: &Host, folder: &Path) -> Result<Vec<Finding>, ReadError> {
             } else if lines::text(&folder.join(format!("{HOOK}.PY"))).ok() != Some(script) {
                 findings.push(OUTDATED.at(
                     &place,
-                    "its script is not that of this host's gpufence",
+                    "its script differs from the one that gpufence has installed on this host",
                     run_setup_step(),
                 ));
             }

@@ -20,16 +20,22 @@ use crate::setup::pbs_conf;
 use crate::text::words::quoted;
 
 const UNREADABLE: Kind = unchecked("pbs-unreadable");
-const UNDEFINED: Kind =
-    error("pbs-resource-undefined", "no job can ask for it, and a hook that sets it defines it wrongly");
+const UNDEFINED: Kind = error(
+    "pbs-resource-undefined",
+    "no job can ask for the resource, and if a hook sets it, PBS defines it wrongly",
+);
 const MISDEFINED: Kind = error(
     "pbs-resource-misdefined",
-    "the scheduler gives one unit to several jobs or matches no type, and the hook refuses them",
+    "the scheduler gives one unit to several jobs or matches no type, and the hook refuses those jobs",
 );
-const SUSPENSION: Kind =
-    error("pbs-suspension", "a job that is given a suspended job's unit is requeued until PBS holds it");
-const UNGROUPED: Kind =
-    advice("pbs-ungrouped", "a job can get units of several GPUs and sockets where one would do");
+const SUSPENSION: Kind = error(
+    "pbs-suspension",
+    "a job that is given a suspended job's unit is requeued again and again, until PBS puts it on hold",
+);
+const UNGROUPED: Kind = advice(
+    "pbs-ungrouped",
+    "a job's units can be spread over several GPUs or sockets, although they would fit on one",
+);
 
 /// How long we wait for qmgr or pbsnodes.
 const PBS_COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
@@ -52,12 +58,13 @@ pub fn findings(host: &Host) -> Vec<Finding> {
         return vec![UNREADABLE.at(
             "/etc/pbs.conf",
             "PBS_EXEC and PBS_HOME were not found",
-            manual("Name the file in PBS_CONF_FILE."),
+            manual("Set PBS_CONF_FILE to the path of your pbs.conf, and check again."),
         )];
     };
     let mut findings = check_server(host, &commands).unwrap_or_else(|failure| vec![failure]);
     findings.extend(files::findings(host, &home));
-    let fix = "See that MoM runs, and read in its log why the hook's periodic event does not.";
+    let fix =
+        "Make sure that MoM is running, and look in its log for why the hook's periodic event does not run.";
     findings.extend(super::hardware::overdue_health_check(
         host.machine.engine.age_of_snapshot(),
         Duration::ZERO,
@@ -96,7 +103,11 @@ fn check_server(host: &Host, commands: &Path) -> Result<Vec<Finding>, Finding> {
 fn query_server(commands: &Path, program: &str, arguments: &[&str]) -> Result<Objects, Finding> {
     let failure = |problem: &dyn Display| {
         let command_line = format!("{program} {}", arguments.join(" "));
-        UNREADABLE.at(command_line, problem, manual("Try again when the server answers."))
+        UNREADABLE.at(
+            command_line,
+            problem,
+            manual("Make sure that the PBS server is running and can be reached, and check again."),
+        )
     };
     let mut objects = Objects::new();
     let parse = |output| {
@@ -137,7 +148,7 @@ fn check_resource(resources: &Objects, name: &str, value_type: &str, flags: &str
             .at(format!("resource {name}"), problem, unset)
             .then(qmgr_step(&format!("set {definition}")))
             .then(manual(
-                "The hook's next round sets the values again; any that you had set by hand are gone.",
+                "The hook sets the vnodes' values again within a minute. Values that you had set by hand are lost.",
             )),
     )
 }
@@ -153,7 +164,7 @@ fn check_grouping(vnodes: &Objects, queues: &Objects, server: &Objects) -> Optio
     let is_enabled = server.iter().any(|(_, server)| server.is("node_group_enable", "True"));
     let is_used = is_enabled && server.iter().chain(queues).any(names_ours);
     let fix = manual(format!(
-        "Add {GROUPS} to the node_group_key of the server or of the queues for GPUs, and set node_group_enable."
+        "Add {GROUPS} to the node_group_key of the server or of the queues for GPUs, and set node_group_enable to true."
     ));
     (!is_used && vnodes.iter().any(|(_, vnode)| has_groups(vnode)))
         .then(|| UNGROUPED.at("server", format!("the scheduler does not group vnodes by {GROUPS}"), fix))

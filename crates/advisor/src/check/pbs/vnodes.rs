@@ -14,8 +14,10 @@ use crate::cluster::pbs::records::Attributes;
 use crate::setup::pbs_conf;
 use crate::text::words::some_of;
 
-const UNPUBLISHED: Kind =
-    error("pbs-vnode-outdated", "jobs cannot have the unit, or are given one that is refused");
+const UNPUBLISHED: Kind = error(
+    "pbs-vnode-outdated",
+    "a unit is given to no job, or jobs are sent to a unit that the host does not offer",
+);
 const LABEL: Kind = error(
     "pbs-vnode-label",
     "a job that asks for the label, perhaps by its queue's default, never gets these GPUs",
@@ -23,7 +25,7 @@ const LABEL: Kind = error(
 const BINDING: Kind = error("pbs-vnode-queue", "jobs of that queue or partition never get these GPUs");
 const UNPAIRED: Kind = advice(
     "pbs-vnode-unpaired",
-    "a job's GPUs need not be those near its CPUs, and these vnodes' labels select no GPU",
+    "a job can get GPUs that are far from its CPUs, and the labels of these vnodes do not select GPUs",
 );
 
 /// Returns the vnode's value of `resources_available.RESOURCE`.
@@ -88,7 +90,9 @@ fn missing_attribute_finding(attribute: &str, value: &str, children: &[&str]) ->
     Finding {
         kind: if BINDINGS.contains(&attribute) { BINDING } else { LABEL },
         place: format!("vnode {}", some_of(children)),
-        problem: format!("the natural vnode has {attribute} = {value}, and its children with GPUs do not"),
+        problem: format!(
+            "the host's natural vnode has {attribute} = {value}, and these vnodes with GPUs lack it"
+        ),
         fix: children.chunks(32).map(set_on).collect(),
     }
 }
@@ -99,10 +103,11 @@ fn check_published_units(host: &Host, vnodes: &HashMap<&str, &Attributes>) -> Op
     let host_name = pbs_conf::mom_name();
     let names = &host.machine.config.pbs;
     if !vnodes.contains_key(host_name.as_str()) {
-        let has_mom = pbs_conf::get("PBS_START_MOM").is_some_and(|value| value == "1");
-        let fix = manual("Create the node, or give its name as PBS_MOM_NODE_NAME in /etc/pbs.conf.");
-        return (has_mom && !host.inventory.is_empty())
-            .then(|| UNREADABLE.at("server", format!("it has no vnode {host_name}"), fix));
+        let fix = manual(
+            "Create the node with qmgr. If it exists under another name, set PBS_MOM_NODE_NAME in /etc/pbs.conf.",
+        );
+        return (pbs_conf::starts("MOM") && !host.inventory.is_empty())
+            .then(|| UNREADABLE.at("server", format!("it has no vnode {host_name} for this host"), fix));
     }
     let pools = site_vnodes_with_gpus(&host_name, vnodes);
     let is_pooled = pools.iter().any(|(name, _)| has_gpus(vnodes[name], names));
@@ -112,12 +117,12 @@ fn check_published_units(host: &Host, vnodes: &HashMap<&str, &Attributes>) -> Op
         wrong_unit_vnodes(host, &host_name, vnodes)
     };
     let fix = manual(
-        "Fix the other findings, and wait a minute for the hook's next round. MoM's log has its errors.",
+        "Fix the other findings, and wait a minute for the hook to update the vnodes. If it does not, read MoM's log.",
     );
     (!wrong.is_empty()).then(|| {
         UNPUBLISHED.at(
             format!("vnode {}", some_of(&Vec::from_iter(wrong))),
-            "the server's GPUs differ from this host's",
+            "the GPUs that the server has for this host are not those that the host offers",
             fix,
         )
     })
@@ -128,7 +133,7 @@ fn check_published_units(host: &Host, vnodes: &HashMap<&str, &Attributes>) -> Op
 fn wrong_unit_vnodes(host: &Host, host_name: &str, vnodes: &HashMap<&str, &Attributes>) -> BTreeSet<String> {
     let names = &host.machine.config.pbs;
     let with_type =
-        |held: &UnitRef| (request::vnode_of(host_name, &held.unit.name), held.unit.type_name.clone());
+        |found: &UnitRef| (request::vnode_of(host_name, &found.unit.name), found.unit.type_name.clone());
     let offered: BTreeMap<_, _> = host.inventory.offered().iter().map(with_type).collect();
     let type_at_server = |name: &str| available(vnodes.get(name)?, &names.type_resource.0);
     let mistyped =
@@ -182,7 +187,7 @@ fn check_pairing(host: &Host, vnodes: &HashMap<&str, &Attributes>) -> Option<Fin
     let fix = manual(format!("Correct resources_available.{SAVED_COUNT} on these vnodes with qmgr."));
     Some(UNPAIRED.at(
         format!("vnode {}", some_of(&site_vnodes)),
-        format!("they had {total} GPUs, and the host has {gpus}"),
+        format!("before the set-up these vnodes had {total} GPUs in all, and the host has {gpus}"),
         fix,
     ))
 }

@@ -8,7 +8,6 @@ use gpufence::slurm::gres::Gres;
 use super::Site;
 use crate::check::finding::{Finding, Kind, advice, error, replace};
 use crate::setup::slurm::conf::Line;
-use crate::setup::slurm::lines::list_contains;
 use crate::text::words::{respelling, some_of};
 
 const UNTRACKED: Kind = advice(
@@ -28,14 +27,12 @@ const WEIGHT_KEYS: [&str; 2] = ["TRESBillingWeights", "PriorityWeightTRES"];
 /// Checks the weights and the tracked TRES against the GPU types of this node and of all nodes in slurm.conf. A weight
 /// for an unknown type is an error, but only advice if `MaxNodeCount` allows dynamic nodes, which may bring the type.
 pub fn findings(site: &Site) -> Vec<Finding> {
-    let node_lines = site.existing.slurm_conf.iter().filter(|line| line.starts_with("NodeName"));
+    let node_lines = site.existing.records("NodeName");
     let configured: Vec<_> =
         node_lines.flat_map(|line| Gres::parse_list(line.get("Gres").unwrap_or_default())).collect();
     let mut types: BTreeSet<_> =
         configured.iter().filter(|gres| gres.is_gpu()).filter_map(|gres| gres.type_name.as_deref()).collect();
     types.extend(site.host.inventory.counts().into_keys());
-    // Dynamic nodes can bring types that slurm.conf does not list, so with them an unknown type is only
-    // advice.
     let kind = NO_SUCH_TYPE.error_if(site.existing.setting("MaxNodeCount").is_none());
     let lines = site.existing.slurm_conf.iter().flat_map(|line| WEIGHT_KEYS.map(|key| (line, key)));
     lines
@@ -64,8 +61,7 @@ fn check_tracked_types(site: &Site, types: &BTreeSet<&str>) -> Option<Finding> {
     let wanted =
         ["gres/gpu".to_owned()].into_iter().chain(types.iter().map(|name| format!("gres/gpu:{name}")));
     let missing: Vec<_> = wanted.filter(|tres| !tracked.contains(&tres.to_ascii_lowercase())).collect();
-    let has_database = list_contains(site.existing.setting("AccountingStorageType"), "slurmdbd");
-    (has_database && !missing.is_empty()).then(|| {
+    (site.existing.has_database() && !missing.is_empty()).then(|| {
         let new_value = format!("{list},{}", missing.join(","));
         let weights =
             site.existing.slurm_conf.iter().flat_map(|line| WEIGHT_KEYS.map(|key| line.get(key))).flatten();

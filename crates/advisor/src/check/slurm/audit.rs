@@ -69,7 +69,7 @@ pub fn finding(site: &Site, name: &str, inventory: &Inventory) -> Option<Finding
             }
             Detection::NotAsked(cause) => {
                 let problem = format!("slurmd was not asked what AutoDetect finds: {cause}");
-                let fix = manual("Check as root, without --release, and with munged running.");
+                let fix = manual("Start munged, and check again as root and without --release.");
                 return site.is_audit.then(|| UNREADABLE.at(&line.place, problem, fix));
             }
         },
@@ -108,9 +108,9 @@ fn with_stock_lines(site: &Site, name: &str, inventory: &Inventory, problem: Str
 /// Says why the node's lines in gres.conf do not give stock Slurm exactly the offered units, if they do not.
 fn describe_unlisted_gpu(site: &Site, inventory: &Inventory) -> Option<String> {
     let offered = inventory.offered();
-    for held in &offered {
-        match site.existing.gres_line_for(held.unit) {
-            None => return Some(format!("no line of gres.conf has the file of {}", held.unit.name)),
+    for found in &offered {
+        match site.existing.gres_line_for(found.unit) {
+            None => return Some(format!("no line of gres.conf has the file of {}", found.unit.name)),
             Some(line) if line.get("Type").is_none() => {
                 return Some(format!("{} has no Type=, and so matches no GPU in slurm.conf", line.place));
             }
@@ -125,7 +125,7 @@ fn describe_unlisted_gpu(site: &Site, inventory: &Inventory) -> Option<String> {
 /// Runs `slurmd -G`, which prints the GPUs that slurmd would report and exits.
 fn ask_slurmd(site: &Site, name: &str) -> Detection {
     if !is_root() || !site.is_installed {
-        return Detection::NotAsked("that needs root, and is only for the installed release".to_owned());
+        return Detection::NotAsked("only root can ask it, and only about the installed release".to_owned());
     }
     let run = |program| {
         let mut slurmd = Command::new(program);

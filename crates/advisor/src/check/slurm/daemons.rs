@@ -19,7 +19,7 @@ use crate::setup::slurm::existing::host_list;
 use crate::setup::slurm::lines::{PLUGIN, list_contains};
 use crate::text::words::respelling;
 
-const REFUSED: Kind = error("slurm-conf-refused", "slurmctld or slurmd does not start, or no job does");
+const REFUSED: Kind = error("slurm-conf-refused", "slurmctld or slurmd does not start, or no job can run");
 const SELECT: Kind = advice("slurm-select-type", "`--gpus` and the related options are refused");
 
 /// The keys of slurm.conf that name plugins, each with the kind of plugin.
@@ -38,7 +38,7 @@ const PLUGIN_KEYS: [(&str, &str); 11] = [
 ];
 /// The names of plugins that Slurm accepts without a file, and that stand for no plugin.
 const NO_PLUGIN: [&str; 2] = ["none", "openmpi"];
-/// The first release without `select/cons_res`.
+/// The first release without `select/cons_res`. From this one on, `select/cons_tres` is known to be the default.
 const WITHOUT_CONS_RES: Release = Release::new(23, 11, 0);
 /// The most nodes whose names we compare with each other.
 const MAX_NODES: u64 = 1 << 20;
@@ -46,7 +46,7 @@ const MAX_NODES: u64 = 1 << 20;
 const PARSE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Reports each plugin that is not installed, the settings that only slurmctld refuses, and the first node that is
-/// listed twice or that a partition invents.
+/// listed twice or that only a Slurm partition names.
 pub fn findings(site: &Site) -> Vec<Finding> {
     let plugins = PLUGIN_KEYS.into_iter().filter_map(|(key, kind)| check_plugin(site, key, kind));
     plugins.chain(check_controller_settings(site)).chain(check_node_names(site)).collect()
@@ -55,7 +55,6 @@ pub fn findings(site: &Site) -> Vec<Finding> {
 /// Reports the settings that Slurm's parser accepts everywhere but in slurmctld.
 fn check_controller_settings(site: &Site) -> Vec<Finding> {
     let setting = |key| site.existing.setting(key);
-    let has_database = list_contains(setting("AccountingStorageType"), "slurmdbd");
     let tracks_more =
         |list: &str| list.split(',').any(|tres| tres.contains('/') && !tres.eq_ignore_ascii_case("fs/disk"));
     let refusals = [
@@ -66,7 +65,7 @@ fn check_controller_settings(site: &Site) -> Vec<Finding> {
         ),
         (
             "AccountingStorageTRES",
-            !has_database && setting("AccountingStorageTRES").is_some_and(tracks_more),
+            !site.existing.has_database() && setting("AccountingStorageTRES").is_some_and(tracks_more),
             "needs slurmdbd",
         ),
     ];
@@ -90,32 +89,41 @@ pub fn ask_slurm(site: &Site) -> Option<Finding> {
         Ok(output) if output.status.success() => return None,
         Ok(output) => output,
         Err(cause) => {
-            let problem = format!("scontrol could not be asked whether Slurm accepts it: {cause}");
-            return Some(UNREADABLE.at(path.display(), problem, manual("Put scontrol on PATH.")));
+            let problem = format!("scontrol could not be asked whether Slurm accepts this file: {cause}");
+            return Some(UNREADABLE.at(
+                path.display(),
+                problem,
+                manual("Add scontrol's folder to PATH, and check again."),
+            ));
         }
     };
     let log = String::from_utf8_lossy(&output.stderr);
     let messages =
         log.lines().map(|line| line.trim_start_matches("scontrol: ").trim_start_matches("error: "));
-    let problem = format!("Slurm refuses it: {:.400}", messages.take(2).collect::<Vec<_>>().join("; "));
+    let problem =
+        format!("Slurm refuses the configuration: {:.400}", messages.take(2).collect::<Vec<_>>().join("; "));
     let line =
         site.existing.slurm_conf.iter().find(|line| {
             log.contains(&format!("file {} line {}:", line.place.file.display(), line.place.line))
         });
     let place = line.map_or(path.display().to_string(), |line| line.place.to_string());
-    Some(REFUSED.at(place, problem, manual("Correct what Slurm names.")))
+    Some(REFUSED.at(place, problem, manual("Correct the setting that Slurm's message names.")))
 }
 
 /// Reports a `SelectType` other than `select/cons_tres`. That is only advice if Slurm starts with it. Also reports
 /// `SelectTypeParameters` that do not say in which unit `cons_tres` is to hand out CPUs.
 pub fn check_select_type(site: &Site) -> Option<Finding> {
-    let plugin = site.existing.setting("SelectType")?;
+    let fix = site.set_step("SelectType", "select/cons_tres");
+    let Some(plugin) = site.existing.setting("SelectType") else {
+        let problem = "SelectType is not set, so this release of Slurm may use select/linear";
+        let may_be_linear = site.release.is_some_and(|release| release < WITHOUT_CONS_RES);
+        return may_be_linear.then(|| with_queue_warning(SELECT.in_file(problem, fix)));
+    };
     let parameters = site.existing.setting("SelectTypeParameters").map(str::to_ascii_uppercase);
     let has_cpu_unit = parameters.as_ref().map(|list| {
         let units = list.split(',').map(|word| word.trim_end_matches("_MEMORY"));
         units.into_iter().any(|unit| ["CR_CPU", "CR_CORE", "CR_SOCKET"].contains(&unit))
     });
-    let fix = site.set_step("SelectType", "select/cons_tres");
     let problem = match plugin {
         "select/cons_tres" if has_cpu_unit != Some(false) => return None,
         "select/cons_tres" => {
@@ -130,17 +138,26 @@ pub fn check_select_type(site: &Site) -> Option<Finding> {
             );
         }
         "select/linear" if has_cpu_unit == Some(true) => {
-            "select/linear does not go with these SelectTypeParameters".to_owned()
+            "select/linear cannot be used with these SelectTypeParameters".to_owned()
         }
         "select/cons_res" if site.release.is_some_and(|release| release >= WITHOUT_CONS_RES) => {
             "Slurm has had no select/cons_res since 23.11".to_owned()
         }
         "select/linear" | "select/cons_res" | "select/cray_aries" => {
-            return Some(SELECT.in_file("SelectType is not select/cons_tres", fix));
+            let finding = SELECT.in_file("SelectType is not select/cons_tres", fix);
+            return Some(if plugin == "select/cons_res" { finding } else { with_queue_warning(finding) });
         }
         other => format!("Slurm has no plugin {other}"),
     };
     Some(Kind { id: SELECT.id, ..REFUSED }.in_file(problem, fix))
+}
+
+/// Puts a warning before the fix of a `finding` that changes `SelectType`. According to slurm.conf's manual page, only
+/// the change from `select/cons_res` to `select/cons_tres` keeps the jobs.
+fn with_queue_warning(mut finding: Finding) -> Finding {
+    let warning = "Slurm loses all running and pending jobs when SelectType changes from select/linear. Change it only when the cluster has no jobs.";
+    finding.fix.insert(0, manual(warning));
+    finding
 }
 
 /// Reports the first plugin in the setting `key` that is in none of the installed Slurm's folders. `kind` is how the
@@ -195,26 +212,24 @@ fn check_node_names(site: &Site) -> Option<Finding> {
         Some(list.names())
     };
     let mut known = HashSet::new();
-    for line in
-        site.existing.records("NodeName").filter(|line| !line.pairs[0].1.eq_ignore_ascii_case("DEFAULT"))
-    {
+    for line in site.existing.records("NodeName").filter(|line| !line.sets_defaults()) {
         if let Some(name) = names_in(line, "NodeName")?.into_iter().find(|name| !known.insert(name.clone())) {
             return Some(REFUSED.at(
                 &line.place,
-                format!("{name} is listed twice"),
-                manual("List it only once."),
+                format!("the node {name} is listed twice"),
+                manual("List the node on only one NodeName line."),
             ));
         }
     }
-    known.extend(site.existing.records("NodeSet").map(|line| line.pairs[0].1.clone()));
+    known.extend(site.existing.records("NodeSet").map(|line| line.name().to_owned()));
     let is_unknown = |name: &String| !known.contains(name) && !name.eq_ignore_ascii_case("ALL");
     let partitions = site.existing.records("PartitionName");
     partitions.filter(|_| site.existing.setting("MaxNodeCount").is_none()).find_map(|line| {
         let name = names_in(line, "Nodes")?.into_iter().find(is_unknown)?;
-        let fix = manual("Add a NodeName line for it, or take it out of the partition.");
+        let fix = manual("Add a NodeName line for the node, or take it out of the Slurm partition.");
         Some(REFUSED.at(
             &line.place,
-            format!("the partition has the node {name}, which no line defines"),
+            format!("this Slurm partition has the node {name}, which no NodeName line defines"),
             fix,
         ))
     })

@@ -1,16 +1,14 @@
 //! Compares the node's `Gres=` in slurm.conf with its hardware.
 
-use std::path::Path;
-
 use gpufence::slurm::gres::{self, Agreement, Gres};
 use gpufence::slurm::hostlist;
 use gpufence::slurm::registration::Registration;
-use model::config;
+use model::config::DEFAULT_PATH;
 use model::inventory::Inventory;
 
 use super::Site;
-use crate::check::finding::{Finding, Kind, Step, append, error, manual, replace, unchecked};
-use crate::check::running_jobs;
+use crate::check::finding::{Finding, Kind, Step, error, manual, replace, unchecked};
+use crate::check::{config_toml, running_jobs};
 use crate::setup::slurm::conf::Line;
 use crate::setup::slurm::existing;
 use crate::setup::slurm::{lines, names};
@@ -26,8 +24,8 @@ pub fn finding(site: &Site, name: &str, inventory: &Inventory) -> Option<Finding
     match &site.existing.node_line {
         _ if !inventory.all_faults().is_empty() => Some(UNKNOWN.at(
             "hardware",
-            "not all units can be listed, so Gres= was not compared",
-            manual("Fix gpu-unhealthy first."),
+            "a fault hides some of the units, so Gres= was not compared with the hardware",
+            manual("Fix the finding gpu-unhealthy, and check again."),
         )),
         Some(with_defaults) => {
             // A fix must edit the line as it is written, without the pairs of `NodeName=DEFAULT`.
@@ -60,7 +58,7 @@ fn check_spelling(site: &Site, line: &Line) -> Option<Finding> {
     let odd = written.split(',').find(|entry| plain(entry) != *entry)?;
     let corrected: Vec<_> = written.split(',').map(plain).collect();
     let fix = replace(&line.place, [line.with("Gres", &corrected.join(","))]);
-    Some(DIFFERS.in_file(format!("Gres= has {odd}, which Slurm does not take for {}", plain(odd)), fix))
+    Some(DIFFERS.in_file(format!("Gres= has {odd}, which Slurm does not read as {}", plain(odd)), fix))
 }
 
 /// Compares the GPUs in the `configured` GRES with those that `inventory` offers. If they differ, or are configured
@@ -107,7 +105,7 @@ fn check_static_node(site: &Site, name: &str, line: &Line, inventory: &Inventory
     let mut fix = vec![replace(&line.place, new_lines)];
     if !gets_own_line && !others.is_empty() {
         fix.push(manual(
-            "If the line's other nodes are not like this one, give this one its own line instead.",
+            "If the other nodes on that line have different GPUs, give this node a line of its own instead.",
         ));
     }
     // A node that has no GPUs in slurm.conf has no GPU jobs, so it need not be drained.
@@ -146,17 +144,9 @@ fn keep_site_types_step(site: &Site) -> Option<Step> {
     let unrenamed = machine.without_renames().node().discover();
     let (_, settings) = names::match_site_config(unrenamed, &machine.config.node, &site.existing);
     let toml_lines = settings.toml_lines();
-    let path = Path::new(config::DEFAULT_PATH);
-    if toml_lines.is_empty() {
-        None
-    } else if path.exists() {
-        Some(manual(format!(
-            "Merge into {} the settings that `gpufence config slurm` prints for it.",
-            path.display()
-        )))
-    } else {
-        Some(append(path, toml_lines))
-    }
+    let merge =
+        format!("Run `gpufence config slurm`, and merge the settings that it prints into {DEFAULT_PATH}.");
+    (!toml_lines.is_empty()).then(|| config_toml::append_step(&toml_lines).unwrap_or(manual(merge)))
 }
 
 /// Checks the `Gres=` of a node that slurm.conf does not list. A dynamic node gets that value from `slurmd -Z --conf`,
@@ -169,7 +159,7 @@ fn check_dynamic_node(site: &Site, name: &str, inventory: &Inventory) -> Option<
         Registration::load(&site.host.machine.engine).and_then(|saved| saved.gres).filter(|_| is_dynamic)
     else {
         let fix = manual(format!(
-            "Add {line} with its CPUs and memory; or name the node with --node; or for a dynamic node, start slurmd first."
+            "Add the line `{line}`, with the node's CPUs and memory. If Slurm knows the node by another name, give that with --node. If it is a dynamic node, start slurmd first."
         ));
         return (!inventory.offered().is_empty())
             .then(|| UNKNOWN.at(site.existing.path.display(), format!("it has no line for {name}"), fix));

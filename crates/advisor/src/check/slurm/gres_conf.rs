@@ -49,8 +49,8 @@ const OTHER_FLAGS: [&str; 4] = ["no_gpu_env", "countonly", "one_sharing", "expli
 /// The most lines for one node that we check. Slurm allows a node 1024 devices of each resource.
 const MAX_LINES: usize = 4096;
 
-/// Checks the keys of all lines, and then the lines of the node called `name`, with at most one finding for each. The
-/// fixes go by the line's own keys, so they come only once all of those are known.
+/// Checks the keys of all lines, and then the lines of the node called `name`, with at most one finding for each. If
+/// any key is wrong, only the keys are reported, because the other checks would misread such a line.
 pub fn findings(site: &Site, name: &str, inventory: &Inventory) -> Vec<Finding> {
     let mut findings: Vec<_> =
         site.existing.gres_conf.iter().filter_map(check_keys).take(MAX_LINES).collect();
@@ -86,7 +86,7 @@ fn check_keys(line: &Line) -> Option<Finding> {
             corrected
         });
         let fix = replace(&line.place, renamed.or_else(|| line.without(key)));
-        return Some(REFUSED.in_file(format!("gres.conf has no key {key:.40}"), fix));
+        return Some(REFUSED.in_file(format!("Slurm knows no key {key:.40} in gres.conf"), fix));
     }
     let first = FIRST_KEYS.into_iter().find(|key| line.get(key).is_some());
     let Some(first) = first else {
@@ -118,7 +118,7 @@ fn check_local_detection(site: &Site, name: &str) -> Option<Finding> {
     let mut settings = lines.filter_map(|line| Some((line, line.get("AutoDetect")?)));
     let (first, value) = settings.next()?;
     let (line, _) = settings.find(|(_, other)| !other.eq_ignore_ascii_case(value))?;
-    let problem = format!("it and {} give this node different values of AutoDetect", first.place);
+    let problem = format!("this line and {} give the node different values of AutoDetect", first.place);
     Some(REFUSED.in_file(problem, replace(&line.place, [line.with("AutoDetect", value)])))
 }
 
@@ -143,9 +143,9 @@ fn check_count(listed: &GresLine) -> Option<Finding> {
     let written = line.get("Count")?;
     let parsed = Gres::parse_list(&format!("gres:{written}")).pop().filter(|gres| gres.type_name.is_none());
     let problem = match parsed.map(|gres| gres.count) {
-        None => format!("Count={written:.40} is no number"),
+        None => format!("Count={written:.40} is not a number"),
         Some(count) if devices > 0 && count != devices && !gres::SHARED.contains(&listed.name.as_str()) => {
-            format!("Count= is {count}, and the line's files make {devices}")
+            format!("Count= is {count}, and the number of devices in the line's files is {devices}")
         }
         Some(_) => return None,
     };
@@ -172,11 +172,16 @@ fn compare_with_earlier<'a>(
     match (earlier.iter().find(|other| other.name == listed.name), repeated) {
         (Some(first), _) if shape(first) != shape(listed) => {
             let place = &first.line.place;
-            Some((MIXED, format!("it and {place} must both have Type= or both lack it, and likewise File=")))
+            Some((
+                MIXED,
+                format!(
+                    "this line and {place} must both have Type= or both lack it, and the same goes for File="
+                ),
+            ))
         }
         (Some(first), _) if shape(listed) == (false, false) => Some((
             REFUSED,
-            format!("it repeats Name={} of {}, with no Type= or File=", listed.name, first.line.place),
+            format!("this line repeats Name={} of {}, with no Type= or File=", listed.name, first.line.place),
         )),
         (_, Some(file)) => {
             // Slurm looks for repeats only after it has dropped the devices that slurm.conf does not count.
@@ -209,7 +214,7 @@ fn check_flags(listed: &GresLine, earlier: &[GresLine]) -> Option<Finding> {
     let follows_same_resource = run.peek().is_some();
     let inherited = run.find_map(|other| other.line.get("Flags")).map_or(VARIABLE_FLAGS.to_vec(), flags_in);
     let problem = if flags.contains(&"no_gpu_env") && flags.iter().any(|flag| VARIABLE_FLAGS.contains(flag)) {
-        "Flags= has no_gpu_env beside a flag that sets a variable"
+        "Flags= has both no_gpu_env and a flag that sets a variable"
     } else if follows_same_resource && flags != inherited {
         "Flags= differs from the flags of the line before"
     } else {
@@ -244,10 +249,10 @@ fn check_gpu_line(site: &Site, listed: &GresLine) -> Option<Finding> {
 /// Returns the kind and message if a `gpu` line gives a unit the wrong type, or lists only files of no unit.
 fn compare_with_hardware(site: &Site, listed: &GresLine, inventory: &Inventory) -> Option<(Kind, String)> {
     let listed_type = listed.line.get("Type");
-    let units: Vec<_> = inventory.units().filter(|held| listed.covers(held.unit)).collect();
+    let units: Vec<_> = inventory.units().filter(|found| listed.covers(found.unit)).collect();
     let mistyped_unit = units
         .iter()
-        .find(|held| listed_type.is_some_and(|name| !name.eq_ignore_ascii_case(&held.unit.type_name)));
+        .find(|found| listed_type.is_some_and(|name| !name.eq_ignore_ascii_case(&found.unit.type_name)));
     let is_only_the_sites = |name: &str| {
         gres::gpus_by_type(&site.existing.gres()).contains_key(&Some(name))
             && !inventory.counts().contains_key(name)
@@ -256,7 +261,7 @@ fn compare_with_hardware(site: &Site, listed: &GresLine, inventory: &Inventory) 
         _ if listed.name != "gpu" => return None,
         // If slurm.conf has that type too, the finding about `Gres=` has a rename, which this line helps to find.
         Some(_) if listed_type.is_some_and(is_only_the_sites) => return None,
-        Some(held) => format!("{} is {}, not {}", held.unit.name, held.unit.type_name, listed_type?),
+        Some(found) => format!("{} is {}, not {}", found.unit.name, found.unit.type_name, listed_type?),
         None if units.is_empty() && listed.files.count() > 0 => {
             "none of its files belongs to a GPU unit".to_owned()
         }
@@ -280,7 +285,9 @@ fn check_cores(site: &Site, listed: &GresLine) -> Option<Finding> {
 fn removal(site: &Site, name: &str, listed: &GresLine, kind: Kind, problem: String) -> Finding {
     let mut finding = kind.in_file(problem, remove_node_step(&listed.line, name));
     if !listed.is_for_gpus() {
-        finding.fix.push(manual(format!("If this node has that {}, write its line anew.", listed.name)));
+        finding
+            .fix
+            .push(manual(format!("If this node does have that {}, add a correct line for it.", listed.name)));
     } else if listed.line.get("NodeName").is_none() {
         finding.fix.push(manual(
             "If nodes with stock Slurm share this file, keep the line for them with NodeName=.",
@@ -289,7 +296,7 @@ fn removal(site: &Site, name: &str, listed: &GresLine, kind: Kind, problem: Stri
     if site.is_audit && listed.is_for_gpus() {
         finding
             .fix
-            .push(manual("Check again before you restart slurmd, for the lines that audit mode needs."));
+            .push(manual("Before you restart slurmd, check again to get the lines that audit mode needs."));
     }
     finding
 }

@@ -70,7 +70,7 @@ pub fn findings(host: &Host, options: &Options) -> Vec<Finding> {
         return vec![UNREADABLE.at(
             "this host",
             "no slurm.conf was found",
-            manual("Name it with --slurm-conf."),
+            manual("Give its path with --slurm-conf."),
         )];
     };
     let name = options.node.clone().unwrap_or_else(short_host_name);
@@ -119,9 +119,11 @@ pub fn findings(host: &Host, options: &Options) -> Vec<Finding> {
 /// Turns a failure to read or parse one of Slurm's files into a finding.
 fn unreadable(error: &ConfError) -> Finding {
     match error {
-        ConfError::Unreadable(error) => {
-            UNREADABLE.at(error.path.display(), &error.cause, manual("Make it readable."))
-        }
+        ConfError::Unreadable(error) => UNREADABLE.at(
+            error.path.display(),
+            &error.cause,
+            manual("Make sure that the file exists and that you can read it."),
+        ),
         ConfError::Malformed(place, problem) => UNREADABLE.at(place, problem, manual("Correct that line.")),
     }
 }
@@ -163,9 +165,10 @@ impl Site<'_> {
         let ours = self.paths.health_program().display().to_string();
         let fix = match program == ours {
             true => {
-                "See that slurmd runs, and that HealthCheckNodeState includes this node's state.".to_owned()
+                "Make sure that slurmd is running, and that HealthCheckNodeState includes this node's state."
+                    .to_owned()
             }
-            false => format!("Have {program} run {ours}."),
+            false => format!("Make your health check, {program}, also run {ours}."),
         };
         hardware::overdue_health_check(age, Duration::from_secs(seconds), &fix)
     }

@@ -50,7 +50,11 @@ fn check_size(site: &Site, line: &Line) -> Option<Finding> {
         }
         _ => return None,
     };
-    Some(TOO_LARGE.at(&line.place, problem, manual("Give the node the figures that `slurmd -C` prints.")))
+    Some(TOO_LARGE.at(
+        &line.place,
+        problem,
+        manual("Run `slurmd -C`, and put the CPUs and memory that it prints on the node's line."),
+    ))
 }
 
 /// Returns this machine's memory in MiB, as slurmd reports it.
@@ -79,17 +83,17 @@ fn check_state(site: &Site, name: &str) -> Option<Finding> {
     Some(CLOSED.at(
         &line.place,
         "DownNodes has this node",
-        manual("Take it off that line when it is to run jobs."),
+        manual("When the node should run jobs, take it off that line."),
     ))
 }
 
 /// Reports it if no partition that is up has the node. A partition with a set of nodes is assumed to have it.
 fn check_partitions(site: &Site, name: &str) -> Option<Finding> {
-    let sets: Vec<_> = site.existing.records("NodeSet").map(|line| line.pairs[0].1.as_str()).collect();
+    let sets: Vec<_> = site.existing.records("NodeSet").map(|line| line.name()).collect();
     let mut defaults = Vec::new();
     for written in site.existing.records("PartitionName") {
         let line = Line { place: written.place.clone(), pairs: [&defaults[..], &written.pairs].concat() };
-        if written.pairs[0].1.eq_ignore_ascii_case("DEFAULT") {
+        if written.sets_defaults() {
             defaults = line.pairs;
             continue;
         }
@@ -100,6 +104,6 @@ fn check_partitions(site: &Site, name: &str) -> Option<Finding> {
             return None;
         }
     }
-    let fix = manual(format!("Add {name} to the Nodes= of a partition that has State=UP."));
-    Some(CLOSED.at(site.existing.path.display(), format!("no partition that is up has {name}"), fix))
+    let fix = manual(format!("Add {name} to the Nodes= of a Slurm partition that has State=UP."));
+    Some(CLOSED.at(site.existing.path.display(), format!("{name} is in no Slurm partition that is up"), fix))
 }

@@ -15,8 +15,10 @@ const NOT_INSTALLED: Kind =
     error("slurm-not-installed", "this host runs stock Slurm, and gpufence fences nothing");
 const MISSING_FOLDER: Kind =
     error("slurm-plugin-dir-missing", "slurmd and every Slurm command refuse the configuration");
-const ORDER: Kind =
-    error("slurm-plugin-dir-order", "slurmd does not load gpufence and its own plugins, so no job runs here");
+const ORDER: Kind = error(
+    "slurm-plugin-dir-order",
+    "slurmd cannot load both gpufence and Slurm's own plugins, so no job runs here",
+);
 /// What follows from a `PluginDir` or a plugstack.conf without gpufence, if neither has it.
 const RUNS_STOCK: &str = NOT_INSTALLED.effect;
 const NO_GUARD: Kind =
@@ -125,10 +127,14 @@ fn check_guard(
     read_plugstack(&path, &mut stack, &mut 0)?;
     Ok(match stack.iter().find(|plugin| is_guard(&plugin.file)) {
         Some(plugin) if plugin.necessity == Necessity::Required => None,
-        Some(SpankPlugin { place, file, .. }) => {
-            Some(OPTIONAL.in_file("the guard is optional", replace(place, [format!("required {file}")])))
-        }
-        None => Some(NO_GUARD.in_file("no line loads the guard", append(&path, [site.paths.guard_line()]))),
+        Some(SpankPlugin { place, file, .. }) => Some(OPTIONAL.in_file(
+            "the guard, gpufence's SPANK plugin, is loaded as optional",
+            replace(place, [format!("required {file}")]),
+        )),
+        None => Some(NO_GUARD.in_file(
+            "no line loads the guard, which is gpufence's SPANK plugin",
+            append(&path, [site.paths.guard_line()]),
+        )),
     })
 }
 

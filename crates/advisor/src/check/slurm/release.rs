@@ -14,7 +14,7 @@ use crate::check::finding::{Finding, Kind, advice, error, manual, unchecked};
 use crate::setup::slurm::lines::list_contains;
 
 const UNSUPPORTED: Kind =
-    error("slurm-release-unsupported", "GPU nodes drain; submission and other nodes go on");
+    error("slurm-release-unsupported", "GPU nodes drain, while submission and the other nodes go on working");
 const UNKNOWN: Kind = unchecked("slurm-release-unchecked");
 const LONG_FILTER: Kind = advice(
     "slurm-long-filter",
@@ -35,7 +35,7 @@ pub fn findings(site: &Site) -> Vec<Finding> {
         return vec![UNKNOWN.at(
             "this host",
             "no Slurm program on PATH reports its version",
-            manual("Name it with --release."),
+            manual("Give Slurm's release with --release, as in --release 25.11."),
         )];
     };
     let place = format!("Slurm {release}");
@@ -68,7 +68,7 @@ fn check_filter_length(site: &Site, release: Release, place: &str) -> Option<Fin
     let files = site.host.inventory.offered().len() + other_gres_files;
     let is_v2 = Hierarchy::find().is_ok_and(|hierarchy| hierarchy.top().version == Version::V2);
     (is_v2 && !release.loads_a_long_filter() && files > MAX_FILES_IN_AN_OLD_FILTER).then(|| {
-        let problem = format!("on cgroup v2 it cannot fence more than about {MAX_FILES_IN_AN_OLD_FILTER} GRES files, and this node has {files}");
+        let problem = format!("on cgroup v2 this release cannot fence more than about {MAX_FILES_IN_AN_OLD_FILTER} GRES files, and this node has {files}");
         LONG_FILTER.error_if(site.is_audit || other_gres_files > 0).at(place, problem, manual("Upgrade Slurm to 23.02.4 or later."))
     })
 }
@@ -80,7 +80,7 @@ fn check_split_records(site: &Site, release: Release) -> Option<Finding> {
     let list = site.existing.setting("GresTypes")?;
     let is_shared = |name: &str| gres::SHARED.iter().any(|shared| list_contains(Some(name), shared));
     let has_several_files =
-        site.host.inventory.offered().iter().any(|held| held.unit.files.gpu_instance().is_some());
+        site.host.inventory.offered().iter().any(|found| found.unit.files.gpu_instance().is_some());
     if release.keeps_several_files_together() || !has_several_files || !is_shared(list) {
         return None;
     }

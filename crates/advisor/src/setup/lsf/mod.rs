@@ -6,7 +6,7 @@ pub mod stanzas;
 
 use std::path::Path;
 
-use crate::text::words::quoted;
+use crate::text::words::quoted_path;
 pub use site::reservation_methods;
 
 /// The folder with our elim and hooks, relative to the installation prefix.
@@ -47,7 +47,7 @@ impl Hook {
     /// Returns the `KEY = value` line for a gpufence that is installed under `prefix`. It runs our hook, and then the
     /// site's `own` value, if there is one. On a host or in a container that lacks our files it runs only the latter.
     pub fn line(self, prefix: &Path, own: Option<&str>) -> String {
-        let (key, prefix) = (self.key(), shell_word(prefix));
+        let (key, prefix) = (self.key(), quoted_path(prefix));
         match self {
             Self::PreExec => {
                 let ours = format!("test ! -x {prefix}/bin/gpufence || {prefix}/bin/gpufence lsf pre-exec");
@@ -70,12 +70,7 @@ impl Hook {
 
 /// Returns the path of the script that copies our files into `LSF_SERVERDIR` and takes them out, as a word for the shell.
 pub fn serverdir_script(prefix: &Path) -> String {
-    shell_word(&prefix.join(FILES).join("serverdir.sh"))
-}
-
-/// Quotes `path`, if necessary, so that a shell reads it as one word.
-pub fn shell_word(path: &Path) -> String {
-    quoted(&path.to_string_lossy())
+    quoted_path(&prefix.join(FILES).join("serverdir.sh"))
 }
 
 #[cfg(test)]

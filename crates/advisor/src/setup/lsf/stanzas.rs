@@ -7,8 +7,9 @@ use gpufence::lsf::resources::{self, ANY_TYPE, LOAD, MEMORY, READINGS, TEMPERATU
 use model::config::DEFAULT_PATH;
 use model::inventory::{Inventory, UnitKind};
 
-use super::{ESUB_NAME, ESUB_SETTING, FILES, Hook, serverdir_script, shell_word};
-use crate::setup::logins::COMMAND as LOGINS_COMMAND;
+use super::{ESUB_NAME, ESUB_SETTING, FILES, Hook, serverdir_script};
+use crate::setup::logins::{COMMAND as LOGINS_COMMAND, REMOVAL_COMMAND as LOGINS_REMOVAL_COMMAND};
+use crate::text::words::quoted_path;
 
 /// The systemd units that can start sbatchd or res. Older releases of LSF have only the first. LIM starts no job, so
 /// `lsfd-lim` is not among them.
@@ -19,33 +20,33 @@ const UNITS: &str = "lsfd lsfd-res lsfd-sbd";
 pub fn set_up(inventory: &Inventory, prefix: &Path) -> String {
     let (tables, gpu_types) = (tables(inventory), gpu_types_stanza(inventory));
     let [pre_exec, starter] = [Hook::PreExec, Hook::JobStarter].map(|hook| hook.line(prefix, None));
-    let (script, drop_in) = (serverdir_script(prefix), shell_word(&prefix.join(FILES).join("lsfd.conf")));
+    let (script, drop_in) = (serverdir_script(prefix), quoted_path(&prefix.join(FILES).join("lsfd.conf")));
     format!(
         r#"{tables}
 ### lsf.conf
-# The esub adds {ANY_TYPE} to each request for a type. If you have this line already, add our name to its list:
+# gpufence's esub adds {ANY_TYPE} to each request for a type. If you have this line already, add to its list:
 # {ESUB_SETTING}="yours {ESUB_NAME}".
 {ESUB_SETTING}={ESUB_NAME}
 
 ### lsb.queues
-# In each queue. These lines do nothing on a host or in a container without gpufence.
-# To keep a PRE_EXEC of your own, write "OURS || exit; YOURS". Put a starter of your own before %USRCMD.
+# Add these lines to each queue. They do nothing on a host or in a container without gpufence.
+# To keep a PRE_EXEC of your own, add " || exit; YOUR_COMMAND" to this one. Put your own starter before %USRCMD.
 {pre_exec}
 {starter}
 
 ### lsb.applications
-# For IBM's LSF. A profile's JOB_STARTER replaces the queue's, so each profile that has one needs ours as well.
+# For IBM's LSF. A profile's JOB_STARTER replaces the queue's, so each profile that has one needs this line too.
 # Put the profile's own starter before %USRCMD.
 {starter}
 
 {gpu_types}### commands to run once
-# As root on a host that has gpufence, in LSF's environment. Repeat it for each LSF_SERVERDIR, if you have several.
+# Run this as root on a host that has gpufence, in LSF's environment. Repeat it for each LSF_SERVERDIR, if you have several.
 # It copies an eexec, an elim and an esub there, which do nothing on a host without gpufence. Your own eexec becomes
 # eexec.site, and still runs on every host.
 {script} add "$LSF_SERVERDIR"
 
 ### commands for each host
-# As root on each execution host that has gpufence. Add LSF's unit to the list if it has another name.
+# Run these as root on each execution host that has gpufence. If LSF's systemd unit has another name, add it to the list.
 for unit in {UNITS}; do
     mkdir -p /etc/systemd/system/$unit.service.d
     ln -sf {drop_in} /etc/systemd/system/$unit.service.d/gpufence.conf
@@ -55,8 +56,8 @@ systemctl daemon-reload && systemctl enable --now gpufence-lsf
 {LOGINS_COMMAND}
 
 ### commands to apply the changes
-# As LSF's administrator, once the files are edited, and again for each new type. LIM learns of a new resource only
-# when it restarts. If your lsadmin has no limrestart, use "bctrld restart lim all".
+# Run these as LSF's administrator once the files are edited, and again for each new type. LIM learns of a new resource
+# only when it restarts. If your lsadmin has no limrestart, use "bctrld restart lim all".
 lsadmin limrestart all
 badmin mbdrestart
 "#
@@ -69,8 +70,8 @@ pub fn removal(prefix: &Path) -> String {
     let script = serverdir_script(prefix);
     format!(
         r#"### before you begin
-# Close the hosts with "badmin hclose", and let the jobs that hold units end. Pending jobs that reserve one of our
-# resources will never start, so have their owners change or kill them.
+# Close the hosts with "badmin hclose", and let the jobs that hold units end. Pending jobs that reserve one of
+# gpufence's resources will never start, so have their owners change or kill them.
 # To end a trial on one host and keep the others, run only the commands for each host, and uninstall gpufence there.
 
 ### lsb.queues and lsb.applications
@@ -79,26 +80,27 @@ pub fn removal(prefix: &Path) -> String {
 {starter}
 
 ### lsf.conf
-# Take our name out of this list, or delete the line if it is the only one.
+# Take {ESUB_NAME} out of this list, or delete the line if the list has no other name.
 {ESUB_SETTING}={ESUB_NAME}
 
 ### lsb.resources, lsf.cluster and lsf.shared
 # Delete the rows of {TEMPERATURE}, {UNHEALTHY}, {LOAD}, {MEMORY} and each name that begins with {TYPE_PREFIX}.
 
 ### commands to run once
-# As root on a host that still has gpufence, in LSF's environment. Repeat it for each LSF_SERVERDIR, if you have several.
-# It deletes our eexec, elim and esub, and gives eexec.site its name back.
+# Run this as root on a host that still has gpufence, in LSF's environment. Repeat it for each LSF_SERVERDIR.
+# It deletes gpufence's eexec, elim and esub, and renames your own eexec.site to eexec again.
 {script} remove "$LSF_SERVERDIR"
 
 ### commands for each host
-# As root on each execution host that has gpufence. The last command opens the GPUs to LSF's running daemons again.
+# Run these as root on each execution host that has gpufence. The last line opens the GPUs again, first to LSF's running
+# daemons and then to logins.
 rm -f /etc/systemd/system/lsfd*.service.d/gpufence.conf
 systemctl daemon-reload && systemctl disable --now gpufence-lsf
-gpufence lsf allow
+gpufence lsf allow && {LOGINS_REMOVAL_COMMAND}
 
 ### commands to apply the changes
-# As LSF's administrator. If your lsadmin has no limrestart, use "bctrld restart lim all". Afterwards open the hosts
-# with "badmin hopen".
+# Run these as LSF's administrator. If your lsadmin has no limrestart, use "bctrld restart lim all". Afterwards open the
+# hosts with "badmin hopen".
 lsadmin limrestart all
 badmin mbdrestart
 "#
@@ -122,8 +124,8 @@ fn gpu_types_stanza(inventory: &Inventory) -> String {
     let line = gpu_types_line(parts.iter().map(|part| part.unit.type_name.as_str()));
     format!(
         "### {DEFAULT_PATH}
-# This setting is your choice. With it, each GPU that a job asks for with -gpu is one unit of these types, which are
-# parts of a GPU. Without it such a job gets whole GPUs, and is refused on a host that has only parts.
+# This setting is optional. With it, a job that uses -gpu gets one partition of these types for each GPU that it asks
+# for. Without it such a job gets whole GPUs, and is refused on a host that has only partitions.
 [lsf]
 {line}
 

@@ -96,6 +96,16 @@ impl Line {
         self.pairs[0].0.eq_ignore_ascii_case(key)
     }
 
+    /// Returns the value of the line's first key, which names what the line describes, as in `PartitionName=gpu`.
+    pub fn name(&self) -> &str {
+        &self.pairs[0].1
+    }
+
+    /// Whether the line sets the defaults for later lines of its kind, as `NodeName=DEFAULT` does.
+    pub fn sets_defaults(&self) -> bool {
+        self.name().eq_ignore_ascii_case("DEFAULT")
+    }
+
     /// Makes an error that points to this line.
     pub fn malformed(&self, problem: impl Into<SyntaxError>) -> ConfError {
         ConfError::Malformed(self.place.clone(), problem.into())

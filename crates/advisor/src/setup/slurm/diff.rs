@@ -10,8 +10,9 @@ use crate::check::{self, Finding, Host, Severity, Step};
 use crate::setup::logins;
 use crate::setup::patch::Patch;
 
-/// The advice that is part of a set-up, beside all errors.
-const WANTED_ADVICE: [&str; 2] = ["slurm-no-health-check", "slurm-select-type"];
+/// The only advice that the patch follows, besides all errors. It leaves a working `SelectType` alone, because Slurm
+/// can lose every job when that changes.
+const WANTED_ADVICE: &str = "slurm-no-health-check";
 
 /// Returns the patch that sets gpufence up on `host`, which needs `lines`. Comments come first, and say what other hosts
 /// need, what a patch cannot do, and what to run afterwards.
@@ -22,9 +23,8 @@ pub fn patch(
     paths: &Paths,
 ) -> Result<Vec<u8>, ReadError> {
     let (mut patch, mut left_over) = (Patch::default(), String::new());
-    let is_wanted = |finding: &Finding| {
-        finding.kind.severity != Severity::Advice || WANTED_ADVICE.contains(&finding.kind.id)
-    };
+    let is_wanted =
+        |finding: &Finding| finding.kind.severity != Severity::Advice || finding.kind.id == WANTED_ADVICE;
     for finding in check::slurm::findings(host, options).into_iter().filter(is_wanted) {
         let not_added = Vec::from_iter(finding.fix.iter().filter(|step| !patch.add(step)).map(in_words));
         if !not_added.is_empty() {
@@ -54,9 +54,10 @@ pub fn patch(
   mkdir -p {}
 Slurm refuses to work where that folder is missing. Those hosts also need the changes to Slurm's files below.
 {left_over}
-Apply this with `patch -p1 -d /`. Then restart slurmctld on its host, and on this node run:
+Apply this with `patch -p1 -d /`. No job step can start here until slurmd has restarted, so run at once:
   systemctl daemon-reload && {enable}systemctl restart slurmd
   gpufence check
+Last, restart slurmctld on its host.
 ",
         paths.our_plugins().display()
     );
@@ -73,7 +74,8 @@ fn in_words(step: &Step) -> String {
         Step::Run { command } => format!("Run: {command}"),
         Step::Manual { text } => text.clone(),
         Step::Replace { .. } | Step::Append { .. } => {
-            "This patch changes that line for another reason. Make a second one after it.".to_owned()
+            "This patch already changes that line for another reason. Apply it, and then make a second patch."
+                .to_owned()
         }
     }
 }

@@ -9,6 +9,7 @@ use kernel::files::ReadError;
 use model::inventory::Unit;
 
 use super::conf::{self, ConfError, Line};
+use super::lines::list_contains;
 
 /// The copy of slurm.conf that a configless slurmd fetches from the controller. That slurmd uses it even if
 /// there is another slurm.conf.
@@ -97,6 +98,11 @@ impl ExistingConfig {
         self.setting_line(key)?.get(key)
     }
 
+    /// Whether the site keeps its accounting in slurmdbd.
+    pub fn has_database(&self) -> bool {
+        list_contains(self.setting("AccountingStorageType"), "slurmdbd")
+    }
+
     /// Yields the lines of slurm.conf whose first key is `key`, such as `PartitionName`.
     pub fn records<'a>(&'a self, key: &'a str) -> impl Iterator<Item = &'a Line> {
         self.slurm_conf.iter().filter(move |line| line.starts_with(key))
@@ -109,8 +115,7 @@ impl ExistingConfig {
             .slurm_conf
             .iter()
             .position(|line| self.node_line.as_ref().is_some_and(|node| node.place == line.place))?;
-        let is_default =
-            |line: &&Line| line.starts_with("NodeName") && line.pairs[0].1.eq_ignore_ascii_case("DEFAULT");
+        let is_default = |line: &&Line| line.starts_with("NodeName") && line.sets_defaults();
         let defaults = self.slurm_conf[..own].iter().rev().filter(is_default);
         [&self.slurm_conf[own]].into_iter().chain(defaults).find(|line| line.get(key).is_some())
     }
@@ -165,7 +170,7 @@ pub fn host_list(line: &Line, key: &str) -> Result<HostList, ConfError> {
 fn find_node_line(lines: &[Line], name: &str) -> Result<Option<(String, Line)>, ConfError> {
     let mut defaults = Vec::new();
     for line in lines.iter().filter(|line| line.starts_with("NodeName")) {
-        if line.pairs[0].1.eq_ignore_ascii_case("DEFAULT") {
+        if line.sets_defaults() {
             defaults.extend_from_slice(&line.pairs);
             continue;
         }

@@ -15,7 +15,7 @@ use super::names::CompatibilitySettings;
 pub const HEALTH_CHECK_SECONDS: &str = "90";
 
 /// The folder with gpufence's Slurm plugin, relative to the installation prefix.
-pub const PLUGINS_UNDER_PREFIX: &str = "lib/gpufence/slurm";
+const PLUGINS_UNDER_PREFIX: &str = "lib/gpufence/slurm";
 /// The file name of the `gres/gpu` plugin. Slurm's own plugin and ours both have this name.
 pub const PLUGIN: &str = "gres_gpu.so";
 /// The placeholder that we print in `PluginDir` when Slurm's own plugins were not found.
@@ -64,7 +64,7 @@ impl Paths {
 
     /// Returns the value for `PluginDir`: our folder first, and then the site's other folders. If the site lists no
     /// others, Slurm's own folder follows, or the placeholder [`STOCK_PLUGINS_UNKNOWN`] if that is not known.
-    pub fn plugin_dir(&self, existing: &ExistingConfig) -> String {
+    fn plugin_dir(&self, existing: &ExistingConfig) -> String {
         let ours = self.our_plugins();
         let site_folders = existing.setting("PluginDir").into_iter().flat_map(|value| value.split(':'));
         let mut folders: Vec<_> = site_folders.map(Path::new).filter(|folder| *folder != ours).collect();
@@ -177,6 +177,12 @@ pub fn list_contains(list: Option<&str>, word: &str) -> bool {
     list.is_some_and(|list| list.split(',').any(|own| without_kind(own) == without_kind(word)))
 }
 
+/// Whether a list of TRES, such as `cpu=1,gres/gpu:a100=2`, names the GPU type `name`. Case is ignored.
+pub fn names_gpu_type(list: &str, name: &str) -> bool {
+    let tres = format!("gres/gpu:{name}");
+    list.split([',', '=']).any(|word| word.eq_ignore_ascii_case(&tres))
+}
+
 /// Prints the lines under a heading for each file. Lines that only some sites want are commented out, so that
 /// each file's part can be pasted as it is.
 impl fmt::Display for SiteConfig {
@@ -188,43 +194,53 @@ impl fmt::Display for SiteConfig {
             writeln!(f, "### {}", model::config::DEFAULT_PATH)?;
             writeln!(
                 f,
-                "# This keeps the node's GPUs and types as Slurm has them now. The lines below count on it."
+                "# This keeps the node's GPUs and types as Slurm has them now. The lines below depend on it."
             )?;
             writeln!(f, "{}", lines("", &self.config_toml))?;
         }
         writeln!(f, "### slurm.conf")?;
         writeln!(
             f,
-            "# Merge these with the lines you have. Both folders must exist on every host that reads the file."
+            "# Merge these with the lines you have. Each folder in PluginDir must exist on every host that reads the file."
+        )?;
+        writeln!(
+            f,
+            "# If you use select/linear, change it only when the cluster has no jobs, since Slurm loses them."
         )?;
         writeln!(f, "{}", lines("", &self.slurm_conf))?;
         writeln!(
             f,
-            "# This drains a node whose GPU is unhealthy. If you have such a program, call ours from it."
+            "# This takes an unhealthy GPU out of service. If you have a HealthCheckProgram already, have it run this one."
         )?;
         writeln!(f, "{}", lines("", &self.health_check))?;
         if self.gres.is_empty() {
             writeln!(f, "# This node offers no GPUs, so its NodeName line needs no Gres=.\n")?;
         } else {
-            writeln!(f, "# A static node: put this Gres= on its line, beside its CPUs and memory.")?;
+            writeln!(
+                f,
+                "# If slurm.conf lists the node, put this Gres= on its line, beside its CPUs and memory."
+            )?;
             writeln!(f, "{}", lines("", &self.static_node))?;
         }
         writeln!(
             f,
-            "# A dynamic node has no such line. Leave room for it here, and start its slurmd like this."
+            "# A dynamic node has no such line. For such a node, set MaxNodeCount and start slurmd like this."
         )?;
         writeln!(f, "{}#   slurmd {}\n", lines("#", &self.dynamic_node), self.slurmd_arguments.join(" "))?;
-        writeln!(f, "# With slurmdbd, for limits and billing by type:")?;
+        writeln!(f, "# If you run slurmdbd, this lets you set limits and billing by type:")?;
         writeln!(f, "{}", lines("#", &self.accounting))?;
         writeln!(f, "### cgroup.conf\n{}", lines("", &self.cgroup_conf))?;
         writeln!(f, "### plugstack.conf")?;
         writeln!(f, "{}", lines("", &self.plugstack_conf))?;
-        writeln!(f, "### gres.conf\n# GPUs need nothing here, and what you have may stay.\n")?;
-        writeln!(f, "### {DROP_IN}\n# At boot, this holds slurmd back until the configured units exist.")?;
+        writeln!(f, "### gres.conf\n# gpufence needs no lines here, and those that you have may stay.\n")?;
+        writeln!(
+            f,
+            "### {DROP_IN}\n# At boot, this makes slurmd wait until the GPUs and partitions in its Gres= exist."
+        )?;
         writeln!(f, "{}", lines("", &self.drop_in))?;
         writeln!(
             f,
-            "### commands for each node\n# As root. This closes the GPUs to logins and cron, except in audit mode."
+            "### commands for each node\n# Run this as root. It closes the GPUs to logins and cron, except in audit mode."
         )?;
         writeln!(f, "{}", crate::setup::logins::COMMAND)
     }

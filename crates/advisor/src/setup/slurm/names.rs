@@ -12,6 +12,7 @@ use model::inventory::{Gpu, Inventory};
 
 use super::conf::Line;
 use super::existing::ExistingConfig;
+use super::lines::names_gpu_type;
 
 /// The most types that we try to pair up. The limit is low because [`best_pairing`] tries every pairing.
 const MAX_TYPES: usize = 8;
@@ -90,7 +91,7 @@ fn renames_by_name_alone(
     ours.iter().filter_map(|name| only_match(name)).collect()
 }
 
-/// Whether the site's name for a type says nothing against ours, and names its model or its partitioning: `v100` and
+/// Whether the site's name for a type names our model or its partitioning, and contradicts neither: `v100` and
 /// `tesla_v100` for `v100_32gb`, or `1g.5gb` for `a100_1g.5gb`. A name without a partitioning never fits a partition.
 fn is_same_model(ours: &str, theirs: &str) -> bool {
     let theirs = theirs.to_ascii_lowercase();
@@ -128,9 +129,9 @@ fn infer_settings(inventory: &mut Inventory, existing: &ExistingConfig) -> Compa
     let theirs: Vec<_> = wanted.into_iter().filter_map(|(name, count)| Some((name?, count))).collect();
 
     let types_in_gres_conf = |ours: &str| -> BTreeSet<_> {
-        let units = inventory.offered().into_iter().filter(|held| held.unit.type_name == ours);
+        let units = inventory.offered().into_iter().filter(|found| found.unit.type_name == ours);
         units
-            .filter_map(|held| Some(existing.gres_line_for(held.unit)?.get("Type")?.to_ascii_lowercase()))
+            .filter_map(|found| Some(existing.gres_line_for(found.unit)?.get("Type")?.to_ascii_lowercase()))
             .collect()
     };
     let ours: Vec<_> = inventory
@@ -162,14 +163,12 @@ pub fn lost_type_warnings(inventory: &Inventory, existing: &ExistingConfig) -> V
     let (configured, offered) = (existing.gres(), inventory.counts());
     let lost = configured.iter().filter(|gres| gres.is_gpu()).filter_map(|gres: &Gres| {
         let name = gres.type_name.as_deref().filter(|name| !offered.contains_key(name))?;
-        let tres = format!("gres/gpu:{name}");
-        let mentions_type = |value: &str| value.split([',', '=']).any(|word| word.eq_ignore_ascii_case(&tres));
         let mentions = existing.slurm_conf.iter().filter_map(|line| {
-            let (key, _) = line.pairs.iter().find(|(_, value)| mentions_type(value))?;
+            let (key, _) = line.pairs.iter().find(|(_, value)| names_gpu_type(value, name))?;
             Some(format!(", and {key} at {}", line.place))
         });
         Some(format!(
-            "{}: no type of this node could be matched to {gres}; unless you rename one in [types], limits on {name} match nothing here{}",
+            "{}: no type of this node could be matched to {gres}; unless you rename one under [types] in config.toml, limits on {name} match nothing here{}",
             existing.node_line.as_ref()?.place,
             mentions.collect::<String>()
         ))
@@ -182,7 +181,7 @@ pub fn lost_type_warnings(inventory: &Inventory, existing: &ExistingConfig) -> V
 /// rest out on purpose. Otherwise it changes nothing and returns an empty list.
 fn withhold_unlisted(inventory: &mut Inventory, existing: &ExistingConfig, wanted: u64) -> Vec<String> {
     let is_listed = |gpu: &Gpu| gpu.units.iter().any(|unit| existing.gres_line_for(unit).is_some());
-    let listed = inventory.offered().into_iter().filter(|held| is_listed(held.gpu)).count() as u64;
+    let listed = inventory.offered().into_iter().filter(|found| is_listed(found.gpu)).count() as u64;
     if listed == 0 || listed != wanted {
         return Vec::new();
     }

@@ -7,7 +7,7 @@ use gpufence::slurm::gres::Gres;
 use model::inventory::Inventory;
 
 use super::existing::ExistingConfig;
-use super::lines::list_contains;
+use super::lines::names_gpu_type;
 use crate::text::words::some_of;
 
 /// For each table of the database, the columns that name a row, and those that can hold a limit on a GPU type.
@@ -26,16 +26,9 @@ struct Setting {
     value: String,
 }
 
-impl Setting {
-    /// Whether the list names the GPU type `name`.
-    fn names(&self, name: &str) -> bool {
-        self.value.split([',', '=']).any(|word| word.eq_ignore_ascii_case(&format!("gres/gpu:{name}")))
-    }
-}
-
-/// Returns a sentence for each type of `now` that the `configured` GRES lack, and that some setting lacks which names a
-/// configured type. The settings are those of slurm.conf and, if the site has a database, its limits. If those cannot
-/// be read, a last sentence says so.
+/// Returns a sentence for each new type, which names the settings that mention an old type but not this one. The old
+/// types are those in `configured`, and the new ones are the other types in `now`. The settings are those of slurm.conf
+/// and, if the site has a database, its limits. If the limits cannot be read, a last sentence says so.
 pub fn lacking_settings(
     configured: &[Gres],
     now: &Inventory,
@@ -53,7 +46,7 @@ pub fn lacking_settings(
         settings.extend(line.pairs.iter().filter(|(_, value)| value.contains(':')).map(setting));
     }
     let mut failure = None;
-    if list_contains(existing.setting("AccountingStorageType"), "slurmdbd") {
+    if existing.has_database() {
         for (table, names, limits) in LIMIT_TABLES {
             let format = format!("format={names},{limits}");
             match commands.run("sacctmgr", &["--noheader", "--parsable2", "show", table, &format]) {
@@ -64,9 +57,9 @@ pub fn lacking_settings(
             }
         }
     }
-    settings.retain(|setting| old_types.iter().any(|name| setting.names(name)));
+    settings.retain(|setting| old_types.iter().any(|name| names_gpu_type(&setting.value, name)));
     let lacks_of = |name: &str| {
-        let lacking = settings.iter().filter(|setting| !setting.names(name));
+        let lacking = settings.iter().filter(|setting| !names_gpu_type(&setting.value, name));
         let places: Vec<_> = lacking.map(|setting| &setting.place).collect();
         (!places.is_empty()).then(|| format!("The new type {name} is missing from {}.", some_of(&places)))
     };

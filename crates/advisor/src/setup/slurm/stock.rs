@@ -30,8 +30,8 @@ pub fn gres_conf(
         Agreement::Exact | Agreement::Untyped => configured.clone(),
         _ => Gres::parse_list(&gres::value(inventory)),
     };
-    units.sort_by_key(|held| {
-        order.iter().position(|gres| gres.is_gpu() && gres.type_name.as_ref() == Some(&held.unit.type_name))
+    units.sort_by_key(|found| {
+        order.iter().position(|gres| gres.is_gpu() && gres.type_name.as_ref() == Some(&found.unit.type_name))
     });
     let sockets = tree.and_then(|tree| sockets_by_numa_node(tree, &units, existing));
     let gpus = records::records(&units, sockets.as_ref(), Files::ForComputing, &configured);
@@ -42,8 +42,8 @@ pub fn gres_conf(
          # Only the files named here are then closed to other jobs.\n",
         gres::value(inventory)
     );
-    if units.iter().any(|held| held.unit.kind == UnitKind::Mig) {
-        text += "# gres.conf cannot give a MIG instance's UUID, so jobs get an index. AutoDetect=nvml can.\n";
+    if units.iter().any(|found| found.unit.kind == UnitKind::Mig) {
+        text += "# With these lines a job gets a MIG instance's index, and not its UUID. For the UUID, use AutoDetect=nvml.\n";
     }
     let lines = gpus
         .iter()
@@ -97,7 +97,7 @@ fn sockets_by_numa_node(
     };
     units
         .iter()
-        .map(|held| socket_of(held.gpu.numa_node?))
+        .map(|found| socket_of(found.gpu.numa_node?))
         .collect::<Option<_>>()
         .filter(|_| slurm_counts_same_sockets)
 }

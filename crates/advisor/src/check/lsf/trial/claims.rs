@@ -13,7 +13,7 @@ use super::{Miss, Options, Outcome, failed, not_tried, one_line};
 use crate::setup::lsf::site;
 use crate::text::words::{counted, some_of};
 
-pub const RESOURCES: &str = "LSF has a value for each of our resources";
+pub const RESOURCES: &str = "LSF has a value for each of gpufence's resources";
 const LSRUN: &str = "An lsrun outside any job opens no GPU";
 const ONE_UNIT: &str = "A job opens the unit that it reserved and no other, and has the right variables";
 const OTHER_USER: &str = "The service can look up another user's job";
@@ -47,7 +47,7 @@ pub fn check_resources(loads: &Loads) -> Outcome {
         if let Some(name) = loads.names.iter().find(is_unknown) {
             return failed(
                 format!("{host} has no value for {name}"),
-                "Give it the location [default] in the ResourceMap. If it has that, read LIM's log on that host.",
+                "Give the resource the location [default] in the ResourceMap. If it has that already, read LIM's log on that host.",
             );
         }
     }
@@ -164,11 +164,13 @@ impl Trial<'_> {
             None => owner_of(&site::lsf_conf_path()),
         };
         match query_user {
-            None => not_tried("it is unknown as which user the service asks LSF"),
+            None => not_tried("the test cannot tell which user the service runs bjobs as"),
             Some(id) if Some(id) == owner_of(&self.workplace.folder) => {
-                not_tried("the service asks LSF as you; run this as another user")
+                not_tried("the service runs bjobs as you; run this test as another user")
             }
-            Some(id) => Ok(format!("it asks as the user with id {id}, and has found your job")),
+            Some(id) => {
+                Ok(format!("the service runs bjobs as the user with id {id}, and has found your job"))
+            }
         }
     }
 
@@ -225,7 +227,7 @@ impl Trial<'_> {
                     report.arguments,
                     probe::ARGUMENTS
                 ),
-                "See whether the launcher passes them on outside gpufence. If it does, please report this.",
+                "Check whether blaunch or lsrun keeps such arguments on a host without gpufence. If it does, please report this.",
             );
         }
         require_units(&reports)
@@ -239,7 +241,10 @@ impl Trial<'_> {
     /// Runs a job with this `requirement` and one task on each of two hosts, and returns the reports of both tasks.
     fn run_on_two_hosts(&self, name: &str, requirement: &str) -> Result<Vec<Report>, Miss> {
         if self.hosts.len() < 2 {
-            return not_tried(format!("of the hosts, only {} has {}", self.hosts[0], self.resource));
+            return not_tried(format!(
+                "this needs two hosts, and only {} has {}",
+                self.hosts[0], self.resource
+            ));
         }
         let requirement = format!("{requirement} span[ptile=1]");
         let job = self.workplace.submit(name, Work::ProbeInTasks, &["-n", "2", "-R", &requirement])?;
@@ -256,9 +261,9 @@ impl Trial<'_> {
     fn require_nothing_open(&self, reports: &[Report]) -> Outcome {
         let check = |Report { host, verified, is_service_running, .. }: &Report| {
             if !verified.open.is_empty() {
-                failed(format!("on {host} it opens {}", some_of(&verified.open)), RUN_CHECK)
+                failed(format!("on {host} the probe opens {}", some_of(&verified.open)), RUN_CHECK)
             } else if verified.closed.is_empty() {
-                not_tried(format!("it saw no GPU file on {host}"))
+                not_tried(format!("the probe saw no GPU file on {host}"))
             } else if self.options.is_service_stopped && *is_service_running {
                 failed(format!("the service is running on {host}"), "Stop gpufence-lsf there first.")
             } else {
@@ -275,7 +280,7 @@ fn require_units(reports: &[Report]) -> Outcome {
         ([unit], []) => Ok(format!("{unit} on {host}")),
         (_, [first, ..]) => failed(format!("on {host}, {first}"), RUN_CHECK),
         (units, []) => failed(
-            format!("it has {} on {host}, and asked for one", counted(units.len(), "unit")),
+            format!("the job has {} on {host}, and asked for one", counted(units.len(), "unit")),
             "Read the service's log on that host, and see whether the queue or an esub changes the request.",
         ),
     };
@@ -284,5 +289,5 @@ fn require_units(reports: &[Report]) -> Outcome {
 
 /// Returns the outcome of a claim that makes sense only once a job has got its unit.
 fn after_first_failure<T>() -> Result<T, Miss> {
-    not_tried("the job with one unit must work first")
+    not_tried("this can be tested only once a job with one unit has worked")
 }

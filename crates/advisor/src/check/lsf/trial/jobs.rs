@@ -185,7 +185,7 @@ impl Job<'_> {
         let seconds = timeout.as_secs();
         if has_ended.is_some() {
             return failed(
-                format!("job {id} ended without a result: {}", self.last_words()),
+                format!("job {id} ended without a result: {}", self.last_message()),
                 "Read the job's output and the service's log. The execution hosts must share the current folder.",
             );
         }
@@ -239,10 +239,10 @@ impl Job<'_> {
     }
 
     /// Returns the last of our messages in the output that LSF has kept for the job, or else says that there is none.
-    fn last_words(&self) -> String {
+    fn last_message(&self) -> String {
         let output = self.workplace.read(&format!("{}.lsf", self.name)).unwrap_or_default();
         let ours = output.lines().rfind(|line| line.starts_with("gpufence: "));
-        ours.map_or("its output has no message of gpufence's".to_owned(), one_line)
+        ours.map_or("its output has no message from gpufence".to_owned(), one_line)
     }
 }
 

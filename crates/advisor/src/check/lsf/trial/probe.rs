@@ -6,7 +6,7 @@ use gpufence::lsf::protocol::SOCKET;
 use serde::Deserialize;
 
 use super::{Miss, failed, one_line};
-use crate::setup::lsf::shell_word;
+use crate::text::words::quoted_path;
 
 /// The name of the probe in the jobs' folder.
 pub const FILE: &str = "probe.sh";
@@ -19,7 +19,7 @@ const SERVICE_RUNS: &str = "gpufence-test sees the service";
 
 /// Returns the text of the probe for a gpufence that is installed under `prefix`.
 pub fn script(prefix: &Path) -> String {
-    let gpufence = shell_word(&prefix.join("bin/gpufence"));
+    let gpufence = quoted_path(&prefix.join("bin/gpufence"));
     format!(
         r#"for argument; do printf '%s\n' "{ARGUMENT}$argument"; done
 grep -qF {SOCKET} /proc/net/unix && echo '{SERVICE_RUNS}'
@@ -60,7 +60,10 @@ impl Report {
         let reports =
             runs.map(|(host, printed)| Self::parse(host, printed)).collect::<Result<Vec<_>, _>>()?;
         if reports.is_empty() {
-            return failed("the job names no host", "See whether a job starter unsets LSB_MCPU_HOSTS.");
+            return failed(
+                "the job did not report its host",
+                "Check whether a job starter unsets LSB_MCPU_HOSTS.",
+            );
         }
         Ok(reports)
     }
@@ -74,7 +77,7 @@ impl Report {
         let Some(verified) = verified else {
             return failed(
                 format!("`gpufence verify` gave no result on {host}: {}", one_line(printed)),
-                "Install gpufence there in the same place as here, and see that the host shares this folder.",
+                "Install gpufence there in the same place as here, and make sure that the host shares this folder.",
             );
         };
         Ok(Self {
