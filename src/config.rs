@@ -180,7 +180,9 @@ pub struct ResourceName(pub String);
 
 /// A text that PBS would not accept as the name of a resource.
 #[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not a resource name: use a letter, then up to 63 letters, digits and _-")]
+#[error(
+    "{0:?} is not a resource name: use a letter, and then up to 63 letters, digits, underscores and hyphens"
+)]
 pub struct InvalidResourceName(String);
 
 impl TryFrom<String> for ResourceName {

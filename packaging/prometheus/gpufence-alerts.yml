@@ -24,7 +24,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.gpu }} on {{ $labels.instance }} is unhealthy"
-          description: Run `gpufence check --health` and `gpufence events` on that node.
+          description: Run `gpufence events` on that node to see the fault, and the jobs that it has hit.
 
       - alert: GpuMonitorStalled
         expr: time() - gpufence_sample_timestamp_seconds >= 300
@@ -32,5 +32,5 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: The GPU figures of {{ $labels.instance }} are no longer renewed
-          description: Look at the log of gpufence-monitor, or of gpufence-lsf, on that node.
+          summary: The GPU figures of {{ $labels.instance }} are over 5 minutes old
+          description: Run `journalctl --unit gpufence-monitor --unit gpufence-lsf` on that node to see why.

@@ -1,13 +1,16 @@
-//! Says in words what a job's record shows: idle units, a smaller type that would have done, and what is not known.
+//! Says in words what a job's record shows: idle units, a smaller type that would have been enough, and what is not known.
 
 use engine::usage::{JobRecord, Summary, UnitRecord};
 use model::inventory::{Inventory, Unit};
 
-/// The share of its measured time from which a unit's idleness is pointed out, and from which it is called all the time.
+/// A unit's idleness is pointed out from this share of its measured time on.
 const NOTABLE_IDLE_SHARE: f64 = 0.25;
+/// From this share on, a unit is said to have been idle all of the time.
 const WHOLLY_IDLE_SHARE: f64 = 0.99;
 /// How much memory beyond the peak a smaller type must have, since the true peak may lie between two samples.
 const MEMORY_MARGIN: f64 = 1.1;
+/// A type counts as smaller if it has less than this share of the memory.
+const SMALLER_SHARE: f64 = 0.9;
 /// How many samples of its memory, and what share of those that were due, a unit needs before another type is named.
 const MIN_MEMORY_SAMPLES: u64 = 3;
 const MIN_MEMORY_COVERAGE: f64 = 0.8;
@@ -64,9 +67,10 @@ fn gap(unit: &UnitRecord, record: &JobRecord) -> Option<String> {
             record.interval_seconds
         )),
         None => Some("gave no figure for the load: the driver has none, or it was not read.".to_owned()),
-        Some(_) if summary.gap_seconds > 0.0 => {
-            Some(format!("had a gap of {}, which the mean load leaves out.", duration(summary.gap_seconds)))
-        }
+        Some(_) if summary.gap_seconds > 0.0 => Some(format!(
+            "had a gap of {} without a figure for the load, which the mean leaves out.",
+            duration(summary.gap_seconds)
+        )),
         Some(_) => None,
     }
 }
@@ -102,8 +106,9 @@ fn smaller_type(units: &[&UnitRecord], record: &JobRecord, node: &Inventory) -> 
         .filter(|&peak| peak > 0)?;
     let vendor = node.units().find(|found| found.unit.type_name == *held)?.gpu.vendor;
     let has_room = |unit: &&Unit| {
-        unit.memory_bytes
-            .is_some_and(|bytes| (peak as f64 * MEMORY_MARGIN..0.9 * size).contains(&(bytes as f64)))
+        unit.memory_bytes.is_some_and(|bytes| {
+            (peak as f64 * MEMORY_MARGIN..SMALLER_SHARE * size).contains(&(bytes as f64))
+        })
     };
     let offered =
         node.offered().into_iter().filter(|found| found.gpu.vendor == vendor).map(|found| found.unit);
@@ -121,7 +126,7 @@ fn smaller_type(units: &[&UnitRecord], record: &JobRecord, node: &Inventory) -> 
     let (so_far, peak) = (if record.has_ended { "" } else { " so far" }, gibibytes(peak));
     Some(match candidates.iter().find(keeps_up) {
         Some(&(bytes, name)) => format!(
-            "The smaller type {name} would have done{so_far} in place of {held}: it has {} GiB for a peak of {peak} GiB, and the mean load was {:.0}%.",
+            "The smaller type {name} would have been enough{so_far} in place of {held}: it has {} GiB for a peak of {peak} GiB, and the mean load was {:.0}%.",
             gibibytes(bytes),
             load?
         ),
@@ -197,7 +202,8 @@ mod tests {
     #[test]
     fn the_smallest_type_of_the_same_vendor_that_has_room_and_keeps_up_is_named() {
         assert!(
-            findings(|_| ())[0].starts_with("The smaller type h100_1g.10gb would have done in place of h100")
+            findings(|_| ())[0]
+                .starts_with("The smaller type h100_1g.10gb would have been enough in place of h100")
         );
         assert!(
             findings(|unit| unit.busy.amount = 400.0)[0].starts_with("The smaller type h100_3g.40gb would")
@@ -239,7 +245,7 @@ mod tests {
             unused(200.0, 400.0),
             [
                 "gpu0 sat idle for 50% of the time that was measured.",
-                "gpu0 had a gap of 10 min 0 s, which the mean load leaves out."
+                "gpu0 had a gap of 10 min 0 s without a figure for the load, which the mean leaves out."
             ]
         );
     }

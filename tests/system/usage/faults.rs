@@ -102,7 +102,7 @@ fn a_reset_a_restart_and_a_full_disk_leave_marked_gaps(site: &Site) {
         - report["units"][0]["gap_seconds"].as_f64().unwrap();
     assert!((joules / load::PARTITION_WATTS - measured).abs() < 1.5, "{report:#}");
     let text = machine.ok(&format!("gpufence usage {}", job.id));
-    for part in ["at least", "? marks time that was not measured", "which the mean load leaves out"] {
+    for part in ["at least", "? marks time that was not measured", "which the mean leaves out"] {
         assert_contains(&text, part);
     }
 

@@ -1,6 +1,6 @@
 //! Adds up samples into a record for each job. Nothing here touches the machine.
 
-mod hold;
+mod holding;
 #[cfg(test)]
 mod tests;
 mod track;
@@ -14,8 +14,8 @@ use model::inventory::{Gpu, Inventory, PciAddress, UnitRef};
 use crate::Moment;
 use crate::holders::Holder;
 use crate::sampling::GpuFigures;
-pub use hold::IDLE_PERCENT;
-use hold::{Hold, Sample};
+pub use holding::IDLE_PERCENT;
+use holding::{Holding, Sample};
 
 /// How long after its last step a job's id is taken to be that job's still, and not a later job's.
 const MAX_PAUSE_SECONDS: f64 = 86_400.0;
@@ -29,13 +29,13 @@ pub struct Accounts {
 /// A record that is being added to.
 struct Account {
     record: JobRecord,
-    /// The job's holds, each with the unit as it was granted.
-    holds: Vec<(GrantedUnit, Hold)>,
+    /// The job's holdings, each with the unit as it was granted.
+    holdings: Vec<(GrantedUnit, Holding)>,
     /// Whether an earlier monitor has left it, and it has not been compared with the ledger yet.
     is_inherited: bool,
 }
 
-/// A GPU with only the one unit that a hold is about.
+/// A GPU with only the one unit that a holding is about.
 struct GrantedUnit(Gpu);
 
 impl GrantedUnit {
@@ -54,7 +54,7 @@ impl Accounts {
     /// Begins with the records of the jobs that were running when an earlier monitor stopped.
     pub fn new(interval_seconds: u64, inherited: Vec<JobRecord>) -> Self {
         let open =
-            inherited.into_iter().map(|record| Account { record, holds: Vec::new(), is_inherited: true });
+            inherited.into_iter().map(|record| Account { record, holdings: Vec::new(), is_inherited: true });
         Self { interval_seconds, open: open.collect() }
     }
 
@@ -63,7 +63,7 @@ impl Accounts {
         self.open.iter().map(|account| &account.record)
     }
 
-    /// Begins and ends holds so that they match `holders`, and returns the GPUs on which that has changed anything. Those
+    /// Begins and ends holdings so that they match `holders`, and returns the GPUs on which that has changed anything. Those
     /// should be sampled soon. `earlier_record` finds the saved record of a job, which a later step of it continues.
     pub fn follow<'a>(
         &mut self,
@@ -81,29 +81,30 @@ impl Accounts {
             let known = holder.entry.owner.or(account.record.owner.filter(|&owner| owner != 0));
             account.record.owner = known.or(holder.owner).or(account.record.owner);
             for unit in holder.entry.units() {
-                let is_on_it =
-                    |(held, hold): &(GrantedUnit, Hold)| hold.released.is_none() && held.get() == unit;
-                let index = account.holds.iter().position(is_on_it).unwrap_or_else(|| {
+                let is_on_it = |(held, holding): &(GrantedUnit, Holding)| {
+                    holding.released.is_none() && held.get() == unit
+                };
+                let index = account.holdings.iter().position(is_on_it).unwrap_or_else(|| {
                     changed.insert(unit.gpu.pci);
-                    account.begin_hold(unit, holder.since, now)
+                    account.begin_holding(unit, holder.since, now)
                 });
                 still_held.insert((place, index));
             }
         }
         for (place, account) in self.open.iter_mut().enumerate() {
             account.record.is_end_unknown |=
-                std::mem::take(&mut account.is_inherited) && account.holds.is_empty();
-            for (index, (_, hold)) in account.holds.iter_mut().enumerate() {
-                if hold.released.is_none() && !still_held.contains(&(place, index)) {
-                    hold.released = Some(now.since_boot);
-                    changed.insert(hold.pci);
+                std::mem::take(&mut account.is_inherited) && account.holdings.is_empty();
+            for (index, (_, holding)) in account.holdings.iter_mut().enumerate() {
+                if holding.released.is_none() && !still_held.contains(&(place, index)) {
+                    holding.released = Some(now.since_boot);
+                    changed.insert(holding.pci);
                 }
             }
         }
         changed
     }
 
-    /// Adds a round of samples, which began at `now`, to the holds on the GPUs that `is_sampled` picks. `figures` may lack
+    /// Adds a round of samples, which began at `now`, to the holdings on the GPUs that `is_sampled` picks. `figures` may lack
     /// some of those. Returns the records that have changed, including those of the jobs that have ended.
     pub fn add(
         &mut self,
@@ -112,20 +113,23 @@ impl Accounts {
         round: Round,
         is_sampled: impl Fn(PciAddress) -> bool,
     ) -> Vec<JobRecord> {
-        // A hold that has only just begun had no part in the time that these samples cover.
+        // A holding that has only just begun had no part in the time that these samples cover.
         let mut jobs_on = BTreeMap::<String, usize>::new();
-        for (held, _) in
-            self.open.iter().flat_map(|account| &account.holds).filter(|(_, hold)| hold.has_been_sampled)
+        for (held, _) in self
+            .open
+            .iter()
+            .flat_map(|account| &account.holdings)
+            .filter(|(_, holding)| holding.has_been_sampled)
         {
             *jobs_on.entry(held.get().unit.name.clone()).or_default() += 1;
         }
         let mut changed = Vec::new();
-        for Account { record, holds, .. } in &mut self.open {
-            if !holds.is_empty() && !holds.iter().any(|(_, hold)| is_sampled(hold.pci)) {
+        for Account { record, holdings, .. } in &mut self.open {
+            if !holdings.is_empty() && !holdings.iter().any(|(_, holding)| is_sampled(holding.pci)) {
                 continue;
             }
-            for (held, hold) in holds.iter_mut().filter(|(_, hold)| is_sampled(hold.pci)) {
-                let (held, gpu) = (held.get(), figures.iter().find(|gpu| gpu.pci == hold.pci));
+            for (held, holding) in holdings.iter_mut().filter(|(_, holding)| is_sampled(holding.pci)) {
+                let (held, gpu) = (held.get(), figures.iter().find(|gpu| gpu.pci == holding.pci));
                 // After a repartition, the unit's name may stand for other silicon than the job has.
                 let is_unchanged = node.units().any(|unit| unit.is_same_as(held));
                 let sample = Sample {
@@ -137,13 +141,13 @@ impl Accounts {
                     interval_seconds: self.interval_seconds as f64,
                     jobs: jobs_on.get(&held.unit.name).copied().unwrap_or(1),
                 };
-                hold.add(&sample, &mut record.units[hold.index]);
+                holding.add(&sample, &mut record.units[holding.index]);
             }
-            if !holds.is_empty() {
+            if !holdings.is_empty() {
                 (record.updated, record.interval_seconds) = (round.began.unix, self.interval_seconds);
             }
-            holds.retain(|(_, hold)| hold.released.is_none() || !is_sampled(hold.pci));
-            record.has_ended = holds.is_empty();
+            holdings.retain(|(_, holding)| holding.released.is_none() || !is_sampled(holding.pci));
+            record.has_ended = holdings.is_empty();
             changed.push(record.clone());
         }
         self.open.retain(|account| !account.record.has_ended);
@@ -158,7 +162,7 @@ impl Accounts {
         earlier_record: impl Fn(&Job) -> Option<JobRecord>,
     ) -> usize {
         let job = &holder.entry.job;
-        let is_its_own = |account: &Account| match account.is_inherited && account.holds.is_empty() {
+        let is_its_own = |account: &Account| match account.is_inherited && account.holdings.is_empty() {
             true => continues(&account.record, holder, now),
             false => account.record.may_include(job),
         };
@@ -177,7 +181,7 @@ impl Accounts {
                     units: Vec::new(),
                 },
             };
-            self.open.push(Account { record, holds: Vec::new(), is_inherited: false });
+            self.open.push(Account { record, holdings: Vec::new(), is_inherited: false });
             self.open.len() - 1
         })
     }
@@ -192,9 +196,9 @@ pub struct Round {
 }
 
 impl Account {
-    /// Begins a hold on `unit`, which the job has had `since` then, and returns its place among the holds. Time that the
+    /// Begins a holding of `unit`, which the job has had `since` then, and returns its place among the holdings. Time that the
     /// record has already is not counted again.
-    fn begin_hold(&mut self, unit: UnitRef, since: f64, now: Moment) -> usize {
+    fn begin_holding(&mut self, unit: UnitRef, since: f64, now: Moment) -> usize {
         let (name, type_name, units) = (&unit.unit.name, &unit.unit.type_name, &mut self.record.units);
         let known = units.iter().position(|known| (&known.name, &known.type_name) == (name, type_name));
         let since = if known.is_some() { since.max(now.since_boot_at(self.record.updated)) } else { since };
@@ -203,8 +207,8 @@ impl Account {
             units.push(UnitRecord { name, type_name, memory_bytes, ..UnitRecord::default() });
             units.len() - 1
         });
-        self.holds.push((GrantedUnit::of(unit), Hold::new(unit, index, since, now.since_boot)));
-        self.holds.len() - 1
+        self.holdings.push((GrantedUnit::of(unit), Holding::new(unit, index, since, now.since_boot)));
+        self.holdings.len() - 1
     }
 }
 

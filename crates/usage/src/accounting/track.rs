@@ -7,8 +7,8 @@ const MAX_LATENESS_SECONDS: f64 = 1.0;
 /// The longest time between two stretches that is no interruption.
 const MAX_SEAM_SECONDS: f64 = 0.5;
 
-/// One sample, as it relates to one job's hold on one unit. All times are in seconds since boot.
-pub struct Occasion {
+/// One sample, as it relates to one job's holding of one unit. All times are in seconds since boot.
+pub struct Timing {
     /// The times of the previous reading and of this one.
     pub from: f64,
     pub to: f64,
@@ -18,7 +18,7 @@ pub struct Occasion {
     pub until: f64,
     /// Whether this reading's momentary values show the job at work. A sample that is taken because a job starts or
     /// ends would show what came before or after it.
-    pub is_telling: bool,
+    pub shows_job_at_work: bool,
     /// The longest stretch that one momentary value may stand for.
     pub reach: f64,
 }
@@ -33,7 +33,7 @@ pub struct Stretch {
     pub is_sampled: bool,
 }
 
-/// How far one rate of one hold has been accounted for.
+/// How far one rate of one holding has been accounted for.
 pub struct Track {
     /// The time before which nothing more is booked.
     until: f64,
@@ -46,7 +46,7 @@ pub struct Track {
 }
 
 impl Track {
-    /// Begins the track of a hold that has lasted from `since`. Nothing before `now` is booked.
+    /// Begins the track of a holding that has lasted from `since`. Nothing before `now` is booked.
     pub fn new(since: f64, now: f64) -> Self {
         Self {
             until: now,
@@ -71,9 +71,9 @@ impl Track {
     ///
     /// A counter's mean is used if the job had the unit from one reading to the other. Otherwise a momentary value
     /// stands for the time since the one before, and the last one also for the time from it to the job's end.
-    pub fn advance(&mut self, rate: Rate, occasion: &Occasion) -> Option<Stretch> {
-        let Occasion { from, to, since, until, is_telling, reach } = *occasion;
-        if is_telling {
+    pub fn advance(&mut self, rate: Rate, timing: &Timing) -> Option<Stretch> {
+        let Timing { from, to, since, until, shows_job_at_work, reach } = *timing;
+        if shows_job_at_work {
             self.last_value = rate.momentary.map(|value| (value, to));
         }
         let (earliest, rate, is_sampled) = match (rate.mean, self.last_value) {
@@ -85,7 +85,7 @@ impl Track {
                 return None;
             }
             (_, Some((value, time))) if until - time <= reach => (time - reach, value, true),
-            _ if is_telling => {
+            _ if shows_job_at_work => {
                 self.skip_to(until);
                 return None;
             }

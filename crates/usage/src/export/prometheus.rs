@@ -49,22 +49,25 @@ const JOB_METRICS: [Metric<Summary>; 8] = [
     (
         "job_idle_seconds_total",
         "counter",
-        "The measured time in which the unit did next to nothing.",
+        "The measured time in which the unit's load was under 2%.",
         |job| job.mean_busy_percent().map(|_| job.idle_seconds),
     ),
     ("job_memory_peak_bytes", "gauge", "The most memory that a sample has found in use.", |job| {
         Some(job.peak_memory_bytes? as f64)
     }),
-    ("job_energy_joules_total", "counter", "The job's energy on the unit, without any gap.", |job| {
-        job.measured_joules
-    }),
+    (
+        "job_energy_joules_total",
+        "counter",
+        "The job's energy on the unit, in the time for which that is known.",
+        |job| job.measured_joules,
+    ),
     ("job_energy_gap_seconds", "gauge", "The time held for which the energy is not known.", |job| {
         Some(job.energy_gap_seconds)
     }),
     (
         "job_energy_is_estimate",
         "gauge",
-        "Whether the energy is a share of a GPU's, or comes from its power.",
+        "Whether the energy is estimated, as a share of the GPU's or from samples of its power.",
         |job| job.measured_joules.map(|_| job.is_energy_estimate.into()),
     ),
 ];

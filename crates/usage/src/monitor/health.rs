@@ -1,4 +1,4 @@
-//! Has the node's health looked at regularly, where no scheduler does that often enough.
+//! Checks the node's health regularly, where no scheduler does that often enough.
 
 use std::time::Duration;
 

@@ -36,7 +36,7 @@ const CHANGE_POLL_SECONDS: f64 = 0.25;
 pub struct Monitor<'a> {
     /// Reads the site's configuration anew.
     load_machine: &'a dyn Fn() -> Machine,
-    /// Is told of each job whose record has ended and been saved.
+    /// Is called for each job that has ended, once its record has been saved.
     on_end: &'a dyn Fn(&Job),
     machine: Machine,
     interval: Duration,
@@ -213,7 +213,9 @@ impl<'a> Monitor<'a> {
     fn note(&mut self, outcome: Result<(), WriteError>) {
         if let Err(error) = outcome {
             if !self.has_failed_now && !self.has_failed_before {
-                log::error!("{error}; sampling goes on");
+                log::error!(
+                    "{error}; sampling goes on, but records or metrics may be missing until this is fixed"
+                );
             }
             self.has_failed_now = true;
         }

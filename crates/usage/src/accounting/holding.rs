@@ -3,7 +3,7 @@
 use engine::usage::UnitRecord;
 use model::inventory::{PciAddress, UnitKind, UnitRef};
 
-use super::track::{Occasion, Track};
+use super::track::{Timing, Track};
 use crate::sampling::reading::Clients;
 use crate::sampling::{GpuFigures, UnitFigures};
 
@@ -14,15 +14,15 @@ const SETTLING_SECONDS: f64 = 1.0;
 /// For how many intervals one momentary value may stand. It is above one because a sample can be late.
 const REACH_IN_INTERVALS: f64 = 1.5;
 
-/// One job's unbroken hold on one unit. All times are in seconds since boot.
-pub struct Hold {
+/// One job's unbroken holding of one unit. All times are in seconds since boot.
+pub struct Holding {
     pub pci: PciAddress,
     /// The place of the unit's record in the job's.
     pub index: usize,
     /// Whether the unit is only a part of its GPU.
     is_part: bool,
     since: f64,
-    /// The time up to which the hold has been added to the time held.
+    /// The time up to which the holding has been added to the time held.
     held_until: f64,
     /// When the job was found to have let go.
     pub released: Option<f64>,
@@ -35,7 +35,7 @@ pub struct Hold {
     last_memory: Option<(u64, f64)>,
 }
 
-/// What a round of samples says about a hold.
+/// What a round of samples says about a holding.
 pub struct Sample<'a> {
     /// The figures of the unit's GPU, unless the node no longer has that unit.
     pub figures: Option<(&'a GpuFigures, &'a UnitFigures)>,
@@ -47,8 +47,8 @@ pub struct Sample<'a> {
     pub jobs: usize,
 }
 
-impl Hold {
-    /// Begins a hold that has lasted from `since`, and that is watched from `now` on.
+impl Holding {
+    /// Begins a holding that has lasted from `since`, and that is watched from `now` on.
     pub fn new(unit: UnitRef, index: usize, since: f64, now: f64) -> Self {
         Self {
             pci: unit.gpu.pci,
@@ -88,13 +88,14 @@ impl Hold {
         sample: &Sample,
         record: &mut UnitRecord,
     ) {
-        // The chart runs over the time held, which leaves out any time between two holds.
+        // The chart runs over the time held, which leaves out any time between two holdings.
         let (until, age) = (self.held_until, record.held_seconds);
         let age_at = |time: f64| (age - (until - time)).max(0.0);
-        let is_telling =
+        let shows_job_at_work =
             sample.is_regular && self.released.is_none() && until - self.since >= SETTLING_SECONDS;
         let reach = REACH_IN_INTERVALS * sample.interval_seconds;
-        let occasion = Occasion { from: gpu.from, to: gpu.to, since: self.since, until, is_telling, reach };
+        let timing =
+            Timing { from: gpu.from, to: gpu.to, since: self.since, until, shows_job_at_work, reach };
         match unit.clients {
             // Its processes come and go, so others may have worked unseen between the two samples.
             Some(Clients::None) if self.has_had_client => self.load.skip_to(until),
@@ -103,19 +104,18 @@ impl Hold {
             _ => {}
         }
         self.has_had_client |= unit.clients.is_some_and(|clients| clients != Clients::None);
-        if let Some(load) = self.load.advance(unit.busy_percent, &occasion).filter(|load| load.to > load.from)
-        {
+        if let Some(load) = self.load.advance(unit.busy_percent, &timing).filter(|load| load.to > load.from) {
             let seconds = load.to - load.from;
             record.busy.add(load.rate / 100.0, seconds);
             record.idle_seconds += if load.rate < IDLE_PERCENT { seconds } else { 0.0 };
             record.chart.add(age_at(load.from), age_at(load.to), Some(load.rate / 100.0), None);
         }
-        if let Some(power) = self.energy.advance(gpu.watts, &occasion) {
+        if let Some(power) = self.energy.advance(gpu.watts, &timing) {
             record.energy.add(power.rate * unit.energy_share / sample.jobs as f64, power.to - power.from);
             record.is_energy_estimate |= power.is_sampled || self.is_part || sample.jobs > 1;
         }
-        record.samples += u64::from(is_telling);
-        if is_telling {
+        record.samples += u64::from(shows_job_at_work);
+        if shows_job_at_work {
             self.last_memory = unit.memory_used_bytes.map(|bytes| (bytes, until));
             record.memory_samples += u64::from(self.last_memory.is_some());
             record.peak_memory_bytes = record.peak_memory_bytes.max(unit.memory_used_bytes);
