@@ -215,6 +215,10 @@ fn what_cannot_run_exits_with_2() {
             "config.toml, line 2: unknown field `nvida`",
         ),
         (gpufence(&["list", "--config", "/no/such.toml"]), "/no/such.toml does not exist"),
+        (
+            gpufence(&["list", "--config", "/dev/null/x.toml"]),
+            "cannot read /dev/null/x.toml: Not a directory",
+        ),
     ] {
         assert_eq!((output.status, output.stdout.as_str()), (2, ""));
         assert_contains(&output.stderr, message);

@@ -3,7 +3,6 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use advisor::text::words::quoted;
 use anyhow::{Context, Result, ensure};
 use gpufence::lsf;
 use gpufence::machine::Machine;
@@ -40,10 +39,13 @@ pub fn main(arguments: &Arguments, machine: Machine) -> Result<ExitCode> {
     if uid == 0 || machine.engine.own_job().is_some() {
         return Ok(ExitCode::SUCCESS);
     }
+    // PAM runs this command through `timeout`, so the login is the nearest ancestor that has another name.
     let mut ancestors = Process::of(std::process::id()).into_iter().flat_map(|own| own.ancestors());
     let login =
         ancestors.find(|above| above.name().as_deref() != Some("timeout")).filter(|login| login.pid != 1);
-    let login = login.and_then(|login| login.pin()).context("the login has ended")?;
+    let login = login
+        .and_then(|login| login.pin())
+        .context("the login has ended before it could be put into a job")?;
 
     // This process enters the job first, as any task of the job would, and then takes the login along.
     if let Some((host, printjob)) = run::pbs_host(&machine) {
@@ -65,12 +67,7 @@ fn print_variables(machine: &Machine) -> Result<ExitCode> {
     if let Some(entry) = machine.engine.own_job().filter(|entry| !entry.is_unfenced) {
         let granted = entry.as_granted(&machine.node().for_running_job());
         let grant = Grant::of_all(&granted);
-        for (name, value) in grant.variables(&grant, machine.config.node.mask_style()) {
-            output::print(
-                &value
-                    .map_or(format!("unset {name}\n"), |value| format!("export {name}={}\n", quoted(&value))),
-            )?;
-        }
+        output::print(&run::shell_commands(grant.variables(&grant, machine.config.node.mask_style())))?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -21,7 +21,7 @@ use crate::{output, source};
 pub struct Arguments {
     /// Check this scheduler [default: each that is configured on this host]
     scheduler: Option<Scheduler>,
-    /// Print one line, ask no scheduler, and fail only for a fault of this node
+    /// Check only the node's health, ask no scheduler, and print one line
     #[arg(long, conflicts_with_all = ["scheduler", "json", "node", "slurm_conf", "release"])]
     pub health: bool,
     /// The node's name in Slurm [default: this host's short name]
@@ -100,7 +100,8 @@ pub fn health(machine: Machine) -> Result<(Vec<Finding>, Inventory)> {
     if is_root() {
         machine.tidy_ledger();
     }
-    // A user cannot save what a first look has seen, so a user's check believes it at once.
+    // Root's check believes a passing fault only if the snapshot shows that the check before saw it too. A user cannot
+    // write the snapshot, so a user's check believes the fault at once.
     let discover = |machine: &Machine| {
         if is_root() { machine.node().renew_snapshot() } else { machine.node().discover() }
     };
@@ -141,8 +142,8 @@ fn discover_host(machine: Machine, discover: fn(&Machine) -> Inventory) -> Resul
     Ok(Host { inventory: discover(&machine), machine, prefix: crate::config::prefix()? })
 }
 
-/// Checks the node, and then the scheduler named in `arguments` or else each one that is configured here, which Slurm
-/// counts as if one of its options is given. Adds the findings and the names of the checks to `report`.
+/// Checks the node, and then the scheduler named in `arguments` or else each one that is configured here. Slurm also
+/// counts as configured if one of its options is given. Adds the findings and the names of the checks to `report`.
 fn check_all(arguments: &Arguments, host: &Host, report: &mut Report) {
     let options = check::slurm::Options {
         node: arguments.node.clone(),

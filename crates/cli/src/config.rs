@@ -19,14 +19,11 @@ const USUAL_PREFIXES: [&str; 2] = ["/usr/local", "/usr"];
 
 // The subcommands of `gpufence config`, one for each scheduler.
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Scheduler {
-    /// Lines for Slurm's files, and the renames that keep the site's types
-    #[command(
-        after_help = "Examples:\n  gpufence config slurm --diff | sudo patch -p1 -d /\n  gpufence config slurm\n  gpufence config slurm --root gpu01.json --node 'gpu[01-16]'"
-    )]
+    /// Print the lines that Slurm's files need for this node, or the whole set-up as a patch
     Slurm(slurm::Arguments),
-    /// A shell script of qmgr commands, for the PBS server's host
-    #[command(after_help = "Example:\n  gpufence config pbs | sudo sh")]
+    /// Print the shell script that sets up a PBS server
     Pbs {
         /// Print the script that takes gpufence out again
         #[arg(long)]
@@ -34,12 +31,11 @@ pub enum Scheduler {
         /// Print the script that deletes the vnodes of units that no longer exist
         #[arg(long, conflicts_with = "remove")]
         prune: bool,
-        /// Print the script that adds an epilogue hook for a job's last figures of use; PBS then runs no epilogue script
+        /// Print the script that adds an epilogue hook, which records a job's use up to its end; PBS then runs no epilogue script
         #[arg(long, conflicts_with_all = ["remove", "prune"])]
         epilogue: bool,
     },
-    /// Stanzas for LSF's files, and the commands that install our parts
-    #[command(after_help = "Examples:\n  gpufence config lsf\n  gpufence config lsf --remove")]
+    /// Print the stanzas that LSF's files need, and the commands that install gpufence's hooks
     Lsf {
         #[command(flatten)]
         source: Source,
@@ -47,10 +43,9 @@ pub enum Scheduler {
         #[arg(long, conflicts_with = "root")]
         remove: bool,
     },
-    /// A shell script that closes this node's GPUs to logins and cron, and puts a login into its user's job
-    #[command(after_help = "Example:\n  gpufence config logins | sudo sh")]
+    /// Print the shell script that closes this node's GPUs to logins and cron
     Logins {
-        /// Print the script that opens them again
+        /// Print the script that opens the GPUs to logins again
         #[arg(long)]
         remove: bool,
     },
@@ -96,7 +91,9 @@ fn print_lsf_stanzas(source: &Source, machine: &Machine) -> Result<ExitCode> {
 fn report_problems(discovered: &Inventory, printed: &Inventory) -> ExitCode {
     discovered.problems().iter().for_each(|problem| output::complain(problem));
     if !printed.all_faults().is_empty() {
-        output::complain("what could not be used is left out");
+        output::complain(
+            "this set-up leaves out the GPUs that those faults affect; fix the faults, and run this again",
+        );
     }
     output::status(discovered.all_faults().is_empty())
 }

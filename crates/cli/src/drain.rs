@@ -32,10 +32,10 @@ pub struct Gpus {
 pub struct Arguments {
     #[command(flatten)]
     gpus: Gpus,
-    /// Why, for whoever sees the drain
+    /// The reason for the drain, which other people will see
     #[arg(long, value_name = "TEXT", value_parser = parse_reason)]
     reason: String,
-    /// Return only when no job or process has the GPUs, and show what is waited for
+    /// Return only when no job or process has the GPUs, and meanwhile name those that do
     #[arg(long)]
     wait: bool,
 }
@@ -43,10 +43,10 @@ pub struct Arguments {
 /// Puts a reason on one line. It fails if nothing is left, or too much.
 fn parse_reason(text: &str) -> Result<String> {
     let reason = output::printable(text).split_whitespace().collect::<Vec<_>>().join(" ");
-    ensure!(!reason.is_empty(), "it is empty");
+    ensure!(!reason.is_empty(), "the reason is empty");
     ensure!(
         reason.chars().count() <= MAX_REASON_CHARACTERS,
-        "it has more than {MAX_REASON_CHARACTERS} characters"
+        "the reason has more than {MAX_REASON_CHARACTERS} characters"
     );
     Ok(reason)
 }
@@ -71,12 +71,12 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     if let Some(controller) = &controller {
         if machine.config.slurm.is_audit() {
             output::complain(
-                "Slurm goes on giving it to jobs, since this node is in audit mode; drain the node",
+                "this node is in audit mode, so Slurm goes on giving drained GPUs to jobs; drain the whole node with scontrol",
             );
             return Ok(output::status(false));
         }
         let standing = hold::settle(controller, &inventory, Occasion::Person).context(
-            "Slurm has not been told; it will be at the next health check, and no job starts on the GPU",
+            "the drain is recorded and no job will start on the GPU, but Slurm could not be told; the next health check tries again",
         )?;
         say(&describe(&standing))?;
     }
@@ -89,7 +89,7 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
 }
 
 impl Gpus {
-    /// Returns the GPUs of `inventory` that are meant, each once.
+    /// Returns the GPUs of `inventory` that the selectors name, each once.
     pub fn among<'a>(&self, inventory: &'a Inventory) -> Vec<&'a Gpu> {
         inventory
             .gpus
@@ -107,7 +107,7 @@ impl Gpus {
         for selector in &self.selectors {
             let is_known =
                 inventory.gpus.iter().any(|gpu| selector.matches(gpu)) || is_known_otherwise(selector);
-            ensure!(is_known, "this node has no GPU {selector}; `gpufence list` shows those it has");
+            ensure!(is_known, "this node has no GPU {selector}; `gpufence list` shows the GPUs that it has");
         }
         Ok(())
     }
@@ -115,7 +115,7 @@ impl Gpus {
 
 /// Fails unless this is root's process and can see every GPU. It leaves the denial of a scheduler's daemon first.
 pub fn require_root_outside_jobs(action: &str) -> Result<()> {
-    ensure!(kernel::users::is_root(), "only root can {action} a GPU");
+    ensure!(kernel::users::is_root(), "only root can {action} a GPU; run this with sudo");
     denial::step_outside()?;
     source::require_outside_fence()
 }
@@ -141,13 +141,13 @@ pub fn describe(standing: &Standing) -> String {
     match standing {
         Standing::Held | Standing::BeingTaken => "Slurm gives new jobs only the node's other GPUs.".to_owned(),
         Standing::Postponed(_) => {
-            "The node is out of service for another reason. The GPU is held at the first health check after that.".to_owned()
+            "The node is out of service for another reason. Once it is back, the first health check will keep Slurm off the GPU.".to_owned()
         }
         Standing::NodeDrained(obstacle) => format!("The whole node is drained, since {obstacle}."),
     }
 }
 
-/// Says for which changes to the drained `gpus` it is not enough that they alone are idle.
+/// Returns notes on the changes, such as a reset, for which more than the drained `gpus` must be idle.
 fn whole_node_notes(gpus: &[&Gpu], inventory: &Inventory, is_under_slurm: bool) -> Vec<String> {
     let in_service = || inventory.gpus.iter().filter(|gpu| gpu.drain.is_none());
     let is_in_hive =
@@ -156,16 +156,19 @@ fn whole_node_notes(gpus: &[&Gpu], inventory: &Inventory, is_under_slurm: bool) 
     let has_amd_modes = gpus.iter().any(|gpu| gpu.compute_mode.is_some());
     let mut notes = Vec::new();
     if !hive.is_empty() {
-        notes.push(format!("A reset reaches the whole XGMI hive. For that, also drain {}.", hive.join(" ")));
+        notes.push(format!(
+            "A reset reaches the whole XGMI hive. Before a reset, also drain {}.",
+            hive.join(" ")
+        ));
     }
     if has_amd_modes && in_service().any(|gpu| gpu.vendor == Vendor::Amd) {
         notes.push(
-            "A new memory mode needs the whole node empty. So does a new compute mode with an older driver, such as Linux 6.12's."
+            "To change the memory mode, empty the whole node first. An older driver, such as Linux 6.12's, needs that for a change of the compute mode too."
                 .to_owned(),
         );
     }
     if is_under_slurm && gpus.iter().any(|gpu| gpu.compute_mode.is_some() || gpu.vendor == Vendor::Nvidia) {
-        notes.push("Other partitions need a new Gres=, for which the whole node must be empty.".to_owned());
+        notes.push("If you repartition it into other types or counts, Slurm will need a new Gres=, for which the whole node must be empty.".to_owned());
     }
     notes
 }

@@ -1,6 +1,5 @@
 //! `gpufence events`: prints this node's record of faults, drains and returns.
 
-use std::fmt::Write;
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
@@ -12,12 +11,12 @@ use serde::Serialize;
 use crate::output;
 
 /// The last second of the year 9999, after which a time cannot be printed.
-pub const LAST_PRINTABLE_TIME: u64 = 253_402_300_799;
+const LAST_PRINTABLE_TIME: u64 = 253_402_300_799;
 
 // The command line of `gpufence events`.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Show only the events that touched this job, such as 1234 or pbs:1234.server
+    /// Show only the events on GPUs that this job held, such as 1234 or pbs:1234.server
     #[arg(long, value_name = "ID")]
     job: Option<String>,
     /// Print JSON
@@ -45,19 +44,18 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         let of_job = arguments.job.as_ref().map(|job| format!(" for job {}", output::printable(job)));
         output::print(&format!("No event is recorded{}.\n", of_job.unwrap_or_default()))?;
     } else {
-        let mut text = String::new();
-        for event in events {
-            let time = SystemTime::UNIX_EPOCH + Duration::from_secs(event.time.min(LAST_PRINTABLE_TIME));
-            writeln!(
-                text,
-                "{} {}",
-                humantime::format_rfc3339_seconds(time),
-                output::printable(&event.to_string())
-            )?;
-        }
-        output::print(&text)?;
+        let line = |event: &Event| {
+            format!("{} {}\n", format_time(event.time), output::printable(&event.to_string()))
+        };
+        output::print(&events.iter().map(line).collect::<String>())?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Formats a time, given in seconds since 1970, as in `2027-01-04T09:12:40Z`.
+pub fn format_time(seconds: u64) -> String {
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(LAST_PRINTABLE_TIME));
+    humantime::format_rfc3339_seconds(time).to_string()
 }
 
 /// Whether `wanted` names `job`, which is written like `pbs:12[3].server`. The scheduler and the server may be left out,

@@ -15,7 +15,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(30);
 // The command line of `gpufence logins`.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Do it again every 30 seconds, for ever
+    /// Keep running, and repeat this every 30 seconds
     #[arg(long)]
     watch: bool,
     /// Open the GPUs, whatever the configuration says
@@ -23,10 +23,10 @@ pub struct Arguments {
     open: bool,
 }
 
-/// Runs `gpufence logins`. `machine` reads the configuration anew. The exit status is 1 if a unit could not be closed or
-/// opened. With `--watch` it never returns, and prints each failure when it first occurs.
+/// Runs `gpufence logins`. `machine` reads the configuration anew. The exit status is 1 if the GPUs cannot be closed or
+/// opened for one of systemd's units. With `--watch` it never returns, and prints each failure when it first occurs.
 pub fn main(arguments: &Arguments, machine: impl Fn() -> Result<Machine>) -> Result<ExitCode> {
-    ensure!(kernel::users::is_root(), "only root can close or open the GPUs");
+    ensure!(kernel::users::is_root(), "only root can close or open the GPUs; run this with sudo");
     let mut printed = Vec::new();
     loop {
         let failures = apply(&machine()?, arguments.open)?;
@@ -45,7 +45,7 @@ pub fn main(arguments: &Arguments, machine: impl Fn() -> Result<Machine>) -> Res
 /// Closes the GPUs, unless `must_open` is set or the site wants them open, and returns the failures. On a node without
 /// GPUs it does nothing.
 fn apply(machine: &Machine, must_open: bool) -> Result<Vec<String>> {
-    // On cgroup v1 this process may have been closed in by its last pass, and would see only a part of the node.
+    // On cgroup v1 the last pass may have closed the GPUs to this process too, which would then see only some of them.
     kernel::fence::denial::step_outside()?;
     let node = machine.node().for_logins();
     if node.is_empty() {

@@ -10,7 +10,6 @@ use gpufence::lsf::service::Service;
 use gpufence::lsf::{daemons, esub, hooks, starter};
 use gpufence::machine::Machine;
 use kernel::fence::denial;
-use model::grant::Variable;
 
 use crate::{output, run};
 
@@ -21,32 +20,23 @@ const END_THE_JOB: u8 = 99;
 
 // The subcommands of `gpufence lsf`.
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Part {
-    /// As root, give starting jobs their units, as `gpufence monitor --lsf` does, but sample nothing
-    #[command(after_help = "Example:\n  ExecStart=/usr/bin/gpufence lsf service")]
+    /// As root, run the service that gives starting jobs their units, without recording what they use
     Service,
     /// As root, close the GPUs to whatever LSF's running daemons start outside a fence
-    #[command(after_help = "Example:\n  sudo gpufence lsf deny")]
     Deny,
-    /// As root, open the GPUs to LSF's running daemons again, once the service is stopped and no job holds units
-    #[command(after_help = "Example:\n  sudo gpufence lsf allow")]
+    /// As root, open the GPUs to LSF's running daemons again, as the last step of a removal
     Allow,
     /// For LSF's eexec: get this job's units, or keep it from running without them
-    #[command(after_help = "Example:\n  gpufence lsf eexec </dev/null")]
     Eexec,
     /// For LSF's esub: add gres_gpu to a request for units of a type
-    #[command(after_help = "Example:\n  gpufence lsf esub")]
     Esub,
     /// For a queue's PRE_EXEC: fail unless this job has its units
-    #[command(after_help = "Example:\n  PRE_EXEC = /usr/bin/gpufence lsf pre-exec")]
     PreExec,
     /// For the job starter: print shell commands that set this job's variables
-    #[command(after_help = "Example:\n  eval \"$(gpufence lsf variables || echo exit 1)\"")]
     Variables,
-    /// As an ordinary user, submit test jobs from a shared folder, and report what held
-    #[command(
-        after_help = "Examples:\n  gpufence lsf test --queue gpu\n  gpufence lsf test --host gpu01 --host gpu02"
-    )]
+    /// As an ordinary user, submit test jobs from a shared folder, and report which claims held
     Test(test::Arguments),
 }
 
@@ -54,7 +44,10 @@ pub enum Part {
 /// it has started. `machine` is not called for `eexec`, or for the service, which reads the site's file itself.
 pub fn main(part: &Part, machine: impl FnOnce() -> Result<Machine>) -> Result<ExitCode> {
     let needs_root = matches!(part, Part::Service | Part::Deny | Part::Allow);
-    ensure!(!needs_root || kernel::users::is_root(), "only root can make or lift a fence");
+    ensure!(
+        !needs_root || kernel::users::is_root(),
+        "only root can make or lift a fence; run this with sudo"
+    );
     match part {
         Part::Service => {
             log::set_max_level(log::LevelFilter::Info);
@@ -75,20 +68,19 @@ pub fn main(part: &Part, machine: impl FnOnce() -> Result<Machine>) -> Result<Ex
                 return Ok(END_THE_JOB.into());
             }
         }
-        Part::Variables => {
-            output::print(&starter::variables(&machine()?)?.iter().map(shell_command).collect::<String>())?
-        }
+        Part::Variables => output::print(&run::shell_commands(starter::variables(&machine()?)?))?,
         Part::Test(arguments) => return test::main(arguments, &machine()?),
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Starts the grant service, which answers no call until it is served. It fails if one is running already.
+/// Starts the service that grants units. It answers no request until `serve` is called on it. This fails if such a service
+/// is running already.
 pub fn start_service() -> Result<Service> {
     Ok(Service::start(advisor::setup::lsf::reservation_methods)?)
 }
 
-/// Tells systemd, if that has started this process, that it is ready. LSF's unit is ordered after ours.
+/// Tells systemd that this process is ready, if systemd has started it. LSF's own unit waits for that.
 pub fn tell_systemd_of_readiness() -> Result<()> {
     if let Some(systemd) = std::env::var_os("NOTIFY_SOCKET") {
         UnixDatagram::unbound()?.send_to(b"READY=1", systemd)?;
@@ -119,12 +111,4 @@ pub fn start_task() -> ExitCode {
     let error = task.args(arguments).exec();
     output::complain(&format!("cannot run {}: {error}", task.get_program().to_string_lossy()));
     ExitCode::from(127)
-}
-
-/// Returns the line of shell that sets or unsets a variable. The value is quoted, so that it stays text.
-fn shell_command((name, value): &Variable) -> String {
-    match value {
-        Some(value) => format!("export {name}='{}'\n", value.replace('\'', r"'\''")),
-        None => format!("unset {name}\n"),
-    }
 }

@@ -7,6 +7,7 @@ mod config;
 mod drain;
 mod elim;
 mod events;
+mod help;
 mod list;
 mod logins;
 mod lsf;
@@ -37,10 +38,7 @@ use model::config::DEFAULT_PATH;
 
 /// Reports GPUs and GPU partitions by type, and has the kernel keep each job to its own.
 #[derive(Parser)]
-#[command(
-    version,
-    after_help = "Examples:\n  gpufence list\n  sudo gpufence check\n\nExit status: 0 fine, 1 a finding, 2 could not run."
-)]
+#[command(version)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -49,84 +47,56 @@ struct Arguments {
     config: Option<PathBuf>,
 }
 
+// The subcommands. Each doc comment is a summary for the help, and the rest of the help is in `help`. With `defer`, clap
+// builds the options of only the subcommand that is run.
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {
-    /// Show this node's GPUs and units; inside a job, the job's own
-    #[command(after_help = "Examples:\n  gpufence list --long\n  gpufence list --root gpu01.json")]
+    /// Show this node's GPUs and their units, or inside a job only that job's units
     List(list::Arguments),
-    /// Show each unit's job, load and memory now, or what one job has made of its units
-    #[command(after_help = "Examples:\n  gpufence usage --watch\n  gpufence usage 1234")]
+    /// Show each unit's job, load and memory now, or what one job has used
     Usage(usage::Arguments),
-    /// As root, be the node's service: record each job's use, follow health and, under LSF, grant units
-    #[command(after_help = "Example:\n  sudo systemctl enable --now gpufence-monitor")]
+    /// As root, run the service that records what jobs use and, under LSF, gives them their units
     Monitor(monitor::Arguments),
-    /// Print the lines that a scheduler needs for this node; change nothing
-    #[command(after_help = "Example:\n  gpufence config slurm")]
+    /// Print the set-up that a scheduler needs for gpufence, and change nothing
     #[command(subcommand)]
     Config(config::Scheduler),
     /// Find mistakes in the hardware, the kernel and the scheduler's configuration, with their fixes
-    #[command(
-        after_help = "Examples:\n  sudo gpufence check\n  sudo gpufence check slurm --release 25.11\n  sudo gpufence check --health"
-    )]
     Check(check::Arguments),
-    /// As root, keep new jobs from these GPUs; running jobs and the node's other GPUs go on
-    #[command(after_help = "Example:\n  sudo gpufence drain gpu3 --reason 'ticket 4711' --wait")]
+    /// As root, keep new jobs off some GPUs while the rest of the node goes on working
     Drain(drain::Arguments),
-    /// As root, look anew at drained or repaired GPUs, and offer them again
-    #[command(after_help = "Example:\n  sudo gpufence resume gpu3")]
+    /// As root, put drained or repaired GPUs back into service
     Resume(resume::Arguments),
-    /// Show this node's faults, drains and returns, with the jobs that each touched
-    #[command(after_help = "Examples:\n  gpufence events\n  gpufence events --job 1234")]
+    /// Show the faults, drains and returns to service of this node's GPUs, and the jobs they hit
     Events(events::Arguments),
     /// As root, run a command that can open only the given units
-    #[command(
-        after_help = "Examples:\n  sudo gpufence run --units gpu0p1,gpu2 -- runuser -u nobody -- ./train\n  gpufence run --pbs-job \"$1\" -- gpufence verify"
-    )]
     Run(run::Arguments),
-    /// Inside a job, check that what opens and the variables match the grant
-    #[command(
-        after_help = "Examples:\n  srun --gpus=1 gpufence verify\n  srun --gpus=2 gpufence verify --runtime"
-    )]
+    /// Inside a job, check that it has its own GPUs and no others
     Verify(verify::Arguments),
-    /// Save what discovery reads, for a bug report or for --root on another machine
-    #[command(after_help = "Example:\n  gpufence capture gpu01.json")]
+    /// Save a description of this node's GPUs, for a bug report or for --root on another machine
     Capture {
-        /// Where to save it
+        /// The file to write
         file: PathBuf,
         #[command(flatten)]
         source: source::Source,
     },
-    /// Count the cluster's GPUs by type: present, free and usable, and what keeps the rest
-    #[command(after_help = "Example:\n  gpufence avail --nodes")]
+    /// Count the cluster's GPUs by type, and say how many a job of yours could get now
     Avail(cluster::AvailArguments),
     /// Say why a job or pod waits, and what would start it
-    #[command(
-        after_help = "Examples:\n  gpufence why 1234\n  gpufence why team/trainer --from cluster.json\n  gpufence why --gres gpu:h100:9"
-    )]
     Why(cluster::WhyArguments),
     /// As root, close the GPUs to logins, users' services, cron and at
-    #[command(after_help = "Examples:\n  gpufence config logins | sudo sh\n  sudo gpufence logins")]
     Logins(logins::Arguments),
     /// For PAM: put a login into its user's PBS or LSF job
-    #[command(
-        after_help = "Example:\n  session optional pam_exec.so quiet type=open_session /usr/bin/timeout -s KILL 10 /usr/bin/gpufence adopt"
-    )]
     Adopt(adopt::Arguments),
-    /// For Slurm's HealthCheckProgram: take faulty GPUs or this node out of service, and put them back after a passing fault
-    #[command(after_help = "Example:\n  HealthCheckProgram=/usr/lib/gpufence/slurm-health")]
+    /// For Slurm's HealthCheckProgram: take faulty GPUs out of service, and put them back
     SlurmHealth,
     /// For slurmd's ExecStartPre: wait until the configured units exist
-    #[command(
-        after_help = "Example:\n  ExecStartPre=-/usr/bin/gpufence slurm-wait --timeout 120 -- $SLURMD_OPTIONS"
-    )]
     SlurmWait(slurm::WaitArguments),
     #[command(hide = true, name = gpufence::slurm::controller::SUBCOMMAND)]
     SlurmDrain(slurm::DrainArguments),
     #[command(hide = true, name = gpufence::slurm::hold::keeper::SUBCOMMAND)]
     SlurmHold(slurm::HoldArguments),
-    /// The parts that LSF and systemd start
-    #[command(after_help = "Example:\n  sudo gpufence lsf deny")]
+    /// Test the set-up of LSF, or run one of the hooks that LSF and systemd call
     #[command(subcommand)]
     Lsf(lsf::Part),
     #[command(hide = true, name = engine::discover::nvml::SUBCOMMAND)]
@@ -152,7 +122,8 @@ fn main() -> ExitCode {
         // MoM gives this status when it cannot start a task itself.
         return ExitCode::from(254);
     }
-    let arguments = Arguments::parse();
+    let arguments =
+        Arguments::try_parse().unwrap_or_else(|error| help::exit_with(error, Arguments::command()));
     output::show_logged_errors();
     arguments.run().unwrap_or_else(|error| {
         output::complain(&format!("{error:#}"));
@@ -203,7 +174,8 @@ impl Arguments {
     /// default path, which need not exist.
     fn config_path(&self) -> Result<&Path> {
         let Some(path) = &self.config else { return Ok(DEFAULT_PATH.as_ref()) };
-        ensure!(path.exists(), "{} does not exist", path.display());
+        let exists = path.try_exists().with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(exists, "{} does not exist", path.display());
         Ok(path)
     }
 
@@ -220,26 +192,5 @@ impl Arguments {
             Some(_) => Machine::new(self.exact_config()?, Caller::Person),
             None => Machine::with_site_config(Caller::Person),
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_help_of_each_command_has_an_example() {
-        let mut top = Arguments::command().disable_help_subcommand(true);
-        top.build();
-        let mut commands = vec![top];
-        while let Some(command) = commands.pop() {
-            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-            assert!(
-                help.starts_with("Example") && help.contains(command.get_name()),
-                "{}",
-                command.get_name()
-            );
-            commands.extend(command.get_subcommands().filter(|below| !below.is_hide_set()).cloned());
-        }
     }
 }

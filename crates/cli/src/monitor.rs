@@ -16,27 +16,27 @@ use usage::monitor::{Monitor, health};
 
 use crate::{lsf, source};
 
-/// How long the lock is waited for. Whoever asks whether the monitor runs holds it for a moment.
+/// How long we wait for the monitor's lock. A command that tests whether the monitor runs holds that lock for a moment.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a part waits before it starts again after an internal error.
 const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(10);
 /// The pause between two searches for LSF's daemon doubles from the first of these to the second, since a search reads
-/// about every process and most nodes have no LSF.
+/// all of /proc and most nodes have no LSF.
 const FIRST_SEARCH_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_SEARCH_PAUSE: Duration = Duration::from_secs(600);
 
 // The command line of `gpufence monitor`.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Be LSF's grant service from the start, without waiting to see that LSF is set up for gpufence here
+    /// Give LSF's jobs their units from the start [default: only after finding that LSF is set up for gpufence]
     #[arg(long)]
     lsf: bool,
 }
 
 /// Runs the monitor until it is killed. `load_machine` reads the configuration, and is called again from time to time. It
-/// fails unless it is root's, outside any job and the only monitor, or if `--lsf` is given and that service cannot start.
+/// fails unless root runs it outside any job, if another monitor is running, or if `--lsf` is given and that service cannot start.
 pub fn main(arguments: &Arguments, load_machine: impl Fn() -> Result<Machine> + Sync) -> Result<ExitCode> {
-    ensure!(kernel::users::is_root(), "only root can run the monitor");
+    ensure!(kernel::users::is_root(), "only root can run the monitor; run this with sudo");
     log::set_max_level(log::LevelFilter::Info);
     kernel::fence::denial::step_outside()?;
     source::require_outside_fence()?;

@@ -67,7 +67,7 @@ pub fn main(Arguments { gpus: chosen }: &Arguments, machine: &Machine) -> Result
     Ok(output::status(is_fine))
 }
 
-/// Says whether `gpu` is offered, and as what.
+/// Says whether `gpu` is offered, and with which types of units.
 fn describe(gpu: &Gpu) -> String {
     if let Some(reason) = gpu.why_not_offered() {
         return format!("{} is not offered: {reason}", gpu.name);
@@ -80,8 +80,9 @@ fn describe(gpu: &Gpu) -> String {
 
 /// Does what Slurm's health check does, says what that means for the node, and returns whether it takes jobs.
 fn tell_slurm(controller: &Controller, now: &Inventory) -> Result<bool> {
-    let standing = slurm::check_and_tell(controller, Occasion::Person)
-        .context("Slurm has not been told; it will be at the next health check")?;
+    let standing = slurm::check_and_tell(controller, Occasion::Person).context(
+        "the GPUs are resumed on this node, but Slurm could not be told; the next health check tries again",
+    )?;
     let node = controller.commands.show_node()?;
     match (&standing, node.outage_reason()) {
         (Standing::NodeDrained(_), _) => say(&drain::describe(&standing))?,
@@ -110,7 +111,7 @@ fn new_gres_advice(controller: &Controller, now: &Inventory) -> Vec<String> {
     ];
     advice.extend(match &existing.node_line {
         Some(line) => [
-            format!("Then give {name} this at {}, and run `scontrol reconfigure`:", line.place),
+            format!("Then set this for {name} at {}, and run `scontrol reconfigure`:", line.place),
             format!("  Gres={}", lines::required_gres(&now, &existing)),
         ],
         None => {

@@ -7,6 +7,7 @@ use std::process::{Child, Command, ExitCode, ExitStatus};
 use std::time::{Duration, SystemTime};
 
 use advisor::setup::pbs_conf;
+use advisor::text::words::quoted;
 use anyhow::{Context, Result, ensure};
 use engine::admission::{Place, Progress, Request, Task};
 use engine::ledger::{Job, RunNumber, SchedulerName};
@@ -33,7 +34,7 @@ pub struct Arguments {
     /// In a PBS prologue or epilogue: give the command this job's units instead
     #[arg(long, value_name = "ID", conflicts_with = "units")]
     pbs_job: Option<String>,
-    /// Give the command every GPU and no fence, as the vendors' tools need from a login on cgroup v1
+    /// Give the command every GPU and no fence; the vendors' tools need this where logins are closed on cgroup v1
     #[arg(long, conflicts_with_all = ["units", "pbs_job"])]
     unfenced: bool,
     /// The command and its arguments
@@ -45,7 +46,7 @@ pub struct Arguments {
 /// Returns the command's exit status, or 128 plus the signal that killed it. It fails unless run as root. On a node
 /// without GPUs the command replaces this process, and has no fence.
 pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
-    ensure!(kernel::users::is_root(), "only root can make a fence");
+    ensure!(kernel::users::is_root(), "only root can make a fence; run this with sudo");
     let mut command = Command::new(&arguments.command[0]);
     command.args(&arguments.command[1..]);
     let cannot_run = || format!("cannot run {:?}", arguments.command[0]);
@@ -83,7 +84,9 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     let status = run_fenced();
     let engine = machine.engine.within(EVENT_TIMEOUT);
     if engine.release(job, Ending::IfVacant).is_ok_and(|units| units == Units::StillHeld) {
-        output::complain("processes that the command left behind stay fenced, and keep its units");
+        output::complain(
+            "processes that the command left behind stay fenced, and keep its units until they end",
+        );
     }
     // Without a scheduler, nothing else cleans up after earlier runs that were killed or left processes behind.
     let _ = engine.reconcile();
@@ -94,7 +97,9 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
 /// Moves this process into the fence of the PBS job `id`, and returns that job's variables. The job's own end frees its
 /// units.
 fn enter_pbs_job(id: &str, machine: &Machine) -> Result<Vec<Variable>> {
-    let (host, printjob) = pbs_host(machine).context("/etc/pbs.conf has no PBS_EXEC and PBS_HOME")?;
+    let (host, printjob) = pbs_host(machine).context(
+        "PBS is not configured on this host: /etc/pbs.conf is missing, or lacks PBS_EXEC or PBS_HOME",
+    )?;
     Ok(host.enter_job(id, &printjob)?)
 }
 
@@ -113,6 +118,15 @@ pub fn set_variables(command: &mut Command, variables: Vec<Variable>) {
             None => command.env_remove(name),
         };
     }
+}
+
+/// Returns the lines of shell that set or unset each of `variables`. A value is quoted, so that it stays text.
+pub fn shell_commands(variables: Vec<Variable>) -> String {
+    let line = |(name, value): Variable| match value {
+        Some(value) => format!("export {name}={}\n", quoted(&value)),
+        None => format!("unset {name}\n"),
+    };
+    variables.into_iter().map(line).collect()
 }
 
 /// Waits for `child` to end, and meanwhile sends it the `signals` that this process gets, except SIGCHLD, SIGINT and

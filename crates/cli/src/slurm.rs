@@ -21,13 +21,13 @@ use crate::{check, output};
 // The command line of `gpufence slurm-wait`.
 #[derive(clap::Args)]
 pub struct WaitArguments {
-    /// Give up after this long
+    /// Give up after this many seconds
     #[arg(long, value_name = "SECONDS", default_value_t = 120)]
     timeout: u16,
-    /// The slurmd that will be started
+    /// The slurmd program that will be started
     #[arg(long, value_name = "PATH", default_value = "slurmd")]
     slurmd: PathBuf,
-    /// The options that it will be started with
+    /// The options that slurmd will be started with
     #[arg(last = true)]
     options: Vec<OsString>,
 }
@@ -72,14 +72,16 @@ pub fn check_health(machine: Machine) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Checks the node, and tells Slurm what was found. `if_sound` is the occasion for a node without a fault of its own.
+/// Checks the node, and tells Slurm what was found. `if_sound` says what has prompted the check, and applies only if the
+/// node has no fault of its own.
 pub fn check_and_tell(controller: &Controller, if_sound: Occasion) -> Result<Standing> {
     let (findings, inventory) = check::health(controller.machine.clone().within(health::LOOK_TIMEOUT))?;
     let faults: Vec<_> = findings.chunks(1).filter_map(|one| check::problems(one, Severity::Error)).collect();
     Ok(health::act_on(NodeHealth::judge(&faults, &inventory), &inventory, controller, if_sound)?)
 }
 
-/// Runs `gpufence slurm-hold`, which is the keeper of holds, or pauses the node for it when a slurmstepd asks.
+/// Runs `gpufence slurm-hold`, the process that takes a hold on a unit as soon as a job leaves it. With `--after`, which a
+/// slurmstepd gives as its job ends, it only keeps new jobs off the node until that process has the unit.
 pub fn hold(arguments: &HoldArguments) -> Result<ExitCode> {
     match arguments.after {
         Some(job) => {

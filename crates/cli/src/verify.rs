@@ -17,8 +17,8 @@ use serde::Serialize;
 
 use crate::{output, runtime};
 
-/// How many findings the text output shows. `--json` lists all of them.
-const MAX_FINDINGS_SHOWN: usize = 10;
+/// How many findings, and how many notes, the text output shows. `--json` lists all of them.
+const MAX_SHOWN: usize = 10;
 /// A process has one of these if its scheduler has started it. pam_slurm_adopt sets none of them.
 const SCHEDULERS_VARIABLES: [&str; 3] = ["SLURM_JOB_NAME", "PBS_JOBID", "LSB_JOBID"];
 
@@ -28,7 +28,7 @@ pub struct Arguments {
     /// Also ask the machine's CUDA driver and ROCm library which devices they find
     #[arg(long)]
     runtime: bool,
-    /// How long each answer of a runtime may take
+    /// How long to wait for each answer of CUDA or ROCm
     #[arg(long, value_name = "SECONDS", default_value_t = 60, requires = "runtime")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=3600))]
     timeout: u64,
@@ -122,14 +122,15 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
         Origin::Task | Origin::Adopted if MaskStyle::all().all(|style| !wrong_in(style).is_empty()) => {
             findings.extend(wrong_in(machine.config.node.mask_style()));
         }
-        Origin::Adopted => {
-            notes.push("this process has joined its job without the job's variables".to_owned())
-        }
+        Origin::Adopted => notes.push(
+            "this process has joined its job later, as a login does, and need not have the job's variables"
+                .to_owned(),
+        ),
         Origin::Unfenced => {
             notes.push("this node is in audit mode, so stock Slurm has set this job up".to_owned())
         }
         Origin::Unknown if !inventory.is_empty() => {
-            findings.push(format!("{UNITS_VARIABLE} is not set, so gpufence did not start this process"));
+            findings.push(format!("{UNITS_VARIABLE} is not set, so gpufence did not start this process; run this inside a job, and keep the job's environment"));
         }
         Origin::Task | Origin::Unknown => {}
     }
@@ -189,14 +190,10 @@ fn render(report: &Report, grant: &Grant) -> String {
         format!("Closed:  {} other GPU files", report.closed.len()),
     ];
     lines.extend(report.runtimes.iter().flatten().map(runtime::Report::line));
-    lines
-        .extend(report.findings.iter().take(MAX_FINDINGS_SHOWN).map(|finding| format!("Wrong:   {finding}")));
-    if let Some(more @ 1..) = report.findings.len().checked_sub(MAX_FINDINGS_SHOWN) {
-        lines.push(format!("Wrong:   and {more} more; --json lists all"));
-    }
-    lines.extend(report.notes.iter().take(MAX_FINDINGS_SHOWN).map(|note| format!("Note:    {note}")));
+    lines.extend(first_lines("Wrong:", &report.findings));
+    lines.extend(first_lines("Note:", &report.notes));
     if report.runtimes.is_some() && grant.gpus().any(|gpu| gpu.vendor == Vendor::Intel) {
-        lines.push("Intel's runtime is not asked.".to_owned());
+        lines.push("gpufence does not ask Intel's runtime, so only the files and variables of Intel's GPUs were checked.".to_owned());
     }
     if report.ok && !report.notes.is_empty() {
         lines.push("Nothing is wrong.".to_owned());
@@ -206,4 +203,35 @@ fn render(report: &Report, grant: &Grant) -> String {
         lines.push(format!("The {checked} match the grant."));
     }
     lines.iter().map(|line| output::printable(line) + "\n").collect()
+}
+
+/// Returns a line with this `label` for each of the first few `texts`, and a last one that counts the rest.
+fn first_lines(label: &str, texts: &[String]) -> Vec<String> {
+    let (shown, rest) = texts.split_at(texts.len().min(MAX_SHOWN));
+    let more = (!rest.is_empty()).then(|| format!("and {} more; --json lists all", rest.len()));
+    shown.iter().chain(&more).map(|text| format!("{label:<9}{text}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn findings_and_notes_that_are_not_shown_are_counted() {
+        let texts = |count| vec!["x".to_owned(); count];
+        let (units, open, closed, runtimes) = (Vec::new(), Vec::new(), Vec::new(), None);
+        let report = Report {
+            schema: 1,
+            ok: false,
+            units,
+            open,
+            closed,
+            runtimes,
+            findings: texts(11),
+            notes: texts(13),
+        };
+        let text = render(&report, &Grant::of_nothing(&model::examples::mixed_node()));
+        assert!(text.contains("Wrong:   x\nWrong:   and 1 more; --json lists all\n"), "{text}");
+        assert!(text.ends_with("Note:    x\nNote:    and 3 more; --json lists all\n"), "{text}");
+    }
 }

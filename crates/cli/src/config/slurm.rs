@@ -28,16 +28,16 @@ pub struct Arguments {
     /// The node's name in Slurm, or a range of like nodes [default: this host's short name]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
-    /// The slurm.conf whose types are to be kept; /dev/null for none [default: found on this machine]
+    /// The slurm.conf whose names of GPU types are kept, or /dev/null to keep none [default: found on this machine]
     #[arg(long, value_name = "FILE")]
     slurm_conf: Option<PathBuf>,
     /// The folder with Slurm's own plugins [default: found on this machine]
     #[arg(long, value_name = "PATH")]
     slurm_plugins: Option<PathBuf>,
-    /// Print instead a gres.conf with which stock Slurm offers the same units
+    /// Print instead a gres.conf with which Slurm offers the same units without gpufence
     #[arg(long, conflicts_with = "json")]
     stock: bool,
-    /// Print the whole set-up as a patch to this node's own files, for `patch -p1 -d /`
+    /// Print the whole set-up as a patch to this node's own files, for patch -p1 -d /
     #[arg(long, conflicts_with_all = ["json", "stock", "root", "slurm_plugins"])]
     diff: bool,
     /// Print JSON
@@ -52,7 +52,10 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     let name = arguments.node.clone().unwrap_or_else(short_host_name);
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.,[]".contains(c);
     let names = name.parse::<HostList>()?.names();
-    ensure!(!names.is_empty() && name.chars().all(is_allowed), "{name:?} is not a node name");
+    ensure!(
+        !names.is_empty() && name.chars().all(is_allowed),
+        "{name:?} is not a node name; give --node a name such as gpu01, or a range such as gpu[01-16]"
+    );
     let path = arguments.slurm_conf.clone().or_else(existing::find_slurm_conf);
     ensure!(path.is_some() || !arguments.diff, "no slurm.conf was found; name it with --slurm-conf");
     let existing = path.map(|path| ExistingConfig::read(&path, &names[0])).transpose()?.unwrap_or_default();

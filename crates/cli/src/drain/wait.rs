@@ -21,7 +21,7 @@ use super::{Gpus, say};
 use crate::output;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// The pause after a look at which Slurm was asked, since that takes a question for each of the node's jobs.
+/// The pause after asking Slurm. It is longer, since that takes one request for each of the node's jobs.
 const SLURM_INTERVAL: Duration = Duration::from_secs(5);
 /// The daemons that belong to NVIDIA's driver and keep every GPU open for good, as the kernel shortens their names.
 const DRIVER_DAEMONS: [&str; 4] = ["nvidia-persiste", "nv-fabricmanage", "nvidia-imex", "nvidia-powerd"];
@@ -55,7 +55,10 @@ pub fn until_unused(chosen: &Gpus, machine: &Machine, controller: Option<&Contro
         }
         if awaited.is_empty() {
             for daemon in daemons {
-                say(&format!("The driver's {} has it open, and is not waited for.", daemon.describe()))?;
+                say(&format!(
+                    "The driver's own {} keeps every GPU open, so gpufence does not wait for it.",
+                    daemon.describe()
+                ))?;
             }
             let names: Vec<_> = gpus.iter().map(|gpu| gpu.name.as_str()).collect();
             say(&format!("No job has {} now.", names.join(", ")))?;
@@ -74,16 +77,18 @@ pub fn until_unused(chosen: &Gpus, machine: &Machine, controller: Option<&Contro
 fn jobs_in_ledger(gpus: &[&Gpu], engine: &Engine) -> Vec<String> {
     let entries = engine.ledger().entries();
     let has_one = |entry: &&Entry| {
-        let is_meant = entry.gpus.iter().any(|held| gpus.iter().any(|gpu| gpu.pci == held.pci));
-        (is_meant || entry.may_use_any_unit())
+        let is_on_them = entry.gpus.iter().any(|held| gpus.iter().any(|gpu| gpu.pci == held.pci));
+        (is_on_them || entry.may_use_any_unit())
             && (engine.is_holding(entry)
                 || engine.ledger().is_starting(&entry.job)
                 || engine.state_of(&entry.job) == JobState::Running)
     };
     let jobs: BTreeSet<_> =
         entries.readable.iter().filter(has_one).map(|entry| format!("job {}", entry.job)).collect();
-    let unknown =
-        entries.damaged.iter().map(|error| format!("the job of the damaged {}", error.path.display()));
+    let unknown = entries
+        .damaged
+        .iter()
+        .map(|error| format!("the unknown job of {}, a damaged entry of the ledger", error.path.display()));
     jobs.into_iter().chain(unknown).collect()
 }
 

@@ -1,7 +1,7 @@
 //! `gpufence usage JOB`: finds a job's record on this node, and presents it.
 
 use std::io::{ErrorKind, Write};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use engine::ledger::Job;
@@ -14,6 +14,7 @@ use usage::findings::{self, duration, gibibytes};
 use usage::view::to_tenths;
 
 use super::glyphs::{GAP, Glyphs, UNKNOWN};
+use crate::events::format_time;
 use crate::output::printable;
 
 /// How long root waits for the monitor to bring a running job's record up to date.
@@ -74,16 +75,12 @@ impl Report {
     /// Reads the record of the job that a person calls `name`. It fails if there is none, or if it is another user's.
     pub fn of(name: &str, machine: &Machine) -> Result<Self> {
         let mut record = find(name, machine)?;
-        // A record has its units in the order in which the job got them.
+        // A record has its units in the order in which the job got them. Sort them by the numbers in their names.
         record.units.sort_by_cached_key(|unit| {
             Vec::from_iter(
                 unit.name.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse::<u32>().ok()),
             )
         });
-        let time = |seconds: f64| {
-            let since_1970 = Duration::from_secs((seconds as u64).min(crate::events::LAST_PRINTABLE_TIME));
-            humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + since_1970).to_string()
-        };
         let node = machine.engine.snapshot().ok().flatten().unwrap_or_default();
         Ok(Self {
             schema: 1,
@@ -91,8 +88,8 @@ impl Report {
             user: record.owner.map(|id| kernel::users::name_of(id).unwrap_or_else(|| id.to_string())),
             host: short_host_name(),
             running: !record.has_ended,
-            began: time(record.began),
-            until: time(record.updated),
+            began: format_time(record.began as u64),
+            until: format_time(record.updated as u64),
             total: record.summary().into(),
             units: record.units.iter().map(|unit| UnitReport::of(unit, &record)).collect(),
             findings: findings::of(&record, &machine.node().configured(node)),
@@ -202,11 +199,8 @@ impl Figures {
             }
         });
         let cells = [
-            Some(if self.held_seconds == 0.0 {
-                duration(f64::MIN_POSITIVE)
-            } else {
-                duration(self.held_seconds)
-            }),
+            // A time that was rounded to zero is still shown as "under 1 s".
+            Some(duration(self.held_seconds.max(f64::MIN_POSITIVE))),
             self.mean_busy_percent.map(|mean| format!("{mean:.0}%")),
             self.idle_seconds.map(duration),
             self.peak_memory_bytes.map(|peak| format!("{}{of_size} GiB", gibibytes(peak))),
@@ -233,7 +227,7 @@ fn find(name: &str, machine: &Machine) -> Result<JobRecord> {
             short_host_name()
         ),
         _ => bail!(
-            "name one of these jobs: {}",
+            "several jobs have the id {name}, so name one of these: {}",
             jobs.iter().map(Job::to_string).collect::<Vec<_>>().join(", ")
         ),
     };
