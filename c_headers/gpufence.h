@@ -4,9 +4,9 @@
  * Build with `pkg-config --cflags --libs gpufence`.
  *
  * - Text is UTF-8 and ends in a NUL. The library keeps no pointer that it is given.
- * - A returned `char *` is the caller's, to be given to gpufence_free().
- * - A null where none is allowed is an ordinary failure. No function prints, exits, installs a
- *   signal handler or leaves a thread running.
+ * - The caller owns each returned `char *`, and frees it with gpufence_free().
+ * - A null argument where none is allowed makes the call fail, and not crash.
+ * - No function prints, exits, installs a signal handler or leaves a thread running.
  * - Every function reads /etc/gpufence/config.toml, or the last good one if that has a mistake. NVML
  *   is asked through the gpufence command, at ../bin/gpufence from this library.
  * - Files that a driver can block are read in a forked child, which the function waits for.
@@ -20,24 +20,26 @@
 extern "C" {
 #endif
 
-/* Null is allowed. */
+/* Frees a text that one of the functions below has returned. Null is allowed. */
 void gpufence_free(char *text);
 
-/* What `gpufence list --json` prints, or {"schema": 1, "error": "..."}. */
+/* Returns what `gpufence list --json` prints, on one line, or {"schema": 1, "error": "..."}. */
 char *gpufence_inventory_json(void);
 
 /*
- * One record of an LSF elim, with its line end, for our names in `lsf_resources` (the value of
- * LSF_RESOURCES), or for all of this host's if that is null. If the node cannot be read, every count
- * is 0. Returns null if none of the names is ours; the elim then exits with ELIM_ABORT_VALUE.
+ * Returns one record of an elim, the program from which LSF reads a host's resources, with its line
+ * end. The record covers gpufence's resources among `lsf_resources` (the value of LSF_RESOURCES), or
+ * all of this host's if that is null. If the node cannot be read, every count is 0. Returns null if
+ * none of the resources is gpufence's; the elim should then exit with ELIM_ABORT_VALUE.
  */
 char *gpufence_elim_record(const char *lsf_resources);
 
 /*
- * Gives the PBS server's view of a vnode as lines of NAME, a tab and VALUE, for comment, queue,
- * partition, sharing, each resources_available.NAME, and state, which is "offline" or "online". Without state,
- * no vnode is put back online. Null means that there is no such vnode, or no answer.
- * The text stays the callback's, and must last until its next call.
+ * The caller's function that returns the PBS server's view of a vnode, as lines of NAME, a tab and
+ * VALUE. The names are comment, queue, partition, sharing, each resources_available.NAME, and state,
+ * which is "offline" or "online". Without state, no vnode is put back online. It returns null if there
+ * is no such vnode, or if the server does not answer. The library does not free the text, which must
+ * last until the next call of the function.
  */
 typedef const char *gpufence_pbs_describe(void *context, const char *vnode);
 
@@ -47,7 +49,7 @@ typedef struct {
 	const char *vnodes;              /* MoM's vnodes, one on each line; null means those in input_file */
 	pid_t parent;                    /* the caller or its ancestor: the task to be in a launch, and otherwise MoM */
 	gpufence_pbs_describe *describe; /* called in exechost_periodic; may be null */
-	void *context;
+	void *context;                   /* passed on to describe */
 } gpufence_pbs_event;
 
 /*
