@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 /// The most columns that a chart has. When a job outgrows them, neighbouring columns are merged.
 const MAX_COLUMNS: usize = 48;
+/// The most times that the length of a column is doubled, so that its seconds fit into 64 bits.
+const MAX_DOUBLINGS: u8 = 63;
 
 /// Columns of equal length in time, of which the first begins when the job does.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,7 +27,8 @@ pub struct Column {
 impl Chart {
     /// Returns the time that each column stands for.
     pub fn column_seconds(&self) -> f64 {
-        f64::from(self.doublings).exp2()
+        // `exp2` would make the command load the maths library, which slows each of its starts.
+        (1_u64 << self.doublings.min(MAX_DOUBLINGS)) as f64
     }
 
     /// Returns the columns, the earliest first.
@@ -35,7 +38,7 @@ impl Chart {
 
     /// Notes the stretch between two ages of the job, in seconds, with the load from 0 to 1 and the memory in use.
     pub fn add(&mut self, from: f64, to: f64, load: Option<f64>, memory_bytes: Option<u64>) {
-        while to > self.column_seconds() * MAX_COLUMNS as f64 && self.doublings < u8::MAX {
+        while to > self.column_seconds() * MAX_COLUMNS as f64 && self.doublings < MAX_DOUBLINGS {
             self.columns = self.columns.chunks(2).map(Column::merged).collect();
             self.doublings += 1;
         }
@@ -92,6 +95,15 @@ impl From<Column> for (f32, f32, Option<u32>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_absurd_age_or_stored_width_does_not_overflow() {
+        for doublings in [0, u8::MAX] {
+            let mut chart = Chart { doublings, columns: Vec::new() };
+            chart.add(0.0, f64::MAX, Some(1.0), None);
+            assert_eq!((chart.column_seconds(), chart.columns().len()), (2_f64.powi(63), MAX_COLUMNS));
+        }
+    }
 
     #[test]
     fn a_week_fits_and_keeps_its_shape_its_peak_and_its_gap() {

@@ -2,18 +2,21 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::{Cgroup, FenceError, Hierarchy, Version};
+use crate::files;
 use crate::process::{Pinned, Process};
 
 /// How many of a job's cgroups are searched. Some schedulers let a job make any number of them.
 const MAX_CGROUPS_IN_A_JOB: usize = 4096;
 /// How many processes are pinned at a time. Each pin takes a file descriptor.
 const MAX_PINNED: usize = 256;
+/// The limit on the size of a cgroup's list of members. All the ids that Linux can give out take half of it.
+const MAX_LIST_BYTES: u64 = 64 << 20;
 
 impl Hierarchy {
     /// Makes a move between cgroups quick for as long as the returned value is kept, and for about 100 ms at most.
@@ -88,8 +91,14 @@ impl Cgroup {
     /// Returns the ids of the processes in this very cgroup, and not of those below it. The list is empty if it cannot
     /// be read.
     pub fn member_ids(&self) -> Vec<u32> {
-        let members = fs::read_to_string(self.path.join("cgroup.procs")).unwrap_or_default();
+        let members = self.read("cgroup.procs").unwrap_or_default();
         members.lines().filter_map(|pid| pid.parse().ok()).collect()
+    }
+
+    /// Returns the text of one of this cgroup's files. It takes fewer system calls than `fs::read_to_string`, which
+    /// counts since `list` and `usage` read these files for each job.
+    fn read(&self, file: &str) -> io::Result<String> {
+        files::read_limited(&self.path.join(file), MAX_LIST_BYTES)
     }
 
     /// Moves whichever process has the id `pid` into this cgroup.
@@ -104,9 +113,8 @@ impl Cgroup {
         let mut unseen = VecDeque::from([self.clone()]);
         let all =
             std::iter::from_fn(move || unseen.pop_front().inspect(|cgroup| unseen.extend(cgroup.children())));
-        all.take(MAX_CGROUPS_IN_A_JOB).filter(|cgroup| {
-            fs::read(cgroup.path.join("cgroup.procs")).is_ok_and(|members| !members.is_empty())
-        })
+        all.take(MAX_CGROUPS_IN_A_JOB)
+            .filter(|cgroup| cgroup.read("cgroup.procs").is_ok_and(|members| !members.is_empty()))
     }
 
     /// Whether this cgroup or one above it is frozen, so that any process that entered it would stop. It is always
@@ -121,7 +129,7 @@ impl Cgroup {
     /// other failure to read it, so that a unit is never freed by mistake.
     pub fn is_populated(&self) -> bool {
         let file = if self.version == Version::V1 { "tasks" } else { "cgroup.events" };
-        match (fs::read_to_string(self.path.join(file)), self.version) {
+        match (self.read(file), self.version) {
             (Ok(tasks), Version::V1) => !tasks.is_empty() || self.children().iter().any(Self::is_populated),
             (Ok(events), Version::V2) => !events.contains("populated 0"),
             (Err(error), _) => error.kind() != ErrorKind::NotFound,
@@ -135,10 +143,8 @@ impl Cgroup {
         let is_over = |pid: &str| {
             pid.parse().is_ok_and(|pid| pid != 0 && Process::of(pid).is_none_or(|member| member.is_ending))
         };
-        let are_all_over = |cgroup: &Self| {
-            fs::read_to_string(cgroup.path.join("cgroup.procs"))
-                .is_ok_and(|members| members.lines().all(is_over))
-        };
+        let are_all_over =
+            |cgroup: &Self| cgroup.read("cgroup.procs").is_ok_and(|members| members.lines().all(is_over));
         let deadline = Instant::now() + timeout;
         while !self.remove() {
             if Instant::now() > deadline || !self.with_processes().all(|cgroup| are_all_over(&cgroup)) {
