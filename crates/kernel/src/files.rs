@@ -10,6 +10,8 @@ use model::inventory::{DeviceFile, DeviceNumber};
 
 /// The limit on the size of a small file. The largest real one, NVIDIA's table of MIG minors, has about 110 KB.
 pub const MAX_FILE_BYTES: u64 = 1 << 20;
+/// How much room a file gets at first. The kernel's own files have a page at most, so one read fetches all of such a file.
+const FIRST_READ_BYTES: usize = 8192;
 /// The limit on the entries of a folder. The PCI bus of a host full of virtual functions has a few thousand.
 const MAX_ENTRIES: usize = 16384;
 
@@ -50,7 +52,7 @@ pub fn read_limited(path: &Path, max_bytes: u64) -> io::Result<String> {
 
 /// Returns the bytes of a file. It fails if the file has more than `max_bytes`.
 pub fn read_bytes(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(2048);
+    let mut bytes = Vec::with_capacity(FIRST_READ_BYTES);
     if open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 > max_bytes {
         return Err(io::Error::other(format!("it is larger than the limit of {} MiB", max_bytes >> 20)));
     }

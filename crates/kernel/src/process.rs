@@ -11,6 +11,8 @@ use std::time::Duration;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
+use crate::files;
+
 /// Identifies one process in a form that can be stored. It does not match a later process that gets the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProcessId {
@@ -78,6 +80,22 @@ fn is_absent(pid: u32) -> bool {
     matches!(fs::exists(format!("/proc/{pid}")), Ok(false))
 }
 
+/// Reads the real, effective, saved and file system user ids of the process with this id. Returns `None` if there is no
+/// such process, or if they cannot be read.
+pub fn user_ids_of(pid: u32) -> Option<[u32; 4]> {
+    // The process's name cannot imitate a line of this file, since the kernel escapes its line ends.
+    let status = read_own_file(pid, "status")?;
+    let line = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"Uid:"))?;
+    let ids = std::str::from_utf8(line).ok()?.split_whitespace();
+    ids.map(|id| id.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+/// Reads a small file in a process's folder of `/proc`. `fs::read` would take up to eight system calls for that, since
+/// these files report a size of zero.
+fn read_own_file(pid: u32, name: &str) -> Option<Vec<u8>> {
+    files::read_bytes(format!("/proc/{pid}/{name}").as_ref(), files::MAX_FILE_BYTES).ok()
+}
+
 /// A process as it was at the moment when it was read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Process {
@@ -93,7 +111,7 @@ pub struct Process {
 impl Process {
     /// Reads the process with this id. Returns `None` if there is none, or if it cannot be read.
     pub fn of(pid: u32) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let stat = read_own_file(pid, "stat")?;
         // The fields follow the process's name, which is in brackets and may hold any bytes.
         let fields = stat.rsplit(|&byte| byte == b')').next()?;
         let fields: Vec<_> = std::str::from_utf8(fields).ok()?.split_whitespace().collect();
@@ -181,11 +199,7 @@ impl Process {
     /// Reads the real, effective, saved and file system user ids of whichever process has its id now. Returns `None` if
     /// there is none, or if they cannot be read.
     pub fn user_ids(&self) -> Option<[u32; 4]> {
-        // The process's name cannot imitate a line of this file, since the kernel escapes its line ends.
-        let status = fs::read(format!("/proc/{}/status", self.pid)).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        let ids = status.lines().find_map(|line| line.strip_prefix("Uid:"))?.split_whitespace();
-        ids.map(|id| id.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
+        user_ids_of(self.pid)
     }
 
     /// Whether its real user is root now. It is false if the process is gone or cannot be read.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use engine::ledger::{Entry, Marker};
 use engine::{Engine, JobState};
 use kernel::fence::Cgroup;
-use kernel::process::Process;
+use kernel::process::{self, Process};
 use kernel::{files, users, watchdog};
 use model::inventory::UnitRef;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -198,7 +198,10 @@ impl Holder {
             self.first_process_ended = Some(now.since_boot);
         }
         let (entry, is_young) = (&self.entry, now.since_boot - self.since < STARTING_SECONDS);
-        let is_live = entry.holds_units() && engine.is_holding(entry);
+        let needs_owner = entry.holds_units() && entry.owner.is_none() && !self.is_owner_settled;
+        let user_of_processes = needs_owner.then(|| self.user_of_processes()).flatten();
+        // If the search for the owner has found a process, the job's cgroups need not be read again.
+        let is_live = user_of_processes.is_some() || (entry.holds_units() && engine.is_holding(entry));
         // A scheduler that keeps a file for the job counts its units as held between its tasks too.
         let is_between_tasks = || {
             let has_job_file = matches!(entry.job.marker, Some(Marker::JobFile(_)));
@@ -209,8 +212,8 @@ impl Holder {
             entry.holds_units() && (is_live || (is_young && !self.has_been_live) || is_between_tasks());
         if entry.owner.is_some() {
             (self.owner, self.is_owner_settled) = (entry.owner, true);
-        } else if is_live && !self.is_owner_settled {
-            self.owner = self.user_of_processes();
+        } else if is_live && needs_owner {
+            self.owner = user_of_processes;
             // A task is root's until its scheduler has changed its user.
             self.is_owner_settled = self.owner.is_some_and(|owner| owner != ROOT);
         }
@@ -219,7 +222,7 @@ impl Holder {
     /// Returns the first user other than root who has a process in the job, or else root if the job has any process. The real
     /// user counts, so a set-user-id program does not pass a job off as another user's.
     fn user_of_processes(&self) -> Option<u32> {
-        let user_of = |pid| Some(Process::of(pid)?.user_ids()?[0]);
+        let user_of = |pid| Some(process::user_ids_of(pid)?[0]);
         // Most jobs have no cgroups below their own, and the search for those is spared.
         let nearest = self.cgroups().flat_map(Cgroup::member_ids);
         let mut users = nearest.chain(self.processes()).filter_map(user_of).peekable();
