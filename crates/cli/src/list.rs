@@ -15,7 +15,7 @@ use crate::{output, table};
 pub struct Arguments {
     #[command(flatten)]
     source: Source,
-    /// One row per unit, with its UUID and all its files
+    /// Show one row for each unit, with its UUID and all its device files
     #[arg(short, long)]
     long: bool,
     /// Print JSON
@@ -41,6 +41,9 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
             (false, _) => table::render(&listing, detail)?,
         })?;
         listing.problems().iter().for_each(|problem| output::complain(problem));
+        if overview.has_faults() && arguments.source.is_this_machine() {
+            output::complain("run `sudo gpufence check` to see how to repair this");
+        }
     }
     Ok(output::status(!overview.has_faults()))
 }

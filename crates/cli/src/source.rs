@@ -11,7 +11,7 @@ use model::inventory::Inventory;
 // The machine that a command reads: this one, or the one that `--root` names.
 #[derive(clap::Args)]
 pub struct Source {
-    /// Read a capture, or a folder that stands for /, instead of this machine
+    /// Read a capture, or a copy of another machine's root folder, instead of this machine
     #[arg(long, value_name = "PATH")]
     root: Option<PathBuf>,
 }
@@ -29,7 +29,7 @@ impl Source {
             return Ok(Capture::load(root)?);
         }
         let is_a_root = ["sys", "proc"].iter().any(|folder| root.join(folder).is_dir());
-        ensure!(is_a_root, "{} cannot stand for /: it has no sys or proc folder", root.display());
+        ensure!(is_a_root, "{} has no sys or proc folder; give --root a capture, or a copy of a machine's root folder", root.display());
         Ok(Capture::take(root, &NvmlSource::Saved, Vec::new()))
     }
 

@@ -24,12 +24,12 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 // The command line of `gpufence usage`.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Show what this job has made of its units on this node, or else what its scheduler has stored
+    /// Show how this job has used its units, from this node's record or else from the scheduler's
     job: Option<String>,
     /// Ask the scheduler for the job's sum over all its nodes, even if this node has a record of it
     #[arg(long, requires = "job", conflicts_with = "watch")]
     all_nodes: bool,
-    /// Show it again and again, every 2 seconds unless told otherwise
+    /// Keep refreshing the output, every 2 seconds or at this interval
     #[arg(long, value_name = "SECONDS", num_args = 0..=1, require_equals = true, default_missing_value = "2")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=3600))]
     watch: Option<u64>,

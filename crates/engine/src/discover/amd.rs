@@ -45,7 +45,7 @@ impl<'a> Driver<'a> {
             {
                 let number = node.number;
                 inventory.warnings.push(format!(
-                    "KFD node {number} is ignored: an earlier node has its address or render minor"
+                    "AMD's compute driver lists two devices with the same address or device file, so the second (KFD node {number}) is not offered"
                 ));
                 continue;
             }
@@ -110,7 +110,7 @@ impl<'a> Driver<'a> {
         let is_whole = matches!(gpu.compute_mode, None | Some(ComputeMode::Spx));
         if is_whole && (nodes.len() > 1 || first.location != gpu.pci) {
             let mode = gpu.compute_mode.as_ref().map_or("unknown".to_owned(), ToString::to_string);
-            return Err(format!("KFD lists partitions of it, but its compute mode is {mode}").into());
+            return Err(format!("AMD's compute driver lists partitions of it, although its compute mode is {mode}; a change of mode may be under way").into());
         }
         let type_name = types::amd_type(&model, gpu.compute_mode.as_ref(), gpu.memory_mode.as_ref());
         for node in nodes {
@@ -141,7 +141,7 @@ impl<'a> Driver<'a> {
         }
         match nodes.iter().find(|node| node.render_minor.is_none()) {
             Some(node) => {
-                Err(format!("KFD node {} names no render node, so it cannot be fenced", node.number).into())
+                Err(format!("AMD's compute driver gives no device file for it (KFD node {}), so it cannot be fenced", node.number).into())
             }
             None => Ok(()),
         }
@@ -205,7 +205,7 @@ impl<'a> Driver<'a> {
             mode if (1..=8).contains(&mode.len()) && mode.chars().all(|c| c.is_ascii_alphanumeric()) => {
                 Ok(Some(mode.into()))
             }
-            _ => Err(self.tree.malformed(&path, "it names no mode").into()),
+            _ => Err(self.tree.malformed(&path, "it does not hold the name of a partition mode").into()),
         }
     }
 

@@ -85,7 +85,7 @@ fn find_gpus(sources: &Sources) -> (Inventory, Vec<GuardedMajor>) {
         }
         let described = match vendor {
             _ if !present.contains_key(&address) && health::is_lost(tree, &gpu) => Err(OFF_THE_BUS.into()),
-            _ if !present.contains_key(&address) => Err("the bus does not say what it is".into()),
+            _ if !present.contains_key(&address) => Err("the PCI bus no longer lists it as a GPU".into()),
             Vendor::Amd => amd.describe(&device, before, &mut gpu, &mut inventory),
             Vendor::Nvidia => nvidia.describe(&device, &mut gpu, &mut inventory),
             Vendor::Intel => intel::describe(tree, &bus, &device, &mut gpu, &mut inventory),
@@ -197,7 +197,7 @@ fn refuse_shared_files(inventory: &mut Inventory) {
                 .find(|own| files().filter(|file| file.number() == own.number()).count() > 1)
         };
         if let Some(file) = shared_with_gpu.or_else(shared_with_sibling) {
-            gpu.fault = Some(format!("{} is said to be another unit's too", file.path()));
+            gpu.fault = Some(format!("its driver gives {} to two units, so no fence could keep them apart", file.path()));
             gpu.units.clear();
         }
     }

@@ -120,18 +120,18 @@ impl<'a> Driver<'a> {
             let errors = &self.report.errors;
             gpu.outlook = health::outlook_of(errors);
             return Err(if errors.is_empty() {
-                "NVML does not list it".into()
+                "NVIDIA's management library (NVML) does not list it; see whether nvidia-smi does".into()
             } else {
                 errors.join("; ").into()
             });
         };
         gpu.uuid.clone_from(&device.uuid);
         gpu.links = device.links.iter().filter(|peer| self.addresses.contains(peer)).copied().collect();
-        let minor = device.minor.ok_or("its driver names no device minor, so it cannot be fenced")?;
+        let minor = device.minor.ok_or("its driver does not say which /dev/nvidia file it has, so it cannot be fenced")?;
         let is_shared =
             self.report.devices.iter().any(|other| other.minor == device.minor && other.pci != device.pci);
         if is_shared || minor >= MODESET_MINOR {
-            return Err(format!("NVML gives it minor {minor}, which is not its own").into());
+            return Err(format!("NVML gives it the device minor {minor}, which another device has too, so it cannot be fenced").into());
         }
         self.watch_instances(minor, inventory)?;
 
@@ -155,7 +155,7 @@ impl<'a> Driver<'a> {
         if instances.is_empty() {
             inventory
                 .warnings
-                .push(format!("{} offers nothing: MIG is enabled and it has no instances", gpu.name));
+                .push(format!("{} offers nothing: MIG is enabled and it has no instances; create some with `nvidia-smi mig -cgi`, or turn MIG off", gpu.name));
         }
         let monitor = self.capability_major.zip(self.capability_minors.get("monitor"));
         gpu.mig_monitor =
@@ -175,7 +175,7 @@ impl<'a> Driver<'a> {
             .collect();
         if !sharing.is_empty() {
             inventory.warnings.push(format!(
-                "{} share memory with other compute instances, and no fence divides it",
+                "{} share memory with other compute instances, so their jobs are not kept apart in memory; give each its own GPU instance",
                 sharing.join(", ")
             ));
         }
@@ -211,7 +211,7 @@ impl<'a> Driver<'a> {
         let gpu_instance = format!("gpu{minor}/gi{}", instance.gpu_instance);
         Ok(Unit {
             type_name: types::mig_type(&device.name, device.device_id, &instance.name, instance.memory_bytes)
-                .ok_or_else(|| format!("NVML gives neither a profile nor a size for {name}"))?,
+                .ok_or_else(|| format!("NVML gives neither a profile nor a size for {name}, so its type is unknown"))?,
             name,
             kind: UnitKind::Mig,
             memory_bytes: instance.memory_bytes,

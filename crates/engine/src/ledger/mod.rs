@@ -165,7 +165,7 @@ impl<'a> Ledger<'a> {
     /// them.
     pub fn discard_damaged(self, scheduler: &SchedulerName) {
         for damaged in self.entries_starting_with(&format!("{scheduler}-")).damaged {
-            log::warn!("a ledger entry is discarded: {damaged}");
+            log::warn!("a damaged ledger entry is discarded, and its job goes on running: {damaged}");
             let _ = fs::remove_file(damaged.path);
         }
     }

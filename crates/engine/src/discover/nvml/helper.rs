@@ -24,9 +24,9 @@ const TIME_AFTER_NVML: Duration = Duration::from_secs(1);
 /// Why the library has no `gpufence` command that it may run.
 #[derive(Debug, thiserror::Error)]
 pub enum CommandError {
-    #[error("cannot tell where libgpufence.so is")]
+    #[error("cannot find the gpufence command, because the path of libgpufence.so is unknown")]
     LibraryNotFound,
-    #[error("{} is missing, and NVML is asked through it", .0.display())]
+    #[error("{} is missing, and the library needs that command; install gpufence again", .0.display())]
     Missing(PathBuf),
     #[error(transparent)]
     Untrusted(#[from] TrustError),
@@ -45,7 +45,7 @@ pub enum HelperError {
         "NVML did not answer within {seconds} s, which is all that the scheduler allows here; if it is only slow, enable persistence mode"
     )]
     EventTimedOut { seconds: u64 },
-    #[error("the process that asks NVML ended without an answer")]
+    #[error("the process that asks NVML ended without an answer; see whether nvidia-smi works")]
     NoAnswer,
     #[error("NVML's report is garbled: {0}")]
     Garbled(#[from] serde_json::Error),
