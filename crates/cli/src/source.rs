@@ -29,7 +29,11 @@ impl Source {
             return Ok(Capture::load(root)?);
         }
         let is_a_root = ["sys", "proc"].iter().any(|folder| root.join(folder).is_dir());
-        ensure!(is_a_root, "{} has no sys or proc folder; give --root a capture, or a copy of a machine's root folder", root.display());
+        ensure!(
+            is_a_root,
+            "{} has no sys or proc folder; give --root a capture, or a copy of a machine's root folder",
+            root.display()
+        );
         Ok(Capture::take(root, &NvmlSource::Saved, Vec::new()))
     }
 

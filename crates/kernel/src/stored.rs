@@ -24,7 +24,9 @@ const DRAFT: &str = "draft";
 pub enum DecodeError {
     #[error("it is damaged: {0}")]
     Damaged(#[from] serde_json::Error),
-    #[error("it has format {found}, and this release knows only {known}; use the release of gpufence that wrote it")]
+    #[error(
+        "it has format {found}, and this release knows only {known}; use the release of gpufence that wrote it"
+    )]
     UnknownFormat { found: u32, known: u32 },
 }
 

@@ -140,9 +140,11 @@ impl<'a> Driver<'a> {
             gpu.units.push(unit);
         }
         match nodes.iter().find(|node| node.render_minor.is_none()) {
-            Some(node) => {
-                Err(format!("AMD's compute driver gives no device file for it (KFD node {}), so it cannot be fenced", node.number).into())
-            }
+            Some(node) => Err(format!(
+                "AMD's compute driver gives no device file for it (KFD node {}), so it cannot be fenced",
+                node.number
+            )
+            .into()),
             None => Ok(()),
         }
     }

@@ -197,7 +197,10 @@ fn refuse_shared_files(inventory: &mut Inventory) {
                 .find(|own| files().filter(|file| file.number() == own.number()).count() > 1)
         };
         if let Some(file) = shared_with_gpu.or_else(shared_with_sibling) {
-            gpu.fault = Some(format!("its driver gives {} to two units, so no fence could keep them apart", file.path()));
+            gpu.fault = Some(format!(
+                "its driver gives {} to two units, so no fence could keep them apart",
+                file.path()
+            ));
             gpu.units.clear();
         }
     }

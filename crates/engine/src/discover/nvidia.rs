@@ -127,11 +127,16 @@ impl<'a> Driver<'a> {
         };
         gpu.uuid.clone_from(&device.uuid);
         gpu.links = device.links.iter().filter(|peer| self.addresses.contains(peer)).copied().collect();
-        let minor = device.minor.ok_or("its driver does not say which /dev/nvidia file it has, so it cannot be fenced")?;
+        let minor = device
+            .minor
+            .ok_or("its driver does not say which /dev/nvidia file it has, so it cannot be fenced")?;
         let is_shared =
             self.report.devices.iter().any(|other| other.minor == device.minor && other.pci != device.pci);
         if is_shared || minor >= MODESET_MINOR {
-            return Err(format!("NVML gives it the device minor {minor}, which another device has too, so it cannot be fenced").into());
+            return Err(format!(
+                "NVML gives it the device minor {minor}, which another device has too, so it cannot be fenced"
+            )
+            .into());
         }
         self.watch_instances(minor, inventory)?;
 
@@ -211,7 +216,9 @@ impl<'a> Driver<'a> {
         let gpu_instance = format!("gpu{minor}/gi{}", instance.gpu_instance);
         Ok(Unit {
             type_name: types::mig_type(&device.name, device.device_id, &instance.name, instance.memory_bytes)
-                .ok_or_else(|| format!("NVML gives neither a profile nor a size for {name}, so its type is unknown"))?,
+                .ok_or_else(|| {
+                    format!("NVML gives neither a profile nor a size for {name}, so its type is unknown")
+                })?,
             name,
             kind: UnitKind::Mig,
             memory_bytes: instance.memory_bytes,
