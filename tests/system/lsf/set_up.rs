@@ -14,7 +14,8 @@ pub const TESTS: &[Named<fn(&Site)>] = named![the_lsf_page_sets_up_runs_a_job_an
 /// has neither lsb.resources nor lsb.applications.
 const ADD_STANZAS: &str = r#"cd "$LSF_ENVDIR"
     stanza() { sed -n "/^### $1\$/,/^\$/p" /tmp/stanzas | grep -v '^#'; }
-    stanza lsf.shared >>lsf.shared; stanza lsf.cluster >>lsf.cluster.test; stanza lsf.conf >>lsf.conf
+    stanza lsf.shared | grep '^g' >/tmp/rows; sed -i '/^RESOURCENAME/r /tmp/rows' lsf.shared
+    stanza lsf.cluster >>lsf.cluster.test; stanza lsf.conf >>lsf.conf
     stanza lsb.queues >/tmp/queue-lines; sed -i '/^QUEUE_NAME/r /tmp/queue-lines' lsb.queues"#;
 /// Likewise takes our lines out again.
 const REMOVE_STANZAS: &str =

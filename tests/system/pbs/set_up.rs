@@ -36,7 +36,7 @@ fn the_pbs_page_sets_up_runs_a_job_and_removes(site: &Site) {
     // Without systemd this changes the files, and starts no service.
     pbs.ok(&close_logins);
     pbs.wait_until(&format!("({list_vnodes}) | grep -F 'n1[gpu7p3]'"));
-    pbs.wait_until(&check);
+    pbs.wait_until(&format!("({check})"));
     let printed = single_spaced(&(pbs.ok(&list_vnodes) + &pbs.ok(&check)));
     shown_output("Set-up").iter().for_each(|line| assert_contains(&printed, line));
 

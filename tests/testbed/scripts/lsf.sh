@@ -36,7 +36,9 @@ cp "$prefix/etc/lsf.task" $top/etc
 cd $top/etc
 gpufence config lsf >$top/printed
 ((${#hosts[@]} == 1)) || { echo && second-host.sh gpufence config lsf; } >>$top/printed
-[[ $1 != configure-stock ]] || : >$top/printed
+# LIM does not start without a Resource section, so a stock cluster gets a resource of the site's in place of ours.
+[[ $1 != configure-stock ]] || printf '%s\n' '### lsf.shared' 'Begin Resource' \
+	'RESOURCENAME TYPE INTERVAL INCREASING RELEASE DESCRIPTION' 'fast Boolean () () () (Fast)' 'End Resource' >$top/printed
 
 printf '%s\n' LSF_{ENV,CONF}DIR=$top/etc LSB_CONFDIR=$top/etc LSF_SERVERDIR=$top/sbin "LSF_BINDIR=$prefix/bin" \
 	LSB_SHAREDIR=$top/work LSF_LOGDIR=$top/log LSF_LIM_PORT=6322 LSF_RES_PORT=6323 LSB_MBD_PORT=6324 \
