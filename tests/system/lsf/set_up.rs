@@ -10,14 +10,14 @@ use crate::suite::{Named, Site, assert_contains, named};
 
 pub const TESTS: &[Named<fn(&Site)>] = named![the_lsf_page_sets_up_runs_a_job_and_removes];
 
-/// Does what the administrator does in an editor: it merges the stanzas in `/tmp/stanzas` into LSF's files. volclava
+/// Stands for the administrator's editor: it merges the stanzas in `/tmp/stanzas` into LSF's files. volclava
 /// has neither lsb.resources nor lsb.applications.
 const ADD_STANZAS: &str = r#"cd "$LSF_ENVDIR"
     stanza() { sed -n "/^### $1\$/,/^\$/p" /tmp/stanzas | grep -v '^#'; }
     stanza lsf.shared | grep '^g' >/tmp/rows; sed -i '/^RESOURCENAME/r /tmp/rows' lsf.shared
     stanza lsf.cluster >>lsf.cluster.test; stanza lsf.conf >>lsf.conf
     stanza lsb.queues >/tmp/queue-lines; sed -i '/^QUEUE_NAME/r /tmp/queue-lines' lsb.queues"#;
-/// Likewise takes our lines out again.
+/// Stands for the editor in the removal, and takes our lines out again.
 const REMOVE_STANZAS: &str =
     "cd $LSF_ENVDIR; sed -i '/gpufence/d; /^gres_/d' lsb.queues lsf.{conf,shared,cluster.test}";
 

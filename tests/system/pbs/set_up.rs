@@ -40,8 +40,10 @@ fn the_pbs_page_sets_up_runs_a_job_and_removes(site: &Site) {
     let printed = single_spaced(&(pbs.ok(&list_vnodes) + &pbs.ok(&check)));
     shown_output("Set-up").iter().for_each(|line| assert_contains(&printed, line));
 
-    let [first_job] = commands("Run a first job");
-    let printed = single_spaced(&pbs.ok(&as_user(&format!("cd /tmp/home\n{first_job}"))));
+    let [submit, read_output] = commands("Run a first job");
+    let as_submitter = |commands: &str| pbs.ok(&as_user(&format!("cd /tmp/home\n{commands}")));
+    pbs.wait_for_job(as_submitter(&submit).trim(), "job_state = F");
+    let printed = single_spaced(&as_submitter(&read_output));
     shown_output("Run a first job").iter().for_each(|line| assert_contains(&printed, line));
     assert_eq!(Probe::one(&pbs.run_job("", "open-probe")).open.len(), 0);
 
