@@ -101,7 +101,7 @@ fn the_deb_takes_stock_slurm_to_fenced_jobs_and_back(site: &Site) {
     assert_eq!(slurms_files(), stock_files);
 
     set_up_by_the_manual(&cluster);
-    assert_contains(&cluster.ok("zcat /usr/share/man/man1/gpufence-config-slurm.1.gz"), "Example");
+    assert_contains(&cluster.ok("zcat /usr/share/man/man1/gpufence-config-slurm.1.gz"), ".SH EXAMPLES");
     assert_contains(&cluster.ok("zcat /usr/share/man/man1/gpufence.1.gz"), ".SH FILES");
     assert_contains(&cluster.ok("zcat /usr/share/man/man5/gpufence.toml.5.gz"), "slurm.hold_gpus = true");
     let complete = "source /usr/share/bash-completion/completions/gpufence; COMP_WORDS=(gpufence c); COMP_CWORD=1; _gpufence gpufence c gpufence; echo ${COMPREPLY[*]}";
