@@ -6,6 +6,7 @@ mod command;
 mod drain;
 mod fence;
 mod lsf;
+mod others;
 mod pbs;
 mod slurm;
 mod timing;
@@ -20,6 +21,7 @@ use testbed::supplies::{self, Root};
 type Part = (&'static str, fn(&Platform, &Path));
 const PARTS: &[Part] = &[
     ("command", command::run),
+    ("others", others::run),
     ("fence", fence::run),
     ("slurm", slurm::run),
     ("drain", drain::run),
