@@ -27,7 +27,7 @@ pub const SAMPLE_REQUEST: &str = "sample-now";
 /// For how many intervals after its last sample a record counts as recent.
 const FRESH_INTERVALS: f64 = 1.5;
 /// How often a record is read while the monitor's answer is waited for.
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Returns a time as a record has it: in seconds since 1970.
 pub fn unix_seconds(time: SystemTime) -> f64 {
@@ -55,7 +55,7 @@ impl Engine {
     /// `job` has a marker and the record is of another run.
     ///
     /// For a job that is still running, root first asks the monitor for a sample, and waits for it up to `timeout` or
-    /// the engine's deadline. That usually takes some tens of milliseconds. Other users cannot ask, and get the record
+    /// the engine's deadline. That usually takes a few milliseconds. Other users cannot ask, and get the record
     /// as of the last sample, if that is recent.
     ///
     /// If no sample comes, the time since the last one is added as held but not measured. If the ledger no longer has

@@ -71,6 +71,8 @@ impl Wakeup {
         descriptors.extend(self.inotify.iter().map(|inotify| PollFd::new(inotify, PollFlags::IN)));
         match poll(&mut descriptors, timeout.try_into().ok().as_ref()) {
             Ok(0) => {}
+            // Somebody is waiting for the sample.
+            Ok(_) if self.request.exists() => {}
             Ok(_) => std::thread::sleep(PAUSE_AFTER_A_CHANGE),
             Err(_) => std::thread::sleep(timeout.min(BLIND_SLEEP)),
         }

@@ -35,7 +35,8 @@ const ROWS: &[(&str, &str, &str)] = &[
     ("slurm-wait", "true", "gpufence slurm-wait"),
     ("list", "true", "grep -q slurm:1 /tmp/output"),
     ("usage --prometheus", "true", "grep -q '^gpufence_' /tmp/output"),
-    ("usage 1", "true", "grep -q slurm:1 /tmp/output"),
+    // The monitor takes at most ten samples a second, and that limit is not what is measured.
+    ("usage 1", "sleep 0.15", "grep -q slurm:1 /tmp/output"),
     ("events", "true", "grep -q benchmark /tmp/output"),
     ("avail", "true", "grep -q PRESENT /tmp/output"),
     ("why 1", "true", "grep -q running /tmp/output"),
