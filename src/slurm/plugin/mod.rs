@@ -8,6 +8,7 @@
 mod abi;
 mod audit;
 mod bindings;
+mod earlier;
 mod early;
 #[allow(unsafe_code)]
 mod gres_entry;

@@ -97,6 +97,11 @@ impl Plan {
         ffi::lock(&CURRENT).clone().unwrap_or_else(|| Err(NoPlan(NOT_LOADED.to_owned())))
     }
 
+    /// Whether Slurm has given this process neither a plan nor a reason why there is none.
+    pub fn is_absent() -> bool {
+        ffi::lock(&CURRENT).is_none()
+    }
+
     /// Replaces this process's plan.
     pub fn set_current(plan: Result<Self, NoPlan>) {
         *ffi::lock(&CURRENT) = Some(plan.map(Arc::new));

@@ -81,9 +81,14 @@ impl Context {
         self.item(abi::ITEM_RESTART_COUNT).unwrap_or_default()
     }
 
+    /// Returns the job's id, or `None` if this hook is not called for a job.
+    pub fn job_id(&self) -> Option<u32> {
+        self.item(abi::ITEM_JOB_ID)
+    }
+
     /// Returns the job's id and the step's id, with 0 for one that Slurm does not give.
     pub fn job_and_step(&self) -> (u32, u32) {
-        (self.item(abi::ITEM_JOB_ID).unwrap_or_default(), self.item(abi::ITEM_STEP_ID).unwrap_or_default())
+        (self.job_id().unwrap_or_default(), self.item(abi::ITEM_STEP_ID).unwrap_or_default())
     }
 
     /// Returns the step's name as `squeue --steps` shows it, such as `12.0` or `12.batch`.

@@ -9,7 +9,7 @@ use super::plan::Plan;
 use super::refusal::{self, StoppedBy};
 use super::spank::Context;
 use super::step::{self, Duty};
-use super::{audit, guard};
+use super::{audit, earlier, guard};
 use crate::ffi::guarded;
 
 abi::assert_declared_types! {
@@ -44,10 +44,19 @@ fn run_hook(
     })
 }
 
-/// Notes that the guard is loaded, so that gres/gpu leaves the fence to it.
+/// Notes that the guard is loaded, so that gres/gpu leaves the fence to it. In a slurmstepd that has no plan it also
+/// notes whether the job is from before the set-up, since the later hooks do not all run as root.
 #[unsafe(no_mangle)]
-extern "C" fn slurm_spank_init(_: Spank, _: c_int, _: *mut *mut c_char) -> c_int {
-    guarded((), || step::facts().has_guard = true);
+extern "C" fn slurm_spank_init(handle: Spank, _: c_int, _: *mut *mut c_char) -> c_int {
+    guarded((), || {
+        step::facts().has_guard = true;
+        if Plan::is_absent() {
+            // Outside slurmstepd there is no job yet.
+            let job = Context::new(handle).and_then(|context| context.job_id());
+            let predates_set_up = job.is_some_and(earlier::began_without_gpufence);
+            step::facts().predates_set_up = predates_set_up;
+        }
+    });
     abi::SUCCESS
 }
 

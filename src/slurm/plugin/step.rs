@@ -37,6 +37,8 @@ pub type Held = Vec<bool>;
 pub struct Facts {
     /// Whether plugstack.conf loads this library as the guard.
     pub has_guard: bool,
+    /// Whether slurmd has not loaded gpufence yet, and the step's job was running here before the set-up.
+    pub predates_set_up: bool,
     /// Whether Slurm has asked for the devices, which it does only when it gives the step a device cgroup.
     pub has_device_cgroup: bool,
     /// Whether the controller has been told of a refusal already.
@@ -65,7 +67,7 @@ pub fn engine() -> Engine {
 
 /// What gpufence has to do for this step.
 pub enum Duty {
-    /// Nothing, since the node has no GPUs.
+    /// Nothing, since the node has no GPUs or the step is still stock Slurm's.
     None,
     /// Log what it would do, and leave stock Slurm in charge.
     Audit(Arc<Plan>),
@@ -74,7 +76,7 @@ pub enum Duty {
 }
 
 /// Decides from slurmd's plan what gpufence has to do for this step. Without a plan it fails if the node may have GPUs
-/// and is not configured for audit mode, and otherwise there is no duty.
+/// and is not configured for audit mode, unless the job was running before the set-up. Otherwise there is no duty.
 pub fn duty() -> Result<Duty, Refusal> {
     // slurmstepd reads plugstack.conf anew, so it has the guard before slurmd has been restarted.
     let is_audit = || Config::of_site(&engine()).slurm.is_audit();
@@ -82,6 +84,7 @@ pub fn duty() -> Result<Duty, Refusal> {
         Ok(plan) if plan.inventory.is_empty() => Ok(Duty::None),
         Ok(plan) if plan.is_audit => Ok(Duty::Audit(plan)),
         Ok(plan) => Ok(Duty::Enforce(plan)),
+        Err(_) if facts().predates_set_up => Ok(Duty::None),
         Err(no_plan) if may_have_gpus() && !is_audit() => Err(Refusal::blaming_node(no_plan)),
         Err(_) => Ok(Duty::None),
     }

@@ -11,6 +11,7 @@ use crate::suite::{Named, Site, assert_contains, named};
 pub const ONE_NODE: &[Named<fn(&Site)>] = named![
     an_old_gres_conf_keeps_its_order_and_may_go_under_running_jobs,
     the_package_can_arrive_under_a_running_slurmd,
+    a_running_job_starts_steps_in_the_middle_of_the_set_up,
     an_unknown_series_takes_no_gpu_job_until_the_way_out_is_taken,
     an_unknown_series_leaves_nodes_without_gpus_alone,
 ];
@@ -82,6 +83,28 @@ fn the_package_can_arrive_under_a_running_slurmd(site: &Site) {
     let after = cluster.srun("--gres=shard:1");
     assert_eq!((&before.open, before.masks()), (&after.open, after.masks()));
     assert!(after.denied.contains("nvidia0") && !cluster.slurmd_log().contains("gpufence"));
+}
+
+fn a_running_job_starts_steps_in_the_middle_of_the_set_up(site: &Site) {
+    let machine = site.machine(&nodes::four_k80());
+    let mut files = Configuration::as_printed(&machine);
+    files.gres_conf = K80S_OUT_OF_ORDER.to_owned();
+    files.without_extern_step();
+    let guard = files.plugstack_conf.clone();
+    files.use_stock_slurm();
+    let cluster = Cluster::start_from(machine, &files);
+    let (job, before) = hold(&cluster, "--gpus=1");
+
+    // From now on each slurmstepd loads the guard, although slurmd has not been restarted.
+    cluster.write("/etc/slurm/plugstack.conf", guard);
+    let step = step_of(&cluster, &job);
+    assert_eq!((&step.open, step.masks()), (&before.open, before.masks()));
+    assert!(!cluster.is_drained());
+
+    let new_job = cluster.user_may_fail("srun --gpus=1 touch /tmp/it-ran");
+    assert_contains(&new_job.stderr, "slurmd has not loaded gpufence as gres/gpu");
+    cluster.ok("[[ ! -e /tmp/it-ran ]]");
+    assert_eq!(step_of(&cluster, &job).open, before.open);
 }
 
 /// Makes the installed library one from before this series of Slurm.
