@@ -124,6 +124,7 @@ fn a_corrupt_record_is_named_and_kept_until_the_manuals_steps_are_taken(site: &S
             assert_contains(&output, "restore that file, or delete it");
         }
         assert_eq!(unit_names(&machine.run("gpufence list --json").stdout), "");
+        assert_contains(&crate::check::ids(&machine, ""), "gpu-unhealthy");
     };
 
     let damaged = "/var/lib/gpufence/damaged.json";

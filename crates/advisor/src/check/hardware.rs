@@ -47,7 +47,9 @@ pub fn faults_and_warnings(inventory: &Inventory, engine: &Engine) -> Vec<Findin
         problem,
         fix: repair_or_withhold_steps(&gpus, engine),
     });
-    let drains = inventory.gpus.iter().filter_map(|gpu| {
+    // An unreadable record has a finding of its own.
+    let has_readable_record = engine.problem_with_drains().is_none();
+    let drains = inventory.gpus.iter().filter(|_| has_readable_record).filter_map(|gpu| {
         let fix = manual(format!("When the GPU may take jobs again, run `gpufence resume {}`.", gpu.name));
         Some(DRAINED.at("hardware", format!("{} is {}", gpu.name, gpu.drain.as_ref()?), fix))
     });
@@ -62,6 +64,12 @@ pub fn faults_and_warnings(inventory: &Inventory, engine: &Engine) -> Vec<Findin
         )
     });
     node_faults.chain(gpu_faults).chain(drains).chain(layout_warnings).chain(symptoms).collect()
+}
+
+/// Reports it if the record of drains cannot be read, since the node then offers no GPU.
+pub fn unreadable_drains(engine: &Engine) -> Option<Finding> {
+    let fix = manual("Follow \"Recovering from a corrupt record\" in docs/faults.md.");
+    Some(UNHEALTHY.at("hardware", engine.problem_with_drains()?, fix))
 }
 
 /// Lists the steps for `gpus`, which share a fault and must not be empty: wait for their jobs if they have any, then

@@ -91,11 +91,12 @@ pub fn findings(host: &Host) -> Vec<Finding> {
 }
 
 /// Checks how the node is set up, which the regular health check leaves out: the installed command, who can open the
-/// GPUs, and NVIDIA's driver.
+/// GPUs, NVIDIA's driver, and the record of drains.
 pub fn set_up_findings(host: &Host) -> Vec<Finding> {
     let mut findings = Vec::from_iter(check_command(host));
     findings.extend(device_files::closed_to_users(&host.inventory));
     findings.extend(hardware::nvidia_set_up(&host.inventory));
+    findings.extend(hardware::unreadable_drains(&host.machine.engine));
     findings
 }
 

@@ -111,6 +111,11 @@ impl Engine {
         }
     }
 
+    /// Says why the record of drains cannot be read, if that is so. All GPUs count as drained then.
+    pub fn problem_with_drains(&self) -> Option<String> {
+        cards::load_intact(&FORMAT, &self.drains_path()).err().map(|cause| cause.to_string())
+    }
+
     /// Returns the path of the record.
     fn drains_path(&self) -> PathBuf {
         self.folders.lasting.join("drained.json")
