@@ -102,7 +102,7 @@ fn mi350x_is_one_whole_gpu_that_cannot_be_fenced(captures: &Path) {
         json!([unit["name"], unit["type"], unit["memory_bytes"]]),
         json!(["gpu0", "mi350x", 309_220_868_096u64])
     );
-    assert_contains(gpu["reason"].as_str().unwrap(), "names no render node");
+    assert_contains(gpu["reason"].as_str().unwrap(), "gives no device file for it");
     assert_eq!(report["counts"], json!({}));
 }
 
@@ -113,7 +113,7 @@ fn an_old_kernels_tree_with_a_copied_node_is_one_gpu(captures: &Path) {
         json!([gpu["pci"], unit["minor"], unit["memory_bytes"]]),
         json!(["0000:19:00.0", 128, 17_163_091_968u64])
     );
-    assert_contains(&report["warnings"].to_string(), "KFD node 2 is ignored");
+    assert_contains(&report["warnings"].to_string(), "(KFD node 2) is not offered");
 }
 
 fn replay(gpus: impl IntoIterator<Item = NvidiaGpu>) -> Value {
@@ -290,7 +290,7 @@ fn consumer_nvidia_cards_have_their_types(captures: &Path) {
     let mut node = Hardware::new(2);
     node.add_nvidia(&capture("rtx-3080-v12"));
     node.remove("/information");
-    assert_contains(&Folder::of(&node).list(1)["warnings"].to_string(), "names no device minor");
+    assert_contains(&Folder::of(&node).list(1)["warnings"].to_string(), "does not say which /dev/nvidia file");
 }
 
 /// They have no render nodes, so only the two with a KFD tree have a unit that could be fenced.
