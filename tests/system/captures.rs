@@ -290,7 +290,10 @@ fn consumer_nvidia_cards_have_their_types(captures: &Path) {
     let mut node = Hardware::new(2);
     node.add_nvidia(&capture("rtx-3080-v12"));
     node.remove("/information");
-    assert_contains(&Folder::of(&node).list(1)["warnings"].to_string(), "does not say which /dev/nvidia file");
+    assert_contains(
+        &Folder::of(&node).list(1)["warnings"].to_string(),
+        "does not say which /dev/nvidia file",
+    );
 }
 
 /// They have no render nodes, so only the two with a KFD tree have a unit that could be fenced.

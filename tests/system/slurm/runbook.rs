@@ -50,7 +50,8 @@ fn the_runbook_recovers_from_a_memory_error(site: &Site) {
 }
 
 fn the_runbook_turns_gpufence_off(site: &Site) {
-    let cluster = Cluster::start(site.machine(&nodes::four_k80()));
+    // Stock Slurm is hardest to please on a node with GPUs of two vendors.
+    let cluster = Cluster::start(site.machine(&nodes::both_vendors()));
     let job = start_idle_job(&cluster, "gpu:1");
     let heading = "Turn gpufence off";
     cluster.write("/etc/slurm/gres.conf", cluster.ok(&blocks("runbook.md", heading, "sh")[0]));

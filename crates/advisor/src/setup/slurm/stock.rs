@@ -45,26 +45,32 @@ pub fn gres_conf(
     if units.iter().any(|found| found.unit.kind == UnitKind::Mig) {
         text += "# With these lines a job gets a MIG instance's index, and not its UUID. For the UUID, use AutoDetect=nvml.\n";
     }
+    // slurmd refuses to start if the lines for GPUs differ in their flags, so each line has those of all vendors.
+    let flags = Vec::from_iter(BTreeSet::from_iter(gpus.iter().map(|gpu| flag_of(gpu.vendor)))).join(",");
     let lines = gpus
         .iter()
         .chain(&shares)
-        .map(|record| format!("NodeName={node} AutoDetect=off {}\n", format_record(record)));
+        .map(|record| format!("NodeName={node} AutoDetect=off {}\n", format_record(record, &flags)));
     text + &lines.collect::<String>()
 }
 
+/// Returns the flag with which Slurm sets a vendor's variable, such as `CUDA_VISIBLE_DEVICES`.
+fn flag_of(vendor: Vendor) -> &'static str {
+    match vendor {
+        Vendor::Nvidia => "nvidia_gpu_env",
+        Vendor::Amd => "amd_gpu_env",
+        Vendor::Intel => "intel_gpu_env",
+    }
+}
+
 /// Formats one GPU, or the shares of one GPU, as the `Key=value` pairs of a line in gres.conf. A GPU gets its cores,
-/// links and vendor's flag, whereas shares get only a count.
-fn format_record(record: &Record) -> String {
+/// links and `flags`, whereas shares get only a count.
+fn format_record(record: &Record, flags: &str) -> String {
     let key = if record.files.len() > 1 { "MultipleFiles" } else { "File" };
     let start = format!("Name={} Type={} {key}={}", record.name, record.type_name, record.files.join(","));
     if record.name != "gpu" {
         return format!("{start} Count={}", record.count);
     }
-    let flags = match record.vendor {
-        Vendor::Nvidia => "nvidia_gpu_env",
-        Vendor::Amd => "amd_gpu_env",
-        Vendor::Intel => "intel_gpu_env",
-    };
     let cores = record.socket.as_ref().map(|socket| format!(" Cores={}", socket.cores));
     let links = record.links.as_ref().map(|links| format!(" Links={links}"));
     format!("{start}{}{} Flags={flags}", cores.unwrap_or_default(), links.unwrap_or_default())
