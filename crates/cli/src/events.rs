@@ -1,11 +1,13 @@
 //! `gpufence events`: prints this node's record of faults, drains and returns.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use engine::Engine;
 use engine::events::Event;
+use kernel::users;
 use serde::Serialize;
 
 use crate::output;
@@ -44,8 +46,12 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         let of_job = arguments.job.as_ref().map(|job| format!(" for job {}", output::printable(job)));
         output::print(&format!("No event is recorded{}.\n", of_job.unwrap_or_default()))?;
     } else {
+        let owners: BTreeSet<u32> = events.iter().flat_map(|event| event.owners.values().copied()).collect();
+        let names: BTreeMap<_, _> =
+            owners.into_iter().filter_map(|id| Some((id, users::name_of(id)?))).collect();
+        let name_of = |id| names.get(&id).cloned().unwrap_or_else(|| format!("user {id}"));
         let line = |event: &Event| {
-            format!("{} {}\n", format_time(event.time), output::printable(&event.to_string()))
+            format!("{} {}\n", format_time(event.time), output::printable(&event.describe(name_of)))
         };
         output::print(&events.iter().map(line).collect::<String>())?;
     }

@@ -57,7 +57,7 @@ enum StartError {
     #[error(transparent)]
     Untrusted(TrustError),
     /// Holds the dynamic loader's error.
-    #[error("cannot load the NVML library ({0}); install it, or set nvidia.library")]
+    #[error("{} ({}); install it, or set nvidia.library", engine::discover::nvml::CANNOT_LOAD, .0)]
     Load(Box<dyn std::error::Error>),
     #[error("NVML does not start: {0}")]
     Init(NvmlError),

@@ -8,6 +8,7 @@ use advisor::setup::slurm::{lines, new_types};
 use anyhow::{Context, Result};
 use engine::events::EventKind;
 use engine::node::cards::Card;
+use engine::node::outage;
 use gpufence::machine::Machine;
 use gpufence::slurm::controller::Controller;
 use gpufence::slurm::gres::{self, Agreement, Gres};
@@ -86,7 +87,15 @@ fn tell_slurm(controller: &Controller, now: &Inventory) -> Result<bool> {
     let node = controller.commands.show_node()?;
     match (&standing, node.outage_reason()) {
         (Standing::NodeDrained(_), _) => say(&drain::describe(&standing))?,
-        (_, Some(reason)) => say(&format!("The node is out of service in Slurm: {reason}"))?,
+        (_, Some(reason)) => {
+            say(&format!("The node is out of service in Slurm: {reason}"))?;
+            if !reason.starts_with(outage::PREFIX) {
+                let name = controller.commands.node_name();
+                say(&format!(
+                    "When it may take jobs again, run `scontrol update nodename={name} state=resume`."
+                ))?;
+            }
+        }
         (_, None) => {}
     }
     new_gres_advice(controller, now).iter().try_for_each(|line| say(line))?;

@@ -25,6 +25,15 @@ fn the_patch_takes_stock_slurm_to_fenced_jobs_and_keeps_the_sites_own(site: &Sit
         &cluster.ok("gpufence config slurm --diff >/tmp/set-up.patch; head -n 2 /tmp/set-up.patch"),
         "mkdir -p /opt/gpufence/lib",
     );
+    cluster.ok("mv /run/nvml/libnvidia-ml.so.1 /run/nvml/away");
+    let (refused, findings) =
+        (cluster.run("gpufence config slurm --diff"), cluster.run("gpufence check").stdout);
+    assert_eq!((refused.status, refused.stdout.as_str()), (2, ""));
+    assert_contains(&refused.stderr, "cannot load the NVML library");
+    assert_contains(&findings, "Install libnvidia-ml.so.1");
+    assert!(!findings.contains("slurm-gres-conf-stale") && !findings.contains("withhold"), "{findings}");
+    cluster.ok("mv /run/nvml/away /run/nvml/libnvidia-ml.so.1; if grep 'other errors' /tmp/set-up.patch; then false; fi");
+
     cluster.ok("patch -p1 -d / </tmp/set-up.patch");
     cluster.ok("cd /etc/slurm; grep -qax 'TaskPlugin=task/cgroup   # for now' slurm.conf; grep -qax $'# caf\\351' slurm.conf; [[ -L slurm.conf ]]
         grep -q slurm-wait /etc/systemd/system/slurmd.service.d/gpufence.conf; grep -q logins /etc/systemd/system/ssh.service.d/gpufence.conf");

@@ -46,7 +46,7 @@ fn each_fault_and_return_is_recorded_once_and_outlasts_a_reboot(site: &Site) {
     let held = [format!("run:{job}")];
     assert_eq!(events(&machine, ""), json!([["fault", "gpu1", held], ["return", "gpu1", held]]));
     let line = format!(
-        "fault gpu1 (0000:11:00.0, GPU-at-11): it is over its temperature limit of 90 C [at 93 C]; held by run:{job}\n"
+        "fault gpu1 (0000:11:00.0, GPU-at-11): it is over its temperature limit of 90 C [at 93 C]; used by run:{job}\n"
     );
     assert_contains(
         &machine.ok(&format!("rm -r /run/gpufence; {}", as_user("gpufence events"))),

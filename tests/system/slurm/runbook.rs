@@ -34,18 +34,26 @@ fn the_runbook_recovers_from_a_memory_error(site: &Site) {
     cluster.write(&errors, "ue: 2\nce: 0\n");
     cluster.check_health();
 
+    let comments = commands("runbook.md", "Notice that", &job);
+    cluster.wait_until(&format!("({comments}) | grep -q 'gpu2.*uncorrectable'"));
     for command in commands("runbook.md", "A GPU has failed", &job).lines() {
         assert_contains(&cluster.run(&format!("{command} 2>&1")).stdout, "uncorrectable");
     }
     for command in commands("runbook.md", "Find the jobs", &job).lines() {
-        assert_contains(&cluster.ok(command), &format!("held by slurm:{job}"));
+        assert_contains(&cluster.ok(command), &format!("used by slurm:{job} of nobody"));
     }
-    let [drain, resume] = &blocks("runbook.md", "Bring a GPU back", "sh")[..] else { panic!("two blocks") };
+    let [drain, drain_node, resume, resume_node] = &blocks("runbook.md", "Bring a GPU back", "sh")[..] else {
+        panic!("four blocks")
+    };
     cluster.ok(&format!("scancel {job}"));
     assert_contains(&cluster.ok(drain), "No job has gpu2 now.");
-    assert_eq!(cluster.run(resume).status, 1, "the GPU has not been repaired");
+    assert_contains(&cluster.run(resume).stdout, "gpu2 is not offered");
+    cluster.ok(drain_node);
     cluster.write(&errors, "ue: 0\nce: 0\n");
-    assert_contains(&cluster.ok(resume), "gpu2 is offered");
+    let resumed = cluster.run(resume).stdout;
+    assert_contains(&resumed, "gpu2 is offered");
+    assert_contains(&resumed, resume_node.trim());
+    cluster.ok(resume_node);
     assert_contains(&cluster.user("srun --gres=gpu:32 gpufence verify"), "gpu2p3");
 }
 

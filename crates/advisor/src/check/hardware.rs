@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use engine::Engine;
+use engine::discover::nvml;
 use engine::ledger::Entry;
 use kernel::process::Process;
 use model::config;
@@ -80,16 +81,22 @@ fn repair_or_withhold_steps(gpus: &[&Gpu], engine: &Engine) -> Vec<Step> {
             "Run `systemctl start nvidia-fabricmanager`. If that fails, read its log; its version must match the driver's. In a rack such as NVL72, the fabric manager runs on the switch trays.",
         )];
     }
+    if gpus[0].fault.as_deref().is_some_and(|fault| fault.starts_with(nvml::CANNOT_LOAD)) {
+        return vec![manual(format!(
+            "Install libnvidia-ml.so.1, which comes with NVIDIA's driver and which nvidia-smi uses too. If it is in an unusual folder, give its path as `library` under [nvidia] in {}.",
+            config::DEFAULT_PATH
+        ))];
+    }
     let uses_these_gpus = |entry: &Entry| {
         entry.may_use_any_unit() || entry.gpus.iter().any(|held| gpus.iter().any(|gpu| gpu.pci == held.pci))
     };
     let wait = running_jobs::names(engine, uses_these_gpus)
-        .map(|jobs| manual(format!("Before you reset the GPU, wait for {jobs} to end.")));
+        .map(|jobs| manual(format!("Before you repair the GPU, wait for {jobs} to end.")));
     let names: Vec<_> = gpus.iter().map(|gpu| gpu.name.as_str()).collect();
     let repair = match gpus[0].outlook {
         Outlook::Damaged => format!("Repair the GPU, and then run `gpufence resume {}`.", names.join(" ")),
         Outlook::MayPass => {
-            "If the fault does not go away, remove its cause, such as poor cooling, or reset the GPU."
+            "If the fault does not go away, look at the cooling and at the driver's messages in `dmesg`, or reset the GPU."
                 .to_owned()
         }
         Outlook::NeedsSetUp => FIX_THE_CAUSE.to_owned(),
@@ -99,7 +106,7 @@ fn repair_or_withhold_steps(gpus: &[&Gpu], engine: &Engine) -> Vec<Step> {
     let selectors: Vec<_> = gpus.iter().map(|gpu| format!("{:?}", gpu.uuid_or_address())).collect();
     let scope = if gpus.iter().all(|gpu| gpu.uuid.is_some()) { "" } else { " on this node alone" };
     let withhold = format!(
-        "The other GPUs take jobs meanwhile. To leave this one out for good, add {} to `withhold` in {}{scope}, and check again. Under Slurm, do not lower Gres= until that check gives you the steps, or Slurm will kill the node's GPU jobs.",
+        "The other GPUs take jobs meanwhile. To leave this one out for good, add {} to `withhold` in {}{scope}, and check again. Under Slurm, `check` then prints the steps for lowering Gres= safely. Do not lower it before that, because Slurm would kill the node's GPU jobs.",
         selectors.join(", "),
         config::DEFAULT_PATH
     );

@@ -68,6 +68,14 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
     unrenamed.gpus.iter_mut().for_each(Gpu::treat_as_healthy);
     let (inventory, settings) = names::match_site_config(unrenamed, &machine.config.node, &existing);
 
+    // With a unit hidden, the site's types cannot be matched to the hardware, and a patch would leave the node drained.
+    let hiding_faults = inventory.all_faults();
+    ensure!(
+        !arguments.diff || hiding_faults.is_empty(),
+        "no patch is made, because a fault hides some of the node's GPUs: {}; run `sudo gpufence check` to see how to repair it",
+        hiding_faults.join("; ")
+    );
+
     if arguments.stock {
         let tree = arguments.source.is_this_machine().then(Tree::live);
         output::print(&stock::gres_conf(&inventory, &name, &existing, tree.as_ref()))?;
@@ -97,7 +105,9 @@ pub fn main(arguments: &Arguments, machine: &Machine) -> Result<ExitCode> {
         }
     }
     names::unlisted_node_warning(&names[0], &existing).iter().for_each(|warning| output::complain(warning));
-    names::lost_type_warnings(&inventory, &existing).iter().for_each(|loss| output::complain(loss));
+    if hiding_faults.is_empty() {
+        names::lost_type_warnings(&inventory, &existing).iter().for_each(|loss| output::complain(loss));
+    }
     let status = super::report_problems(&discovered, &inventory);
     if arguments.source.is_this_machine() && required_gres(&inventory, &existing) != existing.gres_text() {
         warn_about_running_jobs(&machine.engine);

@@ -1,6 +1,6 @@
 //! Finds the jobs that held a GPU when something happened to it, including those that have ended since.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use kernel::history::History;
@@ -18,6 +18,8 @@ const FULL_BYTES: u64 = 256 << 10;
 #[derive(Serialize, Deserialize)]
 struct EndedJob {
     job: String,
+    #[serde(default)]
+    owner: Option<u32>,
     gpus: Vec<PciAddress>,
     /// When it ended, in seconds since the boot.
     ended: u64,
@@ -29,26 +31,40 @@ impl Engine {
         if !entry.gpus.is_empty() {
             let gpus = entry.gpus.iter().map(|gpu| gpu.pci).collect();
             let ended = self.clock.since_boot().as_secs();
-            let _ = self.ended_jobs().add(&EndedJob { job: entry.job.to_string(), gpus, ended });
+            let _ = self.ended_jobs().add(&EndedJob {
+                job: entry.job.to_string(),
+                owner: entry.owner,
+                gpus,
+                ended,
+            });
         }
     }
 
-    /// Names the jobs that hold a unit of `gpu`, or of any GPU if that is `None`. With `since`, which counts from the
-    /// boot, it also names those that have ended after that time.
-    pub(super) fn jobs_that_held(&self, gpu: Option<&Gpu>, since: Option<Duration>) -> Vec<String> {
+    /// Names the jobs that hold a unit of `gpu`, or of any GPU if that is `None`, each with its owner's id if that is known.
+    /// With `since`, which counts from the boot, it also names those that have ended after that time.
+    pub(super) fn jobs_that_held(
+        &self,
+        gpu: Option<&Gpu>,
+        since: Option<Duration>,
+    ) -> BTreeMap<String, Option<u32>> {
         let is_meant = |address: PciAddress| gpu.is_none_or(|gpu| gpu.pci == address);
         let holds_it =
             |entry: &Entry| entry.may_use_any_unit() || entry.gpus.iter().any(|held| is_meant(held.pci));
         let running = self.ledger().entries().readable.into_iter().filter(holds_it);
-        let mut jobs: BTreeSet<_> = running.map(|entry| entry.job.to_string()).collect();
+        let mut jobs: BTreeMap<_, _> = running.map(|entry| (entry.job.to_string(), entry.owner)).collect();
         if let Some(since) = since {
             let held_it =
                 |job: &EndedJob| job.ended >= since.as_secs() && job.gpus.iter().copied().any(is_meant);
             jobs.extend(
-                self.ended_jobs().read().unwrap_or_default().into_iter().filter(held_it).map(|job| job.job),
+                self.ended_jobs()
+                    .read()
+                    .unwrap_or_default()
+                    .into_iter()
+                    .filter(held_it)
+                    .map(|job| (job.job, job.owner)),
             );
         }
-        jobs.into_iter().collect()
+        jobs
     }
 
     /// Returns the file of the jobs that have ended lately.

@@ -3,7 +3,7 @@
 mod changes;
 mod holders;
 
-use std::fmt;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use kernel::files::ReadError;
@@ -30,6 +30,9 @@ pub struct Event {
     pub text: String,
     /// The jobs that held the GPU, or any GPU of the node, such as `slurm:12`.
     pub jobs: Vec<String>,
+    /// The user id of the owner of each of those jobs, where the scheduler has named one.
+    #[serde(default)]
+    pub owners: BTreeMap<String, u32>,
 }
 
 /// What kind of thing has happened.
@@ -73,17 +76,21 @@ impl GpuIdentity {
     }
 }
 
-impl fmt::Display for Event {
-    /// Writes the event as one line, without its time.
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ", self.kind.name())?;
-        match &self.gpu {
-            Some(GpuIdentity { name, pci, uuid: Some(uuid) }) => write!(f, "{name} ({pci}, {uuid})"),
-            Some(GpuIdentity { name, pci, uuid: None }) => write!(f, "{name} ({pci})"),
-            None => write!(f, "node"),
-        }?;
-        write!(f, ": {}", self.text)?;
-        if self.jobs.is_empty() { Ok(()) } else { write!(f, "; held by {}", self.jobs.join(", ")) }
+impl Event {
+    /// Returns the event as one line, without its time. `name_of` says what to call the user with a given id.
+    pub fn describe(&self, name_of: impl Fn(u32) -> String) -> String {
+        let subject = match &self.gpu {
+            Some(GpuIdentity { name, pci, uuid: Some(uuid) }) => format!("{name} ({pci}, {uuid})"),
+            Some(GpuIdentity { name, pci, uuid: None }) => format!("{name} ({pci})"),
+            None => "node".to_owned(),
+        };
+        let with_owner = |job: &String| match self.owners.get(job) {
+            Some(&owner) => format!("{job} of {}", name_of(owner)),
+            None => job.clone(),
+        };
+        let jobs = Vec::from_iter(self.jobs.iter().map(with_owner)).join(", ");
+        let separator = if jobs.is_empty() { "" } else { "; used by " };
+        format!("{} {subject}: {}{separator}{jobs}", self.kind.name(), self.text)
     }
 }
 
@@ -97,14 +104,18 @@ impl Engine {
     /// Does what [`Self::record_event`] does, for something that happened at some time after `since`, which counts from
     /// the boot. Jobs that have ended after that time are named too, since a fault often ends its job.
     fn record_event_since(&self, since: Option<Duration>, kind: EventKind, gpu: Option<&Gpu>, text: &str) {
+        let jobs = self.jobs_that_held(gpu, since);
         let event = Event {
             time: self.clock.unix_seconds(),
             kind,
             gpu: gpu.map(GpuIdentity::of),
             text: format!("{text:.MAX_TEXT_CHARACTERS$}").replace(char::is_control, " "),
-            jobs: self.jobs_that_held(gpu, since),
+            jobs: jobs.keys().cloned().collect(),
+            owners: jobs.into_iter().filter_map(|(job, owner)| Some((job, owner?))).collect(),
         };
-        self.kernel.write_to_system_log(&event.to_string().replace(char::is_control, " "));
+        // The user's name is not looked up here, since a directory server could keep a daemon waiting.
+        let line = event.describe(|id| format!("user {id}"));
+        self.kernel.write_to_system_log(&line.replace(char::is_control, " "));
         self.history_of(kind).add(&event).unwrap_or_else(|error| log::error!("{error}"));
     }
 

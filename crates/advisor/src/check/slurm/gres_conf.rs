@@ -262,7 +262,8 @@ fn compare_with_hardware(site: &Site, listed: &GresLine, inventory: &Inventory) 
         // If slurm.conf has that type too, the finding about `Gres=` has a rename, which this line helps to find.
         Some(_) if listed_type.is_some_and(is_only_the_sites) => return None,
         Some(found) => format!("{} is {}, not {}", found.unit.name, found.unit.type_name, listed_type?),
-        None if units.is_empty() && listed.files.count() > 0 => {
+        // A fault can hide the unit that the line is for.
+        None if units.is_empty() && listed.files.count() > 0 && inventory.all_faults().is_empty() => {
             "none of its files belongs to a GPU unit".to_owned()
         }
         None => return None,

@@ -16,6 +16,8 @@ use gpufence::slurm::registration::Registration;
 use gpufence::slurm::release::Release;
 use kernel::host_name::short_host_name;
 
+pub(crate) use plugins::FIX_ALL_FIRST;
+
 use super::finding::{Finding, Kind, Severity, Step, advice, append, error, manual, replace, unchecked};
 use super::{Host, hardware};
 use crate::setup::slurm::conf::{self, ConfError};

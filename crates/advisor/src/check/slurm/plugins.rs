@@ -19,6 +19,8 @@ const ORDER: Kind = error(
     "slurm-plugin-dir-order",
     "slurmd cannot load both gpufence and Slurm's own plugins, so no job runs here",
 );
+/// The step that keeps an administrator from starting half of the set-up.
+pub const FIX_ALL_FIRST: &str = "Fix the other errors too before you restart slurmd or reconfigure.";
 /// What follows from a `PluginDir` or a plugstack.conf without gpufence, if neither has it.
 const RUNS_STOCK: &str = NOT_INSTALLED.effect;
 const NO_GUARD: Kind =
@@ -65,7 +67,7 @@ pub fn findings(site: &Site) -> Vec<Finding> {
     if let (Some(folder), Some(guard)) = (&mut folder_finding, &mut guard_finding) {
         if loads_stock && (folder.kind.id, guard.kind.id) == (ORDER.id, NO_GUARD.id) {
             (folder.kind.effect, guard.kind.effect) = (RUNS_STOCK, RUNS_STOCK);
-            folder.fix.push(manual("Fix the other errors too before you restart slurmd or reconfigure."));
+            folder.fix.push(manual(FIX_ALL_FIRST));
         }
     }
     folder_finding.into_iter().chain(guard_finding).collect()

@@ -26,7 +26,9 @@ pub fn patch(
     let is_wanted =
         |finding: &Finding| finding.kind.severity != Severity::Advice || finding.kind.id == WANTED_ADVICE;
     for finding in check::slurm::findings(host, options).into_iter().filter(is_wanted) {
-        let not_added = Vec::from_iter(finding.fix.iter().filter(|step| !patch.add(step)).map(in_words));
+        let mut not_added = Vec::from_iter(finding.fix.iter().filter(|step| !patch.add(step)).map(in_words));
+        // The patch makes all of its changes at once.
+        not_added.retain(|step| step != check::slurm::FIX_ALL_FIRST);
         if !not_added.is_empty() {
             let _ = writeln!(
                 left_over,
@@ -54,7 +56,7 @@ pub fn patch(
   mkdir -p {}
 Slurm refuses to work where that folder is missing. Those hosts also need the changes to Slurm's files below.
 {left_over}
-Apply this with `patch -p1 -d /`. No job step can start here until slurmd has restarted, so run at once:
+Apply this with `patch -p1 -d /`. No new job can start here until slurmd has restarted, so run at once:
   systemctl daemon-reload && {enable}systemctl restart slurmd
   gpufence check
 Last, restart slurmctld on its host.

@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::tree::Tree;
 pub use helper::{CommandError, Helper, HelperError, SUBCOMMAND};
 
+/// The start of the fault that each NVIDIA GPU has while the library is missing or cannot be loaded.
+pub const CANNOT_LOAD: &str = "cannot load the NVML library";
 /// The file in which a folder that stands for `/` keeps NVML's report.
 const SAVED_REPORT: &str = "nvml.json";
 
