@@ -97,7 +97,7 @@ fn the_deb_takes_stock_slurm_to_fenced_jobs_and_back(site: &Site) {
     let slurms_files = || cluster.ok("cat /etc/slurm/*.conf");
     let (clean_system, stock_files) = (system(), slurms_files());
     let install = "dpkg --install /opt/testbed/gpufence.deb";
-    cluster.ok(install);
+    install_by_the_manual(&cluster);
     assert_eq!(slurms_files(), stock_files);
 
     set_up_by_the_manual(&cluster);
@@ -149,6 +149,17 @@ fn start_stock_slurm(machine: Machine) -> Cluster {
 #[track_caller]
 fn wait_until_idle(cluster: &Cluster) {
     cluster.wait_until("scontrol show node n1 | grep -q 'State=IDLE '");
+}
+
+/// Installs the deb as docs/install.md says. It has been built already, and the rpm has a test of its own.
+fn install_by_the_manual(cluster: &Cluster) {
+    let [_build, apt, _dnf, list] = &blocks("install.md", "Install the package", "sh")[..] else {
+        panic!("four blocks")
+    };
+    cluster.ok(&format!(
+        "mkdir -p target/packages; cp /opt/testbed/gpufence.deb target/packages/gpufence_1.deb\n{apt}"
+    ));
+    assert_contains(&cluster.ok(list), "Offered: 32 x mi355x_qpx");
 }
 
 /// Runs the commands under "Set-up" in docs/slurm.md, and expects what that page says they print.

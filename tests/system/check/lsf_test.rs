@@ -101,5 +101,8 @@ fn a_stopped_service_is_told_from_a_running_one(site: &Site) {
 
     lsf.ok("gpufence lsf allow");
     let output = test(&lsf, &format!("{stopped} --queue bare"));
-    assert!(output.status == 1 && output.stdout.matches("on n1 the probe opens /dev/").count() == 2, "{output:?}");
+    assert!(
+        output.status == 1 && output.stdout.matches("on n1 the probe opens /dev/").count() == 2,
+        "{output:?}"
+    );
 }
