@@ -194,6 +194,13 @@ fn render(report: &Report) -> String {
     let checked =
         if report.checked.is_empty() { "nothing else".to_owned() } else { report.checked.join(", ") };
     let totals = if report.findings.is_empty() { "no findings".to_owned() } else { counts.join(", ") };
+    let steps = report.findings.iter().flat_map(|finding| &finding.fix);
+    if steps.filter(|step| matches!(step, Step::Replace { .. })).count() > 1 {
+        lines.push(
+            "An edit shifts the line numbers below it, so apply one fix at a time and check again."
+                .to_owned(),
+        );
+    }
     lines.push(format!("Checked {checked}: {totals}."));
     lines.iter().map(|line| output::printable(line) + "\n").collect()
 }

@@ -59,7 +59,7 @@ enum StartError {
     /// Holds the dynamic loader's error.
     #[error("{} ({}); install it, or set nvidia.library", engine::discover::nvml::CANNOT_LOAD, .0)]
     Load(Box<dyn std::error::Error>),
-    #[error("NVML does not start: {0}")]
+    #[error("{}: {}", engine::discover::nvml::DOES_NOT_START, .0)]
     Init(NvmlError),
     #[error("NVML cannot count the GPUs: {0}")]
     Count(NvmlError),

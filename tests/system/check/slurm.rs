@@ -257,7 +257,7 @@ fn the_advice_for_a_failed_gpu_costs_no_running_job(site: &Site) {
     cluster.write(&format!("/{}/ras/umc_err_count", pci_folder("0000:f5:00.0")), "ue: 1\nce: 0\n");
 
     let advice = expect(&cluster, "", "gpu-unhealthy", "gpu7")["cure"].to_string();
-    assert_contains(&advice, r#"add \"GPU-5e000000000000f5\" to `withhold`"#);
+    assert_contains(&advice, r#"`withhold = [\"GPU-5e000000000000f5\"]`"#);
     let printed = cluster.run("gpufence config slurm");
     assert_eq!(printed.status, 1);
     assert_contains(&printed.stdout, "Gres=gpu:mi355x_qpx:32");

@@ -41,4 +41,10 @@ fn the_patch_takes_stock_slurm_to_fenced_jobs_and_keeps_the_sites_own(site: &Sit
     assert_eq!(ids(&cluster, ""), "");
     cluster.srun("--gres=gpu:tesla:1").assert("card0 nvidia0 renderD128", "CUDA=0");
     assert_eq!(cluster.ok("gpufence config slurm --diff"), "");
+
+    // A change of Gres= needs a drain before the patch, and the node is resumed only after it.
+    cluster.ok("sed -i 1i'withhold = [\"gpu3\"]' /etc/gpufence/config.toml");
+    let comments = cluster.ok("gpufence config slurm --diff | grep '^#'");
+    let places = ["state=drain", "Apply this", "resume n1"].map(|text| comments.find(text).expect(&comments));
+    assert!(places.is_sorted(), "{comments}");
 }

@@ -14,8 +14,8 @@ use super::finding::{Finding, Kind, Step, advice, error, manual, run};
 use super::running_jobs;
 use crate::text::words::some_of;
 
-pub const UNHEALTHY: Kind =
-    error("gpu-unhealthy", "no new job gets the GPU, or any GPU if the fault is the whole node's");
+pub const UNHEALTHY: Kind = error("gpu-unhealthy", "no new job gets the GPUs that are named here");
+const NODE_UNHEALTHY: Kind = Kind { effect: "no new job gets any of this node's GPUs", ..UNHEALTHY };
 const DRAINED: Kind = advice("gpu-drained", "no new job gets this GPU");
 const INCOMPLETE: Kind = advice("gpu-warning", "only the units that exist now are offered");
 const SYMPTOM: Kind = advice("gpu-symptom", "the GPU stays in service, and its jobs may be slower or fail");
@@ -41,7 +41,7 @@ const SWITCHES: &str = "/proc/driver/nvidia-nvswitch/devices";
 /// Reports each fault, drain and warning of the node's hardware. GPUs with the same fault share one finding.
 pub fn faults_and_warnings(inventory: &Inventory, engine: &Engine) -> Vec<Finding> {
     let node_faults =
-        inventory.faults.iter().map(|fault| UNHEALTHY.at("hardware", fault, manual(FIX_THE_CAUSE)));
+        inventory.faults.iter().map(|fault| NODE_UNHEALTHY.at("hardware", fault, manual(FIX_THE_CAUSE)));
     let gpu_faults = inventory.gpus_by_fault().into_iter().map(|(problem, gpus)| Finding {
         kind: UNHEALTHY,
         place: "hardware".to_owned(),
@@ -70,7 +70,7 @@ pub fn faults_and_warnings(inventory: &Inventory, engine: &Engine) -> Vec<Findin
 /// Reports it if the record of drains cannot be read, since the node then offers no GPU.
 pub fn unreadable_drains(engine: &Engine) -> Option<Finding> {
     let fix = manual("Follow \"Recovering from a corrupt record\" in docs/faults.md.");
-    Some(UNHEALTHY.at("hardware", engine.problem_with_drains()?, fix))
+    Some(NODE_UNHEALTHY.at("hardware", engine.problem_with_drains()?, fix))
 }
 
 /// Lists the steps for `gpus`, which share a fault and must not be empty: wait for their jobs if they have any, then
@@ -81,7 +81,13 @@ fn repair_or_withhold_steps(gpus: &[&Gpu], engine: &Engine) -> Vec<Step> {
             "Run `systemctl start nvidia-fabricmanager`. If that fails, read its log; its version must match the driver's. In a rack such as NVL72, the fabric manager runs on the switch trays.",
         )];
     }
-    if gpus[0].fault.as_deref().is_some_and(|fault| fault.starts_with(nvml::CANNOT_LOAD)) {
+    let fault = gpus[0].fault.as_deref().unwrap_or_default();
+    if fault.starts_with(nvml::DOES_NOT_START) {
+        return vec![manual(
+            "Make NVIDIA's driver work, until `nvidia-smi` lists the GPUs. `modprobe nvidia` loads it, and `dmesg` says why that fails. After an upgrade of the driver, the node needs a reboot.",
+        )];
+    }
+    if fault.starts_with(nvml::CANNOT_LOAD) {
         return vec![manual(format!(
             "Install libnvidia-ml.so.1, which comes with NVIDIA's driver and which nvidia-smi uses too. If it is in an unusual folder, give its path as `library` under [nvidia] in {}.",
             config::DEFAULT_PATH
@@ -106,7 +112,7 @@ fn repair_or_withhold_steps(gpus: &[&Gpu], engine: &Engine) -> Vec<Step> {
     let selectors: Vec<_> = gpus.iter().map(|gpu| format!("{:?}", gpu.uuid_or_address())).collect();
     let scope = if gpus.iter().all(|gpu| gpu.uuid.is_some()) { "" } else { " on this node alone" };
     let withhold = format!(
-        "The other GPUs take jobs meanwhile. To leave this one out for good, add {} to `withhold` in {}{scope}, and check again. Under Slurm, `check` then prints the steps for lowering Gres= safely. Do not lower it before that, because Slurm would kill the node's GPU jobs.",
+        "To do without the GPU for good, put `withhold = [{}]` at the top of {}{scope}, or add to the list that is there, and check again. Under Slurm, `check` then prints the steps for lowering Gres= safely. Do not lower it before that, because Slurm would kill the node's GPU jobs.",
         selectors.join(", "),
         config::DEFAULT_PATH
     );

@@ -257,13 +257,15 @@ fn compare_with_hardware(site: &Site, listed: &GresLine, inventory: &Inventory) 
         gres::gpus_by_type(&site.existing.gres()).contains_key(&Some(name))
             && !inventory.counts().contains_key(name)
     };
+    // A fault can hide the unit that the line is for, also on a GPU that is withheld.
+    let may_have_hidden_units =
+        !inventory.faults.is_empty() || inventory.gpus.iter().any(|gpu| gpu.fault.is_some());
     let problem = match mistyped_unit {
         _ if listed.name != "gpu" => return None,
         // If slurm.conf has that type too, the finding about `Gres=` has a rename, which this line helps to find.
         Some(_) if listed_type.is_some_and(is_only_the_sites) => return None,
         Some(found) => format!("{} is {}, not {}", found.unit.name, found.unit.type_name, listed_type?),
-        // A fault can hide the unit that the line is for.
-        None if units.is_empty() && listed.files.count() > 0 && inventory.all_faults().is_empty() => {
+        None if units.is_empty() && listed.files.count() > 0 && !may_have_hidden_units => {
             "none of its files belongs to a GPU unit".to_owned()
         }
         None => return None,

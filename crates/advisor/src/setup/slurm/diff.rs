@@ -1,6 +1,5 @@
 //! The whole set-up of a Slurm node as one patch. Its edits are the fixes that `gpufence check` would print.
 
-use std::fmt::Write;
 use std::path::Path;
 
 use kernel::files::ReadError;
@@ -22,22 +21,23 @@ pub fn patch(
     lines: &SiteConfig,
     paths: &Paths,
 ) -> Result<Vec<u8>, ReadError> {
-    let (mut patch, mut left_over) = (Patch::default(), String::new());
+    let (mut patch, mut to_do_first, mut to_do_last) = (Patch::default(), String::new(), String::new());
     let is_wanted =
         |finding: &Finding| finding.kind.severity != Severity::Advice || finding.kind.id == WANTED_ADVICE;
     for finding in check::slurm::findings(host, options).into_iter().filter(is_wanted) {
-        let mut not_added = Vec::from_iter(finding.fix.iter().filter(|step| !patch.add(step)).map(in_words));
-        // The patch makes all of its changes at once.
-        not_added.retain(|step| step != check::slurm::FIX_ALL_FIRST);
-        if !not_added.is_empty() {
-            let _ = writeln!(
-                left_over,
-                "\n{}: {}.\n  {}",
-                finding.place,
-                finding.problem,
-                not_added.join("\n  ")
-            );
+        // The steps that follow an edit of a file must also follow the patch.
+        let (mut before, mut after, mut has_edited) = (Vec::new(), Vec::new(), false);
+        for step in &finding.fix {
+            match patch.add(step) {
+                true => has_edited = true,
+                false if has_edited => after.push(in_words(step)),
+                false => before.push(in_words(step)),
+            }
         }
+        // The patch makes all of its changes at once.
+        after.retain(|step| step != check::slurm::FIX_ALL_FIRST);
+        to_do_first += &paragraph(&finding, &before);
+        to_do_last += &paragraph(&finding, &after);
     }
     patch.create(Path::new(DROP_IN), &lines.drop_in.join("\n"));
     let config = &host.machine.config;
@@ -45,7 +45,7 @@ pub fn patch(
     if closes_logins {
         logins::add_to_patch(&mut patch, &host.prefix, &config.logins.services)?;
     }
-    if patch.is_empty() && left_over.is_empty() {
+    if patch.is_empty() && to_do_first.is_empty() {
         return Ok(Vec::new());
     }
 
@@ -55,12 +55,12 @@ pub fn patch(
         "First, on the controller and every other host that reads slurm.conf, run:
   mkdir -p {}
 Slurm refuses to work where that folder is missing. Those hosts also need the changes to Slurm's files below.
-{left_over}
+{to_do_first}
 Apply this with `patch -p1 -d /`. No new job can start here until slurmd has restarted, so run at once:
   systemctl daemon-reload && {enable}systemctl restart slurmd
   gpufence check
-Last, restart slurmctld on its host.
-",
+Then restart slurmctld on its host.
+{to_do_last}",
         paths.our_plugins().display()
     );
     // A finding can quote a site's file, and no part of a comment may be taken for the patch.
@@ -68,6 +68,14 @@ Last, restart slurmctld on its host.
         .lines()
         .map(|line| format!("# {}", line.replace(char::is_control, " ")).trim_end().to_owned() + "\n");
     Ok([String::from_iter(comments).into_bytes(), patch.to_bytes()?].concat())
+}
+
+/// Returns a paragraph with the problem of `finding` and these `steps` of its fix. It is empty if there is no step.
+fn paragraph(finding: &Finding, steps: &[String]) -> String {
+    if steps.is_empty() {
+        return String::new();
+    }
+    format!("\n{}: {}.\n  {}\n", finding.place, finding.problem, steps.join("\n  "))
 }
 
 /// Tells a person to take a step that is not in the patch.

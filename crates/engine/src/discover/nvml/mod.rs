@@ -14,6 +14,8 @@ pub use helper::{CommandError, Helper, HelperError, SUBCOMMAND};
 
 /// The start of the fault that each NVIDIA GPU has while the library is missing or cannot be loaded.
 pub const CANNOT_LOAD: &str = "cannot load the NVML library";
+/// The start of the fault that each NVIDIA GPU has while the library cannot reach the driver.
+pub const DOES_NOT_START: &str = "NVML does not start";
 /// The file in which a folder that stands for `/` keeps NVML's report.
 const SAVED_REPORT: &str = "nvml.json";
 
