@@ -28,8 +28,8 @@ pub struct Arguments {
 }
 
 /// Ends the drains of the named GPUs and takes them off the record of damage, discovers the node again, tells Slurm if
-/// this is its node, and prints what each GPU offers now. The exit status is 1 if one is not offered, or if Slurm's
-/// node stays out. It fails, with nothing changed, unless root runs it outside a job and each of the GPUs is in the
+/// this is its node, and prints what each GPU offers now. The exit status is 1 if one is not offered, or if gpufence
+/// keeps Slurm's node out. It fails, with nothing changed, unless root runs it outside a job and each of the GPUs is in the
 /// node or on record.
 pub fn main(Arguments { gpus: chosen }: &Arguments, machine: &Machine) -> Result<ExitCode> {
     drain::require_root_outside_jobs("resume")?;
@@ -79,7 +79,8 @@ fn describe(gpu: &Gpu) -> String {
     format!("{} is offered. It has {}.", gpu.name, counts.join(", "))
 }
 
-/// Does what Slurm's health check does, says what that means for the node, and returns whether it takes jobs.
+/// Does what Slurm's health check does, says what that means for the node, and returns false if gpufence keeps the
+/// node out of service.
 fn tell_slurm(controller: &Controller, now: &Inventory) -> Result<bool> {
     let standing = slurm::check_and_tell(controller, Occasion::Person).context(
         "the GPUs are resumed on this node, but Slurm could not be told; the next health check tries again",
@@ -99,7 +100,7 @@ fn tell_slurm(controller: &Controller, now: &Inventory) -> Result<bool> {
         (_, None) => {}
     }
     new_gres_advice(controller, now).iter().try_for_each(|line| say(line))?;
-    Ok(node.outage_reason().is_none())
+    Ok(node.outage_reason().is_none_or(|reason| !reason.starts_with(outage::PREFIX)))
 }
 
 /// Returns the lines that say how to give Slurm the node's new `Gres=`. There are none if the present one is right, or

@@ -50,7 +50,7 @@ fn the_runbook_recovers_from_a_memory_error(site: &Site) {
     assert_contains(&cluster.run(resume).stdout, "gpu2 is not offered");
     cluster.ok(drain_node);
     cluster.write(&errors, "ue: 0\nce: 0\n");
-    let resumed = cluster.run(resume).stdout;
+    let resumed = cluster.ok(resume);
     assert_contains(&resumed, "gpu2 is offered");
     assert_contains(&resumed, resume_node.trim());
     cluster.ok(resume_node);

@@ -155,7 +155,7 @@ const RESUME: Page = Page {
     files: &[SETTINGS, DRAINS, DAMAGE, EVENTS, DRIVERS, SNAPSHOT],
     statuses: &[
         ("0", "The GPUs are offered to jobs again."),
-        ("1", "A GPU is still not offered, or the node is still out of service in Slurm."),
+        ("1", "A GPU is still not offered, or gpufence keeps the Slurm node out of service."),
         ("2", "The command could not run, or Slurm could not be told. Standard error says which."),
     ],
     manual: "drain.md",
