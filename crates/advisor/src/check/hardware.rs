@@ -100,7 +100,7 @@ fn repair_or_withhold_steps(gpus: &[&Gpu], engine: &Engine) -> Vec<Step> {
         .map(|jobs| manual(format!("Before you repair the GPU, wait for {jobs} to end.")));
     let names: Vec<_> = gpus.iter().map(|gpu| gpu.name.as_str()).collect();
     let repair = match gpus[0].outlook {
-        Outlook::Damaged => format!("Repair the GPU, and then run `gpufence resume {}`.", names.join(" ")),
+        Outlook::Damaged => format!("Repair the GPU, and then run `gpufence resume {}`. \"Bring a GPU back\" in docs/runbook.md has each step.", names.join(" ")),
         Outlook::MayPass => {
             "If the fault does not go away, look at the cooling and at the driver's messages in `dmesg`, or reset the GPU."
                 .to_owned()
