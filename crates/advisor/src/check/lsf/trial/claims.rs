@@ -151,7 +151,7 @@ impl Trial<'_> {
         note(ONE_UNIT, started.as_ref().map(|(seen, ..)| seen.clone()).map_err(Miss::clone));
         let running = || started.as_ref().or(after_first_failure());
         note(OTHER_USER, running().and_then(|_| self.require_another_query_user()));
-        note(SUSPENDED, running().and_then(|(_, job, host)| self.suspend(job, host)));
+        note(SUSPENDED, running().and_then(|(_, job, host)| self.keeps_reservation(job, host)));
         started.is_ok()
     }
 
@@ -174,6 +174,17 @@ impl Trial<'_> {
         }
     }
 
+    /// Tests that `job` keeps its reservation on `host` while it is suspended. The amount also falls when another job ends
+    /// there, such as one of this test's own, so a fall counts only if it happens again after the job has been resumed.
+    fn keeps_reservation(&self, job: &Job, host: &str) -> Outcome {
+        self.suspend(job, host).or_else(|first_result| {
+            let is_running = || job.state().filter(|state| state == "RUN");
+            let is_resumed = cluster::ask("bresume", &[&job.id]).is_ok()
+                && self.workplace.wait(self.options.timeout, is_running)?.is_some();
+            if is_resumed { self.suspend(job, host) } else { Err(first_result) }
+        })
+    }
+
     /// Suspends `job`, and compares how much of the resource is reserved on `host` before and afterwards.
     fn suspend(&self, job: &Job, host: &str) -> Outcome {
         let (resource, timeout) = (self.resource, self.options.timeout);
@@ -189,7 +200,7 @@ impl Trial<'_> {
         match self.workplace.wait(RELEASE_DELAY, || reserved().filter(|amount| *amount < before))? {
             Some(after) => failed(
                 format!("the reserved {resource} on {host} fell from {before} to {after}"),
-                "Set its RELEASE to N in lsf.shared. If another job ended there just then, run this again.",
+                "Set its RELEASE to N in lsf.shared. If other jobs kept ending there, run this again.",
             ),
             None => Ok(format!(
                 "{before} of {resource} stayed reserved on {host} for {} s",
