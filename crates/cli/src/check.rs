@@ -201,6 +201,11 @@ fn render(report: &Report) -> String {
                 .to_owned(),
         );
     }
+    if lines.iter().any(|line| line.contains(" docs/")) {
+        lines.push(
+            "The folder docs/ is in /usr/share/doc/gpufence, or in /usr/local/share/doc/gpufence.".to_owned(),
+        );
+    }
     lines.push(format!("Checked {checked}: {totals}."));
     lines.iter().map(|line| output::printable(line) + "\n").collect()
 }

@@ -56,7 +56,11 @@ pub fn main(Arguments { gpus: chosen }: &Arguments, machine: &Machine) -> Result
         let causes: Vec<_> =
             ended.iter().filter(|(card, _)| card.is(gpu)).map(|(_, cause)| cause.as_str()).collect();
         if !causes.is_empty() && gpu.problem().is_none() {
-            let text = format!("resumed by {}, after this: {}", drain::person(), causes.join("; "));
+            let text = format!(
+                "resumed by {}; it had been out for this reason: {}",
+                drain::person(),
+                causes.join("; ")
+            );
             engine.record_event(EventKind::Return, Some(gpu), &text);
         }
         say(&describe(gpu))?;
