@@ -106,7 +106,10 @@ mod tests {
         let text = include_str!("../../../tests/formats/capture-1.json").replace("renderD141", "renderD140");
         let inventory =
             FORMAT.decode(text.as_bytes()).unwrap().replay(Path::new("/"), &Severities::default());
-        assert_eq!(inventory.all_faults(), ["gpu4: /dev/dri/renderD140 is said to be another unit's too"]);
+        assert_eq!(
+            inventory.all_faults(),
+            ["gpu4: its driver gives /dev/dri/renderD140 to two units, so no fence could keep them apart"]
+        );
         assert_eq!(inventory.counts().get("flex_170_vf2"), None);
     }
 
