@@ -25,6 +25,7 @@ pub fn register(suite: &mut Suite) {
         &platform,
         named![
             a_gpu_that_leaves_the_bus_renames_no_other,
+            checks_during_a_repartition_take_no_gpu_for_damaged,
             a_sleeping_gpu_is_healthy_and_is_not_asked,
             queries_do_not_pile_up_in_a_stuck_driver,
             a_job_sees_its_own_units_and_spoils_no_snapshot,
@@ -107,6 +108,19 @@ fn a_gpu_that_leaves_the_bus_renames_no_other(site: &Site) {
         assert_eq!(unit_names(&output.stdout), "gpu0=0 gpu1=1 gpu3=3 gpu4=4 gpu5=5 gpu6=6 gpu7=7 ");
         assert_contains(&output.stdout, "gpu2: it has fallen off the bus");
     }
+}
+
+fn checks_during_a_repartition_take_no_gpu_for_damaged(site: &Site) {
+    let machine = site.machine(&nodes::partitioned());
+    machine.ok("(until [[ -e /tmp/enough ]]; do gpufence check --health || true; done; touch /tmp/ended) &>/dev/null &");
+    machine.wait_until("[[ -e /run/gpufence/health-check.json ]]");
+    for _ in 0..5 {
+        machine.plug(&nodes::mi355x("SPX", "NPS1", 1));
+        machine.plug(&nodes::partitioned());
+    }
+    machine.ok("touch /tmp/enough");
+    machine.wait_until("[[ -e /tmp/ended ]]");
+    assert_eq!(verdicts(&machine.run("gpufence list --json").stdout), ["fine"; 8]);
 }
 
 fn a_sleeping_gpu_is_healthy_and_is_not_asked(site: &Site) {

@@ -65,7 +65,7 @@ impl Complex {
         self.wait_until_free("n1");
     }
 
-    /// Replaces the hardware between two rounds, since a round that saw half of that would take GPUs for lost.
+    /// Replaces the hardware between two rounds, so that no round sees a part of the old and a part of the new.
     pub fn plug(&self, hardware: &Hardware) {
         let mom = "$(</var/spool/pbs/mom_priv/mom.lock)";
         self.run(&format!(

@@ -130,7 +130,7 @@ pub fn payload() -> TempDir {
     let tools = stage.path().join("opt/testbed");
     run(Command::new("cp").arg("-r").arg(sources().join("scripts")).arg(&tools));
     compile("open_probe.c", &tools.join("open-probe"), &["-static"]);
-    for tool in ["filter-tool", "kill-at", "hold-units", "take-id", "hang-reads"] {
+    for tool in ["filter-tool", "kill-at", "hold-units", "take-id", "hang-reads", "move-up"] {
         compile(&format!("{}.c", tool.replace('-', "_")), &tools.join(tool), &["-static"]);
     }
     compile("amd_firmware_stand_in.c", &tools.join("amd-firmware"), &["-static"]);
