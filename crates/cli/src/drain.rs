@@ -157,18 +157,18 @@ fn whole_node_notes(gpus: &[&Gpu], inventory: &Inventory, is_under_slurm: bool) 
     let mut notes = Vec::new();
     if !hive.is_empty() {
         notes.push(format!(
-            "A reset reaches the whole XGMI hive. Before a reset, also drain {}.",
+            "If you are going to reset it, also drain {}, because a reset reaches all GPUs of its XGMI hive.",
             hive.join(" ")
         ));
     }
     if has_amd_modes && in_service().any(|gpu| gpu.vendor == Vendor::Amd) {
         notes.push(
-            "To change the memory mode, empty the whole node first. An older driver, such as Linux 6.12's, needs that for a change of the compute mode too."
+            "If you are going to change its memory mode, empty the whole node first. An older driver, such as Linux 6.12's, needs that for a change of the compute mode too."
                 .to_owned(),
         );
     }
     if is_under_slurm && gpus.iter().any(|gpu| gpu.compute_mode.is_some() || gpu.vendor == Vendor::Nvidia) {
-        notes.push("If you repartition it into other types or counts, Slurm will need a new Gres=, for which the whole node must be empty.".to_owned());
+        notes.push("If you are going to repartition it into other types or counts, Slurm will need a new Gres=, for which the whole node must be empty.".to_owned());
     }
     notes
 }

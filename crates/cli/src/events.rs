@@ -15,6 +15,10 @@ use crate::output;
 /// The last second of the year 9999, after which a time cannot be printed.
 const LAST_PRINTABLE_TIME: u64 = 253_402_300_799;
 
+/// Follows an empty list, because `list` and `check` can show a fault before it has been recorded.
+const WHEN_FAULTS_ARE_RECORDED: &str =
+    "A new fault is recorded at the next health check. To run one now, use `sudo gpufence check --health`.";
+
 // The command line of `gpufence events`.
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -44,7 +48,10 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         output::print_json(&Report { schema: 1, events })?;
     } else if events.is_empty() {
         let of_job = arguments.job.as_ref().map(|job| format!(" for job {}", output::printable(job)));
-        output::print(&format!("No event is recorded{}.\n", of_job.unwrap_or_default()))?;
+        output::print(&format!(
+            "No event is recorded{}.\n{WHEN_FAULTS_ARE_RECORDED}\n",
+            of_job.unwrap_or_default()
+        ))?;
     } else {
         let owners: BTreeSet<u32> = events.iter().flat_map(|event| event.owners.values().copied()).collect();
         let names: BTreeMap<_, _> =

@@ -128,7 +128,7 @@ fn a_busy_gpu_is_drained_held_and_resumed(site: &Site) {
     cluster.wait_until("grep -q status /tmp/drain.out");
     let said = cluster.ok("cat /tmp/drain.out");
     assert_contains(&said, "No job has gpu2 now.\nstatus 0");
-    assert_contains(&said, "also drain gpu0 gpu1 gpu3 gpu4 gpu5 gpu6 gpu7.");
+    assert_contains(&said, "also drain gpu0 gpu1 gpu3 gpu4 gpu5 gpu6 gpu7, because");
     assert_eq!(requeues(&cluster), 0);
     for command in ["gpufence list", "gpufence check", "gpufence avail", "gpufence why --gres gpu:32"] {
         let shown = cluster.run(command).stdout;

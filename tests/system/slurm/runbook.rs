@@ -32,15 +32,23 @@ fn the_runbook_recovers_from_a_memory_error(site: &Site) {
     let job = start_idle_job(&cluster, "gpu:32");
     let errors = format!("/{}/ras/umc_err_count", pci_folder("0000:65:00.0"));
     cluster.write(&errors, "ue: 2\nce: 0\n");
-    cluster.check_health();
 
+    // No regular health check has seen the fault yet.
+    let find_jobs = commands("runbook.md", "Find the jobs", &job);
+    let [record, all_events, events_of_job] = find_jobs.lines().collect::<Vec<_>>()[..] else {
+        panic!("three commands")
+    };
+    assert_contains(&cluster.ok(all_events), record);
+    assert_eq!(cluster.run(record).status, 1);
+    for command in [all_events, events_of_job] {
+        assert_contains(&cluster.ok(command), &format!("used by slurm:{job} of nobody"));
+    }
+
+    cluster.check_health();
     let comments = commands("runbook.md", "Notice that", &job);
     cluster.wait_until(&format!("({comments}) | grep -q 'gpu2.*uncorrectable'"));
     for command in commands("runbook.md", "A GPU has failed", &job).lines() {
         assert_contains(&cluster.run(&format!("{command} 2>&1")).stdout, "uncorrectable");
-    }
-    for command in commands("runbook.md", "Find the jobs", &job).lines() {
-        assert_contains(&cluster.ok(command), &format!("used by slurm:{job} of nobody"));
     }
     let [drain, drain_node, resume, resume_node] = &blocks("runbook.md", "Bring a GPU back", "sh")[..] else {
         panic!("four blocks")
@@ -49,7 +57,9 @@ fn the_runbook_recovers_from_a_memory_error(site: &Site) {
     assert_contains(&cluster.ok(drain), "No job has gpu2 now.");
     assert_contains(&cluster.run(resume).stdout, "gpu2 is not offered");
     cluster.ok(drain_node);
+    assert_contains(&cluster.run("gpufence check").stdout, "Repair the GPU");
     cluster.write(&errors, "ue: 0\nce: 0\n");
+    assert_contains(&cluster.run("gpufence check").stdout, "This fault is on record");
     let resumed = cluster.ok(resume);
     assert_contains(&resumed, "gpu2 is offered");
     assert_contains(&resumed, resume_node.trim());

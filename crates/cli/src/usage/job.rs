@@ -111,7 +111,7 @@ impl Report {
             writeln!(text, "{}\t{}\t{}", unit.name, unit.type_name, unit.figures.cells(unit.memory_bytes))?;
         }
         if self.units.len() > 1 {
-            writeln!(text, "all\t\t{}", self.total.cells(None))?;
+            writeln!(text, "total\t\t{}", self.total.cells(None))?;
         }
         let lines: Vec<_> = self.units.iter().flat_map(|unit| unit.chart_lines(&glyphs)).collect();
         if !lines.is_empty() {
