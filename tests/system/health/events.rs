@@ -34,7 +34,10 @@ fn start_job(machine: &Machine, unit: &str) -> String {
 
 fn each_fault_and_return_is_recorded_once_and_outlasts_a_reboot(site: &Site) {
     let machine = site.machine(&nvidia::node_with(&["", ""]));
-    assert_contains(&machine.ok("gpufence events"), "No event is recorded.\nA new fault is recorded at");
+    assert_eq!(
+        machine.ok("gpufence events"),
+        "No event is recorded.\nA new fault is recorded at the next health check. To run one now, use `sudo gpufence check --health`.\n"
+    );
     let job = start_job(&machine, "gpu1");
     machine.write("/run/listen.py", "import socket\ns = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)\ns.bind('/dev/log')\nwhile True: print(s.recv(4096).decode(), flush=True)");
     machine.ok("python3 /run/listen.py >/run/syslog 2>&1 & until [[ -S /dev/log ]]; do sleep 0.02; done");

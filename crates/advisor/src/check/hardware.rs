@@ -100,8 +100,15 @@ fn repair_or_withhold_steps(gpus: &[&Gpu], engine: &Engine) -> Vec<Step> {
         .map(|jobs| manual(format!("Before you repair the GPU, wait for {jobs} to end.")));
     let names: Vec<_> = gpus.iter().map(|gpu| gpu.name.as_str()).collect();
     let repair = match gpus[0].outlook {
-        Outlook::Damaged if gpus[0].awaits_resume => format!("This fault is on record from an earlier check, and neither a repair nor a reboot removes the record. When the GPU has been repaired, run `gpufence resume {}`, which says whether the fault has gone. \"Bring a GPU back\" in docs/runbook.md has each step.", names.join(" ")),
-        Outlook::Damaged => format!("Repair the GPU, and then run `gpufence resume {}`. \"Bring a GPU back\" in docs/runbook.md has each step.", names.join(" ")),
+        Outlook::Damaged => {
+            let resume = format!("run `gpufence resume {}`", names.join(" "));
+            let step = if gpus[0].awaits_resume {
+                format!("This fault is on record from an earlier check, and neither a repair nor a reboot removes the record. When the GPU has been repaired, {resume}, which says whether the fault has gone.")
+            } else {
+                format!("Repair the GPU, and then {resume}.")
+            };
+            format!("{step} \"Bring a GPU back\" in docs/runbook.md has each step.")
+        }
         Outlook::MayPass => {
             "If the fault does not go away, look at the cooling and at the driver's messages in `dmesg`, or reset the GPU."
                 .to_owned()
